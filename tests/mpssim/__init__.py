@@ -1,0 +1,102 @@
+"""A simulated Apple GPU for Linux builds of torch. See docs/simulated-device.md."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_HERE = Path(__file__).parent
+SITE = _HERE / "site"
+ALLOCATORS = ("2.12", "2.13", "2.14")
+
+
+class Stats(NamedTuple):
+    live: int
+    reserved: int
+    peak_live: int
+    peak_reserved: int
+    heaps_created: int
+    bytes_created: int
+    graphs: int
+    compiles: int
+    empty_cache_calls: int
+    synchronizations: int
+    non_blocking_copies: int
+    copies_off_main_thread: int
+
+
+def stats(allocator: str | None = None) -> Stats:
+    """The figures so far. Another allocator's hold only for a run that never read a memory counter."""
+    values = (ctypes.c_size_t * len(Stats._fields))()
+    library().mpssim_stats(_release(allocator), values)
+    return Stats(*values)
+
+
+def reset(allocator: str | None = None) -> None:
+    """Empty the caches and zero the figures, optionally under another release's allocator."""
+    library().mpssim_reset(_release(allocator))
+
+
+def _release(allocator: str | None) -> ctypes.c_long:
+    if allocator is not None and allocator not in ALLOCATORS:
+        raise ValueError(f"MPSSIM_TORCH: no allocator {allocator!r}; use one of {', '.join(ALLOCATORS)}")
+    return ctypes.c_long(int(allocator.replace(".", "")) if allocator else 0)
+
+
+def remove_op(name: str) -> None:
+    """Make an operator such as "aten::cumsum" unimplemented on the device."""
+    library().mpssim_remove_op(name.encode())
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Register the device with torch's C++ core. site/sitecustomize.py calls this."""
+    if "torch._C" in sys.modules:
+        raise RuntimeError("put tests/mpssim/site on PYTHONPATH: the device must exist before torch starts")
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise RuntimeError("mpssim needs torch")
+    _release(os.environ.get("MPSSIM_TORCH") or None)
+    device = ctypes.CDLL(str(_build(Path(spec.origin).resolve().parent)))
+    device.mpssim_install()
+    return device
+
+
+def finish(torch: Any) -> None:
+    """Supply what torch's Python bindings compile in on macOS alone."""
+
+    def new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if str(kwargs.get("device")).startswith("mps"):
+            return torch.empty(args or 0, dtype=torch.uint8, device="mps").untyped_storage()
+        return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+
+    torch.UntypedStorage.__new__ = new_storage
+    torch._C._has_mps = True
+    torch._C._mps_get_name = lambda: "Simulated Apple GPU"
+
+
+def _build(torch_dir: Path) -> Path:
+    sources = b"".join(path.read_bytes() for path in sorted(_HERE.glob("*.[ch]*")))
+    key = hashlib.sha256(sources + f"{torch_dir}{importlib.metadata.version('torch')}".encode())
+    target = Path(tempfile.gettempdir(), f"mpssim-{os.getuid()}", f"{key.hexdigest()[:16]}.so")
+    if not target.exists():
+        target.parent.mkdir(mode=0o700, exist_ok=True)
+        partial = target.with_suffix(f".{os.getpid()}")
+        lib = torch_dir / "lib"
+        subprocess.run(
+            [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", "-shared", "-fPIC",
+             f"-I{torch_dir / 'include'}", str(_HERE / "device.cpp"), "-o", str(partial),
+             f"-L{lib}", f"-Wl,-rpath,{lib}", "-ltorch_cpu", "-lc10"],
+            check=True,
+        )  # fmt: skip
+        partial.replace(target)
+    return target
