@@ -2,11 +2,21 @@
 
 import os
 
+#: True while this module is importing mpsfix.
+starting = False
+#: Whether Python has run the start-up file; `mpsfix doctor` asks.
+ran = False
+
 
 def start() -> None:
-    if os.environ.get("MPSFIX", "").strip().strip("'\"").lower() in ("", "0", "false", "no", "off"):
+    global ran, starting
+    ran = True
+    if os.environ.get("MPSFIX", "").strip(" \t\r\n'\"").lower() in ("", "0", "false", "no", "off"):
         return
+    starting = True
     try:
         import mpsfix  # noqa: F401
     except Exception as error:
         os.write(2, f"mpsfix: could not start, so this program runs without it: {error!r}\n".encode())
+    finally:
+        starting = False

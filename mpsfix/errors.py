@@ -1,0 +1,21 @@
+"""The errors that mpsfix raises on purpose. Any other error in its code only turns a fix off."""
+
+
+class MpsfixError(Exception):
+    """Something that the user must put right."""
+
+
+class SettingError(MpsfixError, ValueError):
+    """A setting has a value that cannot be used."""
+
+
+class DeviceError(MpsfixError, RuntimeError):
+    """The device that was asked for cannot be had."""
+
+
+class SpillError(MpsfixError, OSError):
+    """Predictions could not be written to disk."""
+
+
+class TimelineError(MpsfixError, ValueError):
+    """A timeline file cannot be read."""

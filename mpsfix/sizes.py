@@ -1,0 +1,24 @@
+"""Amounts of memory, as people type and read them."""
+
+import re
+
+MIB = 2**20
+GIB = 2**30
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+|\d+,\d{1,2})\s*(?:([kmgt])(?:i?b)?|(%)|b|bytes)?")
+
+
+def parse(text: str, ram: int) -> int | None:
+    """Bytes, or None for text that is no size. GB means GiB, as it does in a Mac's memory size."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if not match:
+        return None
+    number, prefix, percent = match.groups()
+    unit = ram / 100 if percent else 1024 ** ("kmgt".index(prefix) + 1) if prefix else 1
+    return int(float(number.replace(",", ".")) * unit)
+
+
+def describe(size: float) -> str:
+    if abs(size) >= GIB:
+        return f"{size / GIB:,.1f} GiB"
+    return f"{size / MIB:,.0f} MiB" if abs(size) >= 10 * MIB else f"{size / MIB:.1f} MiB"
