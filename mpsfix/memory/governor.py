@@ -1,0 +1,114 @@
+"""Decides, between model calls, whether to release the device's cache. docs/memory.md explains the rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Protocol
+
+from mpsfix.sizes import GIB, MIB
+from mpsfix.tree import Shapes
+
+_SMALLEST_MARGIN = 256 * MIB
+_MARGIN_SHARE = 0.1
+# A fixed-shape run may have two inputs (query and document), each with a smaller last batch.
+_FIXED_LENGTHS, _FIXED_SHAPES = 2, 4
+_CALLS_BETWEEN_HOST_CHECKS = 16
+
+
+class Device(Protocol):
+    def live_bytes(self) -> int: ...
+    def driver_bytes(self) -> int: ...
+    def has_device_allocator(self) -> bool: ...
+    def release_buffers(self) -> None: ...
+    def release_everything(self) -> None: ...
+
+
+class Host(Protocol):
+    def ram_bytes(self) -> int: ...
+    def footprint_bytes(self) -> int: ...
+    def short_of_memory(self) -> bool: ...
+
+
+@dataclass
+class _Baseline:
+    footprint: int
+    outside_torch: int
+
+
+class Governor:
+    def __init__(self, device: Device, host: Host, limit: int | None = None) -> None:
+        self._device, self._host, self._limit = device, host, limit
+        self.calls = 0
+        self.releases = 0
+        self._seen: dict[Hashable, set[tuple[tuple[int, ...], ...]]] = {}
+        self._shapes_vary = False
+        self._need = 0  # the most that the driver has held after one call from a clean cache
+        self._live_at_need = 0
+        self._calls_since_release = 0
+        self._largest_since_release = 0
+        self._cache_grows = False
+        self._baseline: _Baseline | None = None
+        self._next_relief = 0
+        self._relief_interval = _CALLS_BETWEEN_HOST_CHECKS
+
+    def before_call(self, shapes: Shapes | None, phase: Hashable = None) -> None:
+        """`shapes` is None where the work to come is unknown, or grows out of sight as a generation cache does."""
+        self.calls += 1
+        self._shapes_vary = self._shapes_vary or shapes is None or self._is_one_too_many(shapes, phase)
+        size = max(map(math.prod, shapes.values()), default=0) if shapes else 0
+        if self._shapes_vary or self._calls_since_release == 1:
+            live, driver = self._device.live_bytes(), self._device.driver_bytes()
+            if self._calls_since_release == 1 and driver > self._need:
+                self._need, self._live_at_need = driver, live
+            if self._shapes_vary and self._calls_since_release:
+                self._govern(size, live, driver)
+        self._calls_since_release += 1
+        self._largest_since_release = max(self._largest_since_release, size)
+
+    def _is_one_too_many(self, shapes: Shapes, phase: Hashable) -> bool:
+        seen = self._seen.setdefault(phase, set())
+        if (key := tuple(shapes.values())) in seen:
+            return False
+        seen.add(key)
+        lengths = {tuple(shape[1:] for shape in call) for call in seen}
+        return len(lengths) > _FIXED_LENGTHS or len(seen) > _FIXED_SHAPES
+
+    def _govern(self, size: int, live: int, driver: int) -> None:
+        margin = max(_SMALLEST_MARGIN, int(self._need * _MARGIN_SHARE))
+        if live < self._live_at_need // 4 and self._live_at_need - live > GIB:
+            self._need = self._live_at_need = 0  # that model is gone; learn the next one's need
+        overgrown = driver > self._need + margin
+        self._cache_grows |= overgrown
+        # No cached buffer fits the largest batch yet, so a full cache would only sit under the new ones.
+        about_to_grow = (
+            self._cache_grows
+            and size > self._largest_since_release
+            and driver > self._need - margin
+            and driver - live > 2 * margin
+        )
+        if self.calls % _CALLS_BETWEEN_HOST_CHECKS == 0 and self._graphs_must_go(driver):
+            self._device.release_everything()
+            self._baseline = None
+        elif overgrown or about_to_grow:
+            self._device.release_buffers()
+        else:
+            return
+        self.releases += 1
+        self._calls_since_release = self._largest_since_release = 0
+
+    def _graphs_must_go(self, driver: int) -> bool:
+        footprint = self._host.footprint_bytes()
+        if self._host.short_of_memory() or (self._limit is not None and footprint > self._limit + GIB):
+            if self.calls < self._next_relief:
+                return False
+            # The shortage may be another program's doing, which no release of ours cures.
+            self._relief_interval *= 2
+            self._next_relief = self.calls + self._relief_interval
+            return True
+        outside_torch = max(0, footprint - driver)
+        baseline = self._baseline = self._baseline or _Baseline(footprint, outside_torch)
+        baseline.footprint = min(baseline.footprint, footprint)
+        growth = min(footprint - baseline.footprint, outside_torch - baseline.outside_torch)
+        return growth > max(GIB, self._host.ram_bytes() // 16) and self._device.has_device_allocator()

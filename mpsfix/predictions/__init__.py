@@ -1,0 +1,1 @@
+"""Gathers an evaluation's predictions in bounded memory. docs/evaluation.md explains how."""

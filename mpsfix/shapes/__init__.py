@@ -1,0 +1,1 @@
+"""Padding that nobody sees. docs/padding.md explains the rules."""
