@@ -1,0 +1,78 @@
+"""The public functions, and what the import itself does."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from mpsfix import settings
+from mpsfix.errors import MpsfixError
+from mpsfix.fixes import FIX_NAMES, FIXES
+from mpsfix.patching import refusal
+from mpsfix.patching.registry import Registry
+from mpsfix.patching.status import Status
+
+_registry = Registry(FIXES)
+_keywords: dict[str, object] = {}
+_in_force: settings.Settings | None = None
+
+
+def status() -> Status:
+    """Each fix by name, with its `state`, `reason` and `notes`. Prints as a table."""
+    return _registry.status()
+
+
+def configure(**keywords: object) -> None:
+    """Set the MPSFIX_* variables from code, as lower-case keywords; None restores a default.
+
+    A refused setting raises and changes nothing.
+    """
+    previous = dict(_keywords)
+    settings.load(os.environ, {**previous, **keywords}, FIX_NAMES)
+    _keywords.update(keywords)
+    if _registry.enabled or refusal.is_refusing():
+        try:
+            enable()
+        except MpsfixError:
+            _keywords.clear()
+            _keywords.update(previous)
+            enable()
+            raise
+
+
+def enable() -> None:
+    """Turn the fixes on, with the variables as they are now."""
+    global _in_force
+    wanted = settings.load(os.environ, _keywords, FIX_NAMES)
+    refusal.allow_imports()
+    if not _registry.enabled or wanted != _in_force:
+        _registry.enable(wanted)
+        _in_force = wanted
+
+
+def disable() -> None:
+    """Restore everything that mpsfix has patched."""
+    refusal.allow_imports()
+    _registry.disable()
+
+
+def on_import() -> None:
+    try:
+        if settings.switched_off(os.environ):
+            _registry.disable("MPSFIX=0")
+        else:
+            enable()
+    except MpsfixError as error:
+        if _imported_by_the_user():
+            raise
+        # At start-up Python would print the error and train anyway, and `mpsfix doctor` has to survive it.
+        _registry.disable(str(error))
+        refusal.refuse_imports(error)
+
+
+def _imported_by_the_user() -> bool:
+    at_startup = getattr(sys.modules.get("_mpsfix_startup"), "starting", False)
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m":  # Python is still looking for the module, whose name comes just before its arguments
+        program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+    return not at_startup and os.path.basename(program) != "mpsfix"

@@ -1,0 +1,1 @@
+"""Hook points and helpers that several fixes share."""
