@@ -72,8 +72,8 @@ def _gather_in_containers(site: Site) -> None:
         pile = _new_pile(site, container.do_nested_concat, container.padding_index)
 
         def hand_back() -> None:
-            for restore in undo:
-                restore()
+            while undo:  # emptied, because a cycle through it would keep the files until the next collection
+                undo.pop()()
             container.arrays = pile.arrays() if len(pile) else None
 
         def add(tensors: Any) -> None:

@@ -56,12 +56,13 @@ def _keep_a_tensor(site: Site) -> None:
     """An empty allocator is under every low watermark, and would give the first large tensor a whole GiB."""
     import multiprocessing
 
+    site.shared(_set_watermarks)
     if _limit(site) < 2 * mps.LARGEST_HEAP and multiprocessing.parent_process() is None:
         site.on_undo([sys.modules["torch"].empty(1, device="mps")].clear)
 
 
 PARTS = (
-    Part("limit", "torch.mps", _set_watermarks),
+    Part("limit", "torch.mps", lambda site: site.shared(_set_watermarks)),
     Part("limit", "transformers.modeling_utils", _keep_a_tensor, optional=True),
     Part("limit", "accelerate.state", _keep_a_tensor, optional=True),
 )

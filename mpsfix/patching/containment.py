@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,3 +56,17 @@ def contain(wrapper: Wrapper, is_on: Callable[[], bool], fail: Callable[[Excepti
         return function(*args, **kwargs) if original.result is _NOT_CALLED else original.result
 
     return contained
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Keeps the traceback of a user's error as short as it was. An error that began in our code keeps every frame."""
+    entries = []
+    entry = error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    theirs = [entry for entry in entries if not entry.tb_frame.f_globals.get("__name__", "").startswith("mpsfix.")]
+    if theirs and theirs[-1] is entries[-1]:
+        for entry, following in itertools.pairwise(theirs):
+            entry.tb_next = following
+        error.__traceback__ = theirs[0]

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -17,8 +17,6 @@ from mpsfix.patching.proxies import FunctionProxy
 from mpsfix.settings import Settings
 
 _ABSENT = object()
-# Names imported with `from ... import` are rebound in these packages, and in the user's script or notebook.
-_ALIAS_HOMES = ("__main__", "accelerate", "peft", "sentence_transformers", "transformers", "trl")
 
 
 class Owner(Protocol):
@@ -119,13 +117,10 @@ def _unwrap(parent: object, name: str, proxy: Any) -> None:
 
 
 def _rebind_aliases(parent: object, old: Any, new: object) -> None:
-    if isinstance(parent, ModuleType) and hasattr(old, "__name__"):
-        for namespace in _namespaces():
-            if namespace.get(old.__name__) is old:
-                namespace[old.__name__] = new
-
-
-def _namespaces() -> Iterator[dict[str, Any]]:
-    for name, module in list(sys.modules.items()):
-        if isinstance(module, ModuleType) and name.partition(".")[0] in _ALIAS_HOMES:
-            yield vars(module)
+    """Reach the copies that `from module import name` has made, in libraries and in the user's code."""
+    if not isinstance(parent, ModuleType) or not (name := getattr(old, "__name__", None)):
+        return
+    for module in list(sys.modules.values()):
+        # Not `vars`, which would load a lazy module.
+        if issubclass(type(module), ModuleType) and (names := object.__getattribute__(module, "__dict__")).get(name) is old:
+            names[name] = new

@@ -61,6 +61,9 @@ def survey(model: Any) -> Survey:
     rescales = any(name in ("rope_type", "type") and value in _STATEFUL_ROTARY for name, value in settings)
     rescales |= any(name == "use_dynamic_ntk" and value for name, value in settings)
     limits = [value for name, value in numbers if name.endswith("max_position_embeddings")]
+    # One short of the limit: a call of exactly that length does not undo an earlier call's rescaling.
+    rescales_after = min(limits, default=0) - 1 if rescales else None
+    ends |= {rescales_after or 0}
 
     def first(*names: str) -> int | None:
         return next((value for name, value in numbers if name in names and value >= 0), None)
@@ -71,7 +74,7 @@ def survey(model: Any) -> Survey:
         pad_id=first("pad_token_id") or 0,
         is_encoder_decoder=bool(getattr(base.config, "is_encoder_decoder", False)),
         thresholds=tuple(sorted({end - extra for end in ends for extra in virtual_tokens if end - extra > 1})),
-        rescales_after=min(limits, default=0) - max(virtual_tokens) if rescales else None,
+        rescales_after=None if rescales_after is None else rescales_after - max(virtual_tokens),
         objection="its experts' capacity depends on the length" if _has_expert_capacity(settings) else None,
         heads=max((value for name, value in numbers if re.search(r"(num|n|attention)_heads?$", name)), default=1),
         widest_layer=max((_width(module) for module in base.modules()), default=1),

@@ -14,7 +14,7 @@ from typing import Any
 
 from mpsfix import log
 from mpsfix.backend import mps
-from mpsfix.patching.containment import Args, Contained, Kwargs, Wrapper
+from mpsfix.patching.containment import Args, Contained, Kwargs, Wrapper, hide_our_frames
 from mpsfix.patching.fix import Part
 from mpsfix.patching.site import Site, replace
 from mpsfix.tree import Shapes
@@ -120,7 +120,11 @@ def _passes_stages(original: Callable[..., Any], model: Any, args: Args, kwargs:
     for stage in _seam.stages:
         if (on_mps or stage.on_any_device) and (stage.around_generate or not whole_generate):
             original = functools.partial(_enter_stage, stage.run, original, model)
-    return original(*args, **kwargs)
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        hide_our_frames(error)
+        raise
 
 
 def _enter_stage(run: Contained, inner: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,75 @@
+"""Every test starts with stock libraries and an empty device. On Linux that device is the simulated one."""
+
+import gc
+import logging
+import os
+import runpy
+import sys
+
+import pytest
+
+import mpssim
+
+SIMULATED = sys.platform != "darwin"
+
+for name in [name for name in os.environ if name.startswith("MPSFIX")]:
+    del os.environ[name]
+os.environ.update(MPSFIX_STRICT="1", HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
+if SIMULATED and str(mpssim.SITE) not in os.environ.get("PYTHONPATH", ""):
+    os.environ["PYTHONPATH"] = str(mpssim.SITE)
+    runpy.run_path(str(mpssim.SITE / "sitecustomize.py"))
+
+import mpsfix  # noqa: E402
+from mpsfix import _activation, log  # noqa: E402
+
+mpsfix.disable()
+
+
+def pytest_sessionstart():
+    import torch
+
+    try:
+        torch.ones(1, device="mps")
+    except RuntimeError as error:  # some hosted Macs report a device that cannot allocate
+        pytest.exit(f"These tests need a working MPS device: {error}", returncode=1)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # the libraries collect garbage often, and would walk all their own modules each time
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated") and not SIMULATED:
+        pytest.skip("needs the simulated device's counters")
+
+
+@pytest.fixture(autouse=True)
+def stock(tmp_path, monkeypatch):
+    import support
+
+    variables = dict(os.environ)
+    monkeypatch.chdir(tmp_path)
+    support.start_afresh()
+    yield
+    mpsfix.disable()
+    _activation._keywords.clear()
+    log.forget()
+    os.environ.clear()
+    os.environ.update(variables)
+    if SIMULATED:
+        mpssim.reset(os.environ.get("MPSSIM_TORCH", "2.13"))
+
+
+@pytest.fixture(params=mpssim.ALLOCATORS if SIMULATED else ["installed"])
+def allocator(request):
+    if SIMULATED:
+        mpssim.reset(request.param)
+    return request.param
+
+
+@pytest.fixture
+def said(caplog):
+    """The lines of the mpsfix logger that contain a text."""
+    caplog.set_level(logging.INFO, "mpsfix")
+    return lambda text="": [r.getMessage() for r in caplog.records if r.name == "mpsfix" and text in r.getMessage()]

@@ -1,0 +1,83 @@
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+
+import mpsfix
+import support
+from support import stock_and_fixed
+
+
+def error_of(gradient):
+    """How far checkpointing moves the gradient, and whether it leaves the generator where a plain pass does."""
+    plain, next_plain = gradient(False), torch.rand(1, device="mps").item()
+    checkpointed, next_checkpointed = gradient(True), torch.rand(1, device="mps").item()
+    return float((plain - checkpointed).norm() / plain.norm()), next_plain == next_checkpointed
+
+
+def assert_only_stock_is_wrong(gradient):
+    (stock, _), (fixed, same_generator) = stock_and_fixed(lambda: error_of(gradient))
+    assert stock > 0.05
+    assert fixed < 1e-5
+    assert same_generator
+
+
+def gradients_of(model):
+    torch.manual_seed(1)
+    model(support.tokens(2, 8).to("mps"), labels=torch.tensor([0, 1], device="mps")).loss.backward()
+    return torch.cat([p.grad.flatten().cpu() for name, p in model.named_parameters() if "layer" in name and p.grad is not None])
+
+
+@pytest.mark.every_stack
+def test_a_transformers_model():
+    def gradient(checkpointing):
+        model = support.classifier(hidden_dropout_prob=0.3).to("mps").train()
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        return gradients_of(model)
+
+    assert_only_stock_is_wrong(gradient)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_lora_dropout(reentrant):
+    from peft import LoraConfig, get_peft_model
+
+    def gradient(checkpointing):
+        base = support.classifier(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+        if checkpointing:
+            base.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return gradients_of(get_peft_model(base, LoraConfig(lora_dropout=0.3, task_type="SEQ_CLS")).to("mps").train())
+
+    assert_only_stock_is_wrong(gradient)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda layers, x: checkpoint(layers, x, use_reentrant=True),
+        lambda layers, x: checkpoint(layers, x, use_reentrant=False),
+        lambda layers, x: checkpoint(layers, input=x, use_reentrant=False),
+        lambda layers, x: checkpoint(lambda y: checkpoint(layers, y, use_reentrant=False), x, use_reentrant=True),
+        lambda layers, x: checkpoint_sequential(layers, 2, x, use_reentrant=False),
+    ],
+    ids=["reentrant", "non-reentrant", "keyword", "nested", "sequential"],
+)
+def test_direct_use_of_a_name_imported_earlier(call):
+    def gradient(checkpointing):
+        torch.manual_seed(0)
+        layers = torch.nn.Sequential(*(layer for _ in range(2) for layer in (torch.nn.Linear(8, 8), torch.nn.Dropout())))
+        x = torch.ones(4, 8, device="mps", requires_grad=True)
+        layers.to("mps")
+        (call(layers, x) if checkpointing else layers(x)).square().sum().backward()
+        return x.grad.cpu()
+
+    assert_only_stock_is_wrong(gradient)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_caller_can_still_decline_to_preserve_the_generator(reentrant):
+    mpsfix.enable()
+    x = torch.ones(64, device="mps", requires_grad=True)
+    y = checkpoint(torch.nn.functional.dropout, x, use_reentrant=reentrant, preserve_rng_state=False)
+    y.sum().backward()
+    assert not torch.equal(x.grad, y)

@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+import mpsfix
+import support
+from support import stock_and_fixed
+
+pytestmark = [pytest.mark.every_stack, pytest.mark.simulated]
+
+
+def too_much(*_):
+    torch.empty(2**30, device="mps")
+
+
+def error_from(action):
+    torch.mps.set_per_process_memory_fraction(0.1)
+    with pytest.raises(RuntimeError) as caught:
+        action()
+    return type(caught.value), str(caught.value), "\n".join(getattr(caught.value, "__notes__", []))
+
+
+def greedy_model(checkpointing=False):
+    model = support.language_model().to("mps")
+    model.lm_head.register_forward_hook(too_much)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    return model
+
+
+def test_the_error_keeps_its_type_and_text_and_gains_one_note():
+    stock, fixed = stock_and_fixed(lambda: error_from(support.trainer(greedy_model(), support.text_rows([9] * 8)).train))
+    assert fixed[0] is stock[0] is RuntimeError
+    assert fixed[1].startswith("MPS backend out of memory") and fixed[1].endswith(stock[1][-40:])
+    assert stock[2] == ""
+    for expected in ("tensors hold", "the cache", "other memory", "input_ids [8, 9]", "gradient_checkpointing=True"):
+        assert fixed[2].count(expected) == 1
+    assert fixed[2].count("\n- ") == 3
+
+
+def test_the_advice_fits_the_run():
+    mpsfix.enable()
+    row = support.tokens(1, 5).to("mps")
+    training = error_from(lambda: greedy_model(checkpointing=True).train()(row))[2]
+    assert "batch_size" not in training and "gradient_checkpointing" not in training and "max_length" in training
+    assert "max_new_tokens" in error_from(lambda: greedy_model().generate(row, max_new_tokens=2))[2]
+    assert "per_device_eval_batch_size" in error_from(lambda: greedy_model().eval()(row.repeat(2, 1)))[2]
+
+
+def test_a_plain_loops_backward_pass_gets_the_note():
+    mpsfix.enable()
+    logits = support.language_model().to("mps")(support.tokens(2, 5).to("mps")).logits
+    logits.register_hook(too_much)
+    assert "[2, 5]" in error_from(logits.sum().backward)[2]
