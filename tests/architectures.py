@@ -10,7 +10,9 @@ from support import tokens
 
 PADDED, ALONE = "padded", "left alone"
 LENGTHS = (9, 13, 21, 11, 27, 18)
-SMALL = dict(vocab_size=50, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32, pad_token_id=0)
+SMALL = dict(
+    vocab_size=50, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32, pad_token_id=0
+)
 DECODER = SMALL | dict(num_key_value_heads=2, bos_token_id=1, eos_token_id=2)
 GPT2 = dict(vocab_size=50, n_embd=16, n_layer=2, n_head=2, pad_token_id=0, bos_token_id=1, eos_token_id=2)
 T5 = dict(vocab_size=50, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0)
@@ -18,7 +20,9 @@ BART = dict(vocab_size=50, d_model=16, encoder_layers=1, decoder_layers=1, encod
 BART |= dict(encoder_attention_heads=2, decoder_attention_heads=2, pad_token_id=0, decoder_start_token_id=2)
 WAV2VEC2 = SMALL | dict(conv_dim=(8, 8), conv_kernel=(10, 3), conv_stride=(5, 2), apply_spec_augment=False)
 WAV2VEC2 |= dict(num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2, ctc_loss_reduction="mean")
-SPEECHT5 = dict(hidden_size=16, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=32, decoder_ffn_dim=32, num_mel_bins=4)
+SPEECHT5 = dict(
+    hidden_size=16, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=32, decoder_ffn_dim=32, num_mel_bins=4
+)
 SPEECHT5 |= dict(encoder_attention_heads=2, decoder_attention_heads=2, speech_decoder_prenet_units=8, use_cache=False)
 SPEECHT5 |= dict(speech_decoder_postnet_units=8, speech_decoder_postnet_layers=2, speaker_embedding_dim=4)
 
@@ -51,7 +55,9 @@ def left_padded(length):
 
 
 def choices(length):
-    return {name: torch.stack([tensor, tensor.flip(0)], 1) for name, tensor in text(length).items()} | {"labels": torch.tensor([0, 1])}
+    return {name: torch.stack([tensor, tensor.flip(0)], 1) for name, tensor in text(length).items()} | {
+        "labels": torch.tensor([0, 1])
+    }
 
 
 def spans(length):
@@ -83,7 +89,11 @@ def waves(*shape):
 
 def audio(length):
     mask = text(length * 37)["attention_mask"]
-    return {"input_values": waves(2, length * 37) * mask, "attention_mask": mask, "labels": per_token(length // 2 + 1)["labels"]}
+    return {
+        "input_values": waves(2, length * 37) * mask,
+        "attention_mask": mask,
+        "labels": per_token(length // 2 + 1)["labels"],
+    }
 
 
 def spectrogram(length):
@@ -121,17 +131,24 @@ class Architecture:
 LEFT_ALONE = {"input_ids": {ALONE}}
 IN_PART = {"input_ids": {PADDED, ALONE}}
 BOTH = {"input_ids": {PADDED}, "labels": {PADDED}}
-DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, "max_position_embeddings": 14}
+DYNAMIC_ROPE = {
+    "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
+    "max_position_embeddings": 14,
+}
 MIXTURE = dict(num_local_experts=4, output_router_logits=True)
 
 ARCHITECTURES = {
     "llama": Architecture("LlamaForCausalLM", DECODER, per_token),
-    "llama past its declared positions": Architecture("LlamaForCausalLM", DECODER | {"max_position_embeddings": 8}, per_token),
+    "llama past its declared positions": Architecture(
+        "LlamaForCausalLM", DECODER | {"max_position_embeddings": 8}, per_token
+    ),
     "llama with dynamic rotary scaling": Architecture("LlamaForCausalLM", DECODER | DYNAMIC_ROPE, per_token, IN_PART),
     "llama without a mask": Architecture("LlamaForCausalLM", DECODER, without("attention_mask", per_token)),
     "llama on packed sequences": Architecture("LlamaForCausalLM", DECODER, packed),
     "llama with a 4-D mask": Architecture("LlamaForCausalLM", DECODER, square_mask),
-    "llama padded on the left": Architecture("LlamaForCausalLM", DECODER | {"attn_implementation": "eager"}, left_padded, LEFT_ALONE),
+    "llama padded on the left": Architecture(
+        "LlamaForCausalLM", DECODER | {"attn_implementation": "eager"}, left_padded, LEFT_ALONE
+    ),
     "llama classifier": Architecture("LlamaForSequenceClassification", DECODER | {"pad_token_id": 0}, per_row),
     "gpt2 to the end of its position table": Architecture("GPT2LMHeadModel", GPT2 | {"n_positions": 29}, per_token),
     "gpt2 classifier with no pad id": Architecture(
@@ -141,18 +158,32 @@ ARCHITECTURES = {
         LEFT_ALONE,
     ),
     "qwen2": Architecture("Qwen2ForCausalLM", DECODER, per_token),
-    "opt": Architecture("OPTForCausalLM", dict(SMALL, ffn_dim=32, word_embed_proj_dim=16, max_position_embeddings=28), per_token),
+    "opt": Architecture(
+        "OPTForCausalLM", dict(SMALL, ffn_dim=32, word_embed_proj_dim=16, max_position_embeddings=28), per_token
+    ),
     "bloom": Architecture("BloomForCausalLM", dict(vocab_size=50, hidden_size=16, n_layer=2, n_head=2), per_token),
-    "mistral with a sliding cache": Architecture("MistralForCausalLM", DECODER | {"sliding_window": 16}, per_token, IN_PART),
+    "mistral with a sliding cache": Architecture(
+        "MistralForCausalLM", DECODER | {"sliding_window": 16}, per_token, IN_PART
+    ),
     "mixtral with router logits": Architecture("MixtralForCausalLM", DECODER | MIXTURE, per_token),
-    "mamba returning its state": Architecture("MambaForCausalLM", dict(SMALL, state_size=4), lambda n: per_token(n) | {"use_cache": True}, LEFT_ALONE),
+    "mamba returning its state": Architecture(
+        "MambaForCausalLM", dict(SMALL, state_size=4), lambda n: per_token(n) | {"use_cache": True}, LEFT_ALONE
+    ),
     "bert masked": Architecture("BertForMaskedLM", SMALL, with_types),
     "bert without a mask": Architecture("BertForSequenceClassification", SMALL, without("attention_mask", per_row)),
-    "bert with as many labels as positions": Architecture("BertForSequenceClassification", SMALL | {"num_labels": 13}, multi_label, IN_PART),
+    "bert with as many labels as positions": Architecture(
+        "BertForSequenceClassification", SMALL | {"num_labels": 13}, multi_label, IN_PART
+    ),
     "bert multiple choice": Architecture("BertForMultipleChoice", SMALL, choices),
     "bert question answering": Architecture("BertForQuestionAnswering", SMALL, spans, LEFT_ALONE),
-    "roberta tagger": Architecture("RobertaForTokenClassification", SMALL | {"max_position_embeddings": 30}, lambda n: per_token(n, 2)),
-    "distilbert": Architecture("DistilBertForSequenceClassification", dict(vocab_size=50, dim=16, n_layers=2, n_heads=2, hidden_dim=32), per_row),
+    "roberta tagger": Architecture(
+        "RobertaForTokenClassification", SMALL | {"max_position_embeddings": 30}, lambda n: per_token(n, 2)
+    ),
+    "distilbert": Architecture(
+        "DistilBertForSequenceClassification",
+        dict(vocab_size=50, dim=16, n_layers=2, n_heads=2, hidden_dim=32),
+        per_row,
+    ),
     "deberta": Architecture("DebertaV2ForSequenceClassification", SMALL | {"pooler_hidden_size": 16}, per_row),
     "fnet": Architecture("FNetForSequenceClassification", SMALL, without("attention_mask", per_row), LEFT_ALONE),
     "convbert": Architecture("ConvBertForMaskedLM", SMALL | {"embedding_size": 16}, per_token, LEFT_ALONE),
@@ -160,7 +191,14 @@ ARCHITECTURES = {
     "bart": Architecture("BartForConditionalGeneration", BART, pair, BOTH),
     "switch experts": Architecture(
         "SwitchTransformersForConditionalGeneration",
-        T5 | dict(num_decoder_layers=1, num_sparse_encoder_layers=1, num_sparse_decoder_layers=1, num_experts=2, router_jitter_noise=0.0),
+        T5
+        | dict(
+            num_decoder_layers=1,
+            num_sparse_encoder_layers=1,
+            num_sparse_decoder_layers=1,
+            num_experts=2,
+            router_jitter_noise=0.0,
+        ),
         pair,
         {"input_ids": {ALONE}, "labels": {ALONE}},
     ),
@@ -170,7 +208,9 @@ ARCHITECTURES = {
         spectrogram,
         {"labels": {PADDED}},
     ),
-    "wav2vec2 base": Architecture("Wav2Vec2ForCTC", WAV2VEC2, without("attention_mask", audio), {"input_values": {ALONE}, "labels": {PADDED}}),
+    "wav2vec2 base": Architecture(
+        "Wav2Vec2ForCTC", WAV2VEC2, without("attention_mask", audio), {"input_values": {ALONE}, "labels": {PADDED}}
+    ),
     "wav2vec2 large": Architecture(
         "Wav2Vec2ForCTC",
         WAV2VEC2 | dict(feat_extract_norm="layer", do_stable_layer_norm=True),
@@ -179,6 +219,13 @@ ARCHITECTURES = {
     ),
     "speecht5": Architecture("SpeechT5ForTextToSpeech", SPEECHT5, speech, {"input_ids": {PADDED}, "labels": {ALONE}}),
     "lora": Architecture("LlamaForCausalLM", DECODER, per_token, adapter={"peft_type": "LORA"}),
-    "prompt tuning": Architecture("GPT2LMHeadModel", GPT2 | {"n_positions": 32}, per_token, adapter={"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 3}),
-    "prefix tuning": Architecture("LlamaForCausalLM", DECODER, per_token, adapter={"peft_type": "PREFIX_TUNING", "num_virtual_tokens": 3}),
+    "prompt tuning": Architecture(
+        "GPT2LMHeadModel",
+        GPT2 | {"n_positions": 32},
+        per_token,
+        adapter={"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 3},
+    ),
+    "prefix tuning": Architecture(
+        "LlamaForCausalLM", DECODER, per_token, adapter={"peft_type": "PREFIX_TUNING", "num_virtual_tokens": 3}
+    ),
 }

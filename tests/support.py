@@ -59,7 +59,9 @@ def language_model(**config):
 def translator(**config):
     transformers.set_seed(0)
     small = dict(vocab_size=50, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2, dropout_rate=0.0)
-    return transformers.T5ForConditionalGeneration(transformers.T5Config(**{**small, **config}, decoder_start_token_id=0))
+    return transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**{**small, **config}, decoder_start_token_id=0)
+    )
 
 
 def tokens(*shape):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpsfix import tree
-from mpsfix.fixes.seams import model_call
+from mpsfix.fixes.seams import arguments, model_call
 from mpsfix.fixes.seams.checkpoint_files import CheckpointFile
 from mpsfix.patching.containment import Args, Kwargs, Original, Wrapper
 from mpsfix.patching.fix import Fix, NotNeeded, Part
@@ -22,6 +22,7 @@ class _Padders:
         if site.settings.pad == "off":
             raise NotNeeded("MPSFIX_PAD=off")
         self._site = site
+        self._has_padded = False
         self._padders: weakref.WeakKeyDictionary[Any, Padder] = weakref.WeakKeyDictionary()
         self.file = CheckpointFile("mpsfix_padding.json", self._collect, self._restore)
 
@@ -45,7 +46,18 @@ class _Padders:
         if padded is None:
             return original(*args, **kwargs)
         model_call.current.padded_shapes = tree.shapes((), padded.inputs)
+        self._has_padded = True
         return padded.output
+
+    def count_labels(self, original: Original, trainer: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Trainer sums each batch's labels on the device, which would compile one graph for every length."""
+        if not self._has_padded:
+            return original(*args, **kwargs)
+        from mpsfix.shapes.axes import with_labels_padded
+
+        batches = [with_labels_padded(batch) for batch in arguments.get(args, kwargs, 0, "batch_samples")]
+        args, kwargs = arguments.replace(args, kwargs, 0, "batch_samples", batches)
+        return original(*args, **kwargs)
 
     def _of(self, model: Any) -> Padder:
         if (padder := self._padders.get(model)) is None:
@@ -77,23 +89,24 @@ def _stage(site: Site) -> Wrapper:
     return stage
 
 
+def _in_trainer(site: Site) -> None:
+    padders: _Padders = site.shared(_Padders)
+    padders.file.attach_to_trainer(site)
+    if hasattr(site.module.Trainer, "_get_num_items_in_batch"):
+        site.wrap("Trainer._get_num_items_in_batch", padders.count_labels)
+
+
+def _in_accelerate(site: Site) -> None:
+    site.shared(_Padders).file.attach_to_accelerator(site)
+
+
 FIX = Fix(
     "padding",
     "rounds varying lengths up to a few, where that is proven to change nothing",
     (
         *model_call.parts("model_calls", model_call.Order.PADDING, _stage),
-        Part(
-            "resume",
-            "transformers.trainer",
-            lambda site: site.shared(_Padders).file.attach_to_trainer(site),
-            optional=True,
-        ),
-        Part(
-            "resume",
-            "accelerate.accelerator",
-            lambda site: site.shared(_Padders).file.attach_to_accelerator(site),
-            optional=True,
-        ),
+        Part("trainer", "transformers.trainer", _in_trainer, optional=True),
+        Part("accelerate", "accelerate.accelerator", _in_accelerate, optional=True),
     ),
     reports=("huggingface/transformers#33717",),
 )

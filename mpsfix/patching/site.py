@@ -122,5 +122,8 @@ def _rebind_aliases(parent: object, old: Any, new: object) -> None:
         return
     for module in list(sys.modules.values()):
         # Not `vars`, which would load a lazy module.
-        if issubclass(type(module), ModuleType) and (names := object.__getattribute__(module, "__dict__")).get(name) is old:
+        if (
+            issubclass(type(module), ModuleType)
+            and (names := object.__getattribute__(module, "__dict__")).get(name) is old
+        ):
             names[name] = new

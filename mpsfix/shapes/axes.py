@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from mpsfix.shapes import ladder
+
 IGNORED_LABEL = -100
 _AUDIO = ("input_values", "input_features")
 _SOURCES = ("input_ids", "inputs_embeds", *_AUDIO)
@@ -92,6 +94,16 @@ def pad(inputs: Inputs, axis: Axis, length: int, pad_id: int) -> Inputs:
             start = axis.length if name == "cache_position" else 0
             longer[..., axis.length :] = torch.arange(start, start + length - axis.length, device=tensor.device)
     return padded
+
+
+def with_labels_padded(batch: Any) -> Any:
+    """For counting: the same batch with its token labels rounded up, in the one way that no count can notice."""
+    for name in ("labels", "shift_labels"):
+        labels = batch.get(name) if isinstance(batch, Mapping) else None
+        if isinstance(labels, torch.Tensor) and labels.is_mps and labels.ndim == 2 and labels.dtype == torch.long:
+            axis = Axis("target", tuple(labels.shape), ((name, 1),))
+            batch = pad(batch, axis, ladder.round_up(axis.length), IGNORED_LABEL)
+    return batch
 
 
 def _pad_square_mask(mask: torch.Tensor, length: int) -> torch.Tensor:

@@ -24,7 +24,9 @@ def assert_only_stock_is_wrong(gradient):
 def gradients_of(model):
     torch.manual_seed(1)
     model(support.tokens(2, 8).to("mps"), labels=torch.tensor([0, 1], device="mps")).loss.backward()
-    return torch.cat([p.grad.flatten().cpu() for name, p in model.named_parameters() if "layer" in name and p.grad is not None])
+    return torch.cat(
+        [p.grad.flatten().cpu() for name, p in model.named_parameters() if "layer" in name and p.grad is not None]
+    )
 
 
 @pytest.mark.every_stack
@@ -65,7 +67,9 @@ def test_lora_dropout(reentrant):
 def test_direct_use_of_a_name_imported_earlier(call):
     def gradient(checkpointing):
         torch.manual_seed(0)
-        layers = torch.nn.Sequential(*(layer for _ in range(2) for layer in (torch.nn.Linear(8, 8), torch.nn.Dropout())))
+        layers = torch.nn.Sequential(
+            *(layer for _ in range(2) for layer in (torch.nn.Linear(8, 8), torch.nn.Dropout()))
+        )
         x = torch.ones(4, 8, device="mps", requires_grad=True)
         layers.to("mps")
         (call(layers, x) if checkpointing else layers(x)).square().sum().backward()

@@ -14,7 +14,9 @@ def test_weights_reach_mps_from_the_calling_thread():
     support.classifier().to(torch.bfloat16).save_pretrained("saved")
 
     def load():
-        model = transformers.AutoModelForSequenceClassification.from_pretrained("saved", dtype=torch.float32, device_map="mps")
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            "saved", dtype=torch.float32, device_map="mps"
+        )
         return mpssim.stats().copies_off_main_thread, support.weights(model)
 
     (stock_copies, stock_weights), (copies, weights) = stock_and_fixed(load)

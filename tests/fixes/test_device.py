@@ -22,7 +22,9 @@ def devices(run):
 def classify(model=None, **options):
     Path("vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nhello\n")
     tokenizer = transformers.BertTokenizer("vocab.txt")
-    pipe = transformers.pipeline("text-classification", model=model or support.classifier(), tokenizer=tokenizer, **options)
+    pipe = transformers.pipeline(
+        "text-classification", model=model or support.classifier(), tokenizer=tokenizer, **options
+    )
     assert pipe("hello")[0]["label"].startswith("LABEL")
     return {pipe.device.type, pipe.model.device.type}
 

@@ -19,7 +19,9 @@ from arrays import assert_same
 from support import EVAL_STRATEGY, MIB, TRANSFORMERS, USE_CPU, stock_and_fixed
 
 pytestmark = pytest.mark.every_stack
-WITH_INPUTS = {"include_for_metrics": ["inputs", "loss"]} if TRANSFORMERS >= (4, 46) else {"include_inputs_for_metrics": True}
+WITH_INPUTS = (
+    {"include_for_metrics": ["inputs", "loss"]} if TRANSFORMERS >= (4, 46) else {"include_inputs_for_metrics": True}
+)
 
 
 @pytest.fixture(params=["memory", "disk"])
@@ -65,7 +67,10 @@ CASES = {
     "one batch": ({"per_device_eval_batch_size": 16}, {}),
     "iterable": ({}, {"eval_dataset": Stream()}),
     "bf16": ({}, {"preprocess_logits_for_metrics": lambda logits, _: logits[0].to(torch.bfloat16)}),
-    "dict": ({}, {"preprocess_logits_for_metrics": lambda logits, _: {"best": logits[0].argmax(-1), "rest": [logits[1]]}}),
+    "dict": (
+        {},
+        {"preprocess_logits_for_metrics": lambda logits, _: {"best": logits[0].argmax(-1), "rest": [logits[1]]}},
+    ),
     "separate batches": ({"eval_do_concat_batches": False}, {}),
 }
 
@@ -78,7 +83,9 @@ def test_metrics_and_predict_get_stocks_arrays(case, place):
 
     def evaluate():
         seen = []
-        run = translation({**parts, "compute_metrics": lambda gathered: seen.append(tuple(gathered)) or {}}, **arguments)
+        run = translation(
+            {**parts, "compute_metrics": lambda gathered: seen.append(tuple(gathered)) or {}}, **arguments
+        )
         loss = run.evaluate()["eval_loss"]
         predicted = run.predict(run.eval_dataset)
         assert run.args.eval_accumulation_steps == arguments.get("eval_accumulation_steps")
@@ -105,7 +112,10 @@ def test_batch_eval_metrics_gets_stocks_batches(place):
 def test_several_sets_during_training(place):
     def train():
         sets = {"short": support.translation_rows(4), "long": support.translation_rows(9)}
-        parts = {"eval_dataset": sets, "compute_metrics": lambda gathered: {"sum": float(gathered.predictions[0].sum())}}
+        parts = {
+            "eval_dataset": sets,
+            "compute_metrics": lambda gathered: {"sum": float(gathered.predictions[0].sum())},
+        }
         run = translation(parts, eval_steps=1, **{EVAL_STRATEGY: "steps"})
         run.train()
         return [value for entry in run.state.log_history for key, value in entry.items() if key.endswith("_sum")]

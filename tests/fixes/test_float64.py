@@ -59,7 +59,8 @@ def test_a_model_call_takes_float64_from_the_cpu():
 
 
 @pytest.mark.parametrize(
-    ("value", "lost"), [(1e300, True), (1e-300, True), (2.0**24 + 1, True), (0.1, False), (np.inf, False), (np.nan, False)]
+    ("value", "lost"),
+    [(1e300, True), (1e-300, True), (2.0**24 + 1, True), (0.1, False), (np.inf, False), (np.nan, False)],
 )
 def test_values_that_float32_cannot_hold_get_a_warning(value, lost, said):
     mpsfix.enable()

@@ -35,7 +35,9 @@ def test_every_stage_reports_integers_that_can_be_logged(allocator, capsys):
 @pytest.mark.simulated
 def test_the_peak_is_the_true_one_even_though_it_falls_in_the_backward_pass(allocator):
     mpsfix.enable()
-    run = support.trainer(support.language_model(vocab_size=8000), support.text_rows([64] * 16), skip_memory_metrics=False)
+    run = support.trainer(
+        support.language_model(vocab_size=8000), support.text_rows([64] * 16), skip_memory_metrics=False
+    )
     before = torch.mps.current_allocated_memory()
     metrics = run.train().metrics
     reported = before + metrics["train_mem_gpu_alloc_delta"] + metrics["train_mem_gpu_peaked_delta"]

@@ -28,7 +28,9 @@ def greedy_model(checkpointing=False):
 
 
 def test_the_error_keeps_its_type_and_text_and_gains_one_note():
-    stock, fixed = stock_and_fixed(lambda: error_from(support.trainer(greedy_model(), support.text_rows([9] * 8)).train))
+    stock, fixed = stock_and_fixed(
+        lambda: error_from(support.trainer(greedy_model(), support.text_rows([9] * 8)).train)
+    )
     assert fixed[0] is stock[0] is RuntimeError
     assert fixed[1].startswith("MPS backend out of memory") and fixed[1].endswith(stock[1][-40:])
     assert stock[2] == ""

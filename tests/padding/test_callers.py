@@ -123,7 +123,9 @@ def test_sentence_transformers(loss_name):
 
     def run():
         model = st.SentenceTransformer("encoder")
-        config = st.SentenceTransformerTrainingArguments("out", report_to=[], save_strategy="no", disable_tqdm=True, **STEADY)
+        config = st.SentenceTransformerTrainingArguments(
+            "out", report_to=[], save_strategy="no", disable_tqdm=True, **STEADY
+        )
         rows = Dataset.from_dict({"anchor": sentences(0), "positive": sentences(1)})
         trainer = st.SentenceTransformerTrainer(model, config, rows, loss=getattr(st_losses, loss_name)(model))
         return losses(trainer), model.encode(sentences(2), batch_size=2)
@@ -204,7 +206,11 @@ def test_a_leak_that_only_the_gradient_shows_is_found():
 
 def test_noise_that_depends_on_the_length_is_left_alone():
     def run():
-        return losses(support.trainer(support.language_model(), support.text_rows(range(5, 41, 3)), neftune_noise_alpha=5, **STEADY))
+        return losses(
+            support.trainer(
+                support.language_model(), support.text_rows(range(5, 41, 3)), neftune_noise_alpha=5, **STEADY
+            )
+        )
 
     torch.testing.assert_close(*stock_and_fixed(run), rtol=0, atol=0)
     assert ": padded" not in notes("padding")
@@ -255,9 +261,8 @@ def test_nothing_is_padded_or_proven_when_off_or_when_shapes_are_fixed(setting, 
 @pytest.mark.simulated
 def test_compiles_stop_growing():
     def compiles():
-        model = support.language_model().to("mps")
-        for length in range(130, 250):
-            model(**on_mps(per_token(length))).loss.backward()
+        rows = support.text_rows(range(130, 250))
+        support.trainer(support.language_model(), rows, max_steps=len(rows), per_device_train_batch_size=1).train()
         return mpssim.stats().compiles
 
     stock, fixed = stock_and_fixed(compiles)

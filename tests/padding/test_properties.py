@@ -18,7 +18,9 @@ def calls(draw):
     """A model, and a few batches with the same keys but their own rows, lengths and masks."""
     name = draw(st.sampled_from(["llama", "bert masked", "gpt2 to the end of its position table", "t5"]))
     optional = ["attention_mask", "labels", "output_hidden_states", "output_attentions", "as_tuple"]
-    optional += {"t5": ["decoder_attention_mask"], "bert masked": ["token_type_ids", "position_ids"]}.get(name, ["position_ids"])
+    optional += {"t5": ["decoder_attention_mask"], "bert masked": ["token_type_ids", "position_ids"]}.get(
+        name, ["position_ids"]
+    )
     keys = draw(st.sets(st.sampled_from(optional)))
 
     def mask(rows, length):
@@ -61,7 +63,9 @@ def test_callers_get_stocks_outputs(call):
     def run():
         model, found = model_named(name).to("mps"), []
         for batch in batches:
-            cutting.walk(model(**support.on_mps(batch)), lambda _, leaf: (found.append(torch.as_tensor(leaf).cpu()), leaf)[1])
+            cutting.walk(
+                model(**support.on_mps(batch)), lambda _, leaf: (found.append(torch.as_tensor(leaf).cpu()), leaf)[1]
+            )
         model.cpu()
         return found
 
