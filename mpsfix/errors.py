@@ -19,3 +19,7 @@ class SpillError(MpsfixError, OSError):
 
 class TimelineError(MpsfixError, ValueError):
     """A timeline file cannot be read."""
+
+
+class PatchError(MpsfixError):
+    """A diff cannot be applied or reverted."""

@@ -1,0 +1,5 @@
+import sys
+
+from mpsfix.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Measured training runs, shared by `mpsfix bench` and the project's benchmarks/."""

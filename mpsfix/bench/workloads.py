@@ -1,0 +1,103 @@
+"""Small models on made-up batches of varying length. Nothing is downloaded."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+Row = dict[str, torch.Tensor]
+_IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Any
+    rows: list[Row]
+    pad_id: int
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    def collator(self, multiple_of: int) -> Callable[[list[Row]], Row]:
+        def stacked(rows: list[Row], name: str, filler: int) -> torch.Tensor:
+            batch = pad_sequence([row[name] for row in rows], batch_first=True, padding_value=filler)
+            extra = batch.new_full((len(batch), -batch.shape[1] % multiple_of, *batch.shape[2:]), filler)
+            return torch.cat([batch, extra], dim=1)
+
+        def collate(rows: list[Row]) -> Row:
+            ids = stacked(rows, "input_ids", self.pad_id)
+            whole = {
+                name: torch.stack([row[name] for row in rows]) for name in rows[0].keys() - {"input_ids", "labels"}
+            }
+            mask = (ids != self.pad_id).long()
+            return {"input_ids": ids, "attention_mask": mask, "labels": stacked(rows, "labels", _IGNORED), **whole}
+
+        return collate
+
+
+def stories(steps: int, draw: random.Random) -> Workload:
+    """The run of transformers issue 33717: a tiny Llama with a full vocabulary, on stories of up to 1,024 tokens."""
+    batch, vocabulary = 4, 32000
+    lengths = [min(1024, int(draw.lognormvariate(5.3, 0.45))) for _ in range(batch * steps)]
+    texts = [torch.tensor([draw.randrange(3, vocabulary) for _ in range(length)]) for length in lengths]
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=128,
+        num_hidden_layers=4,
+        num_attention_heads=8,
+        intermediate_size=256,
+        max_position_embeddings=51,  # fewer than the stories have, which a rotary model allows
+    )
+    rows = [{"input_ids": text, "labels": text} for text in texts]
+    return Workload(transformers.LlamaForCausalLM(config), rows, 2, {"per_device_train_batch_size": batch})
+
+
+def speech(steps: int, draw: random.Random) -> Workload:
+    """As in transformers issue 30119: SpeechT5, with text and spectrogram lengths that both vary."""
+    config = transformers.SpeechT5Config(
+        hidden_size=192,
+        encoder_layers=2,
+        decoder_layers=2,
+        encoder_ffn_dim=768,
+        decoder_ffn_dim=768,
+        encoder_layerdrop=0.0,
+        decoder_layerdrop=0.0,
+        use_cache=False,
+    )
+    model = transformers.SpeechT5ForTextToSpeech(config)
+
+    def utterance() -> Row:
+        characters = draw.randrange(30, 200)
+        frames = int(characters * draw.uniform(3.5, 5))
+        return {
+            "input_ids": torch.randint(4, config.vocab_size, (characters,)),
+            "labels": torch.randn(frames - frames % config.reduction_factor, config.num_mel_bins),
+            "speaker_embeddings": torch.randn(config.speaker_embedding_dim),
+        }
+
+    arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 1e-5}
+    return Workload(model, [utterance() for _ in range(4 * steps)], config.pad_token_id, arguments)
+
+
+def summaries(steps: int, draw: random.Random) -> Workload:
+    """A small T5 with a full vocabulary, from articles of up to 512 tokens to summaries of up to 192."""
+    batch = 4
+    config = transformers.T5Config(
+        d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4, dropout_rate=0.0, decoder_start_token_id=0
+    )
+    model = transformers.T5ForConditionalGeneration(config)
+
+    def text(typical: float, longest: int) -> torch.Tensor:
+        return torch.randint(2, config.vocab_size, (min(longest, 2 + int(draw.lognormvariate(typical, 0.5))),))
+
+    rows = [{"input_ids": text(5.0, 512), "labels": text(4.0, 192)} for _ in range(batch * steps)]
+    return Workload(model, rows, config.pad_token_id, {"per_device_train_batch_size": batch})
+
+
+def build(name: str, steps: int, seed: int) -> Workload:
+    transformers.set_seed(seed)
+    return {"stories": stories, "speech": speech, "summaries": summaries}[name](steps, random.Random(seed))

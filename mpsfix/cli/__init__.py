@@ -1,0 +1,37 @@
+"""The `mpsfix` command. Each subcommand is a module with `configure` and `execute`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import mpsfix
+from mpsfix.cli import bench, doctor, patch, report, run
+from mpsfix.errors import MpsfixError
+
+_COMMANDS = {"run": run, "doctor": doctor, "bench": bench, "report": report, "patch": patch}
+_BAD_INPUT, _INTERRUPTED = 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    mpsfix.disable()  # the import has activated it; the commands' children must start from the user's environment
+    parser = argparse.ArgumentParser(prog="mpsfix", description="Hugging Face fine-tuning on Apple Silicon.")
+    parser.add_argument("--version", action="version", version=f"mpsfix {mpsfix.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        # argparse would take the script's options, and `--`, for its own.
+        if words[:1] == ["run"] and len(words) > 1 and words[1] not in ("-h", "--help"):
+            return run.execute(argparse.Namespace(script=words[1], arguments=words[2:]))
+        options = parser.parse_args(words)
+        status: int = _COMMANDS[options.command].execute(options)
+    except MpsfixError as error:
+        print(f"mpsfix: {error}", file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status

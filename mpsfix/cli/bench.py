@@ -1,0 +1,104 @@
+"""Compare stock MPS, the common workarounds, mpsfix and the CPU on this Mac, and check mpsfix's assumptions."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+import statistics
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from mpsfix import sizes
+from mpsfix.bench import assumptions, trials
+from mpsfix.cli import machine
+
+_WAYS = (trials.STOCK, *trials.WORKAROUNDS, trials.MPSFIX, trials.CPU)
+_VERDICTS = {True: "holds", False: "**does not hold**", None: "not checked"}
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError("use a number above 0")
+        return value
+
+    return number
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workload", type=str.lower, choices=("stories", "speech", "summaries"), default="stories")
+    parser.add_argument("--steps", type=_positive(int), default=60, help="steps in each run (default: %(default)s)")
+    parser.add_argument(
+        "--seconds", type=_positive(float), default=20, help="stop each run after this long (default: %(default)s)"
+    )
+
+
+def execute(options: argparse.Namespace) -> int:
+    from tqdm import tqdm
+
+    facts, device = machine.describe(), machine.try_device(trials.child_environment())
+    if missing := [name for name in machine.LIBRARIES[:3] if not facts["versions"][name]]:
+        print(f"mpsfix bench needs {', '.join(missing)}: pip install {' '.join(missing)}", file=sys.stderr)
+        return 1
+    if not device["works"]:
+        print(f"mpsfix bench needs MPS, which cannot be used here: {device['detail']}.", file=sys.stderr)
+        return 1
+
+    outcomes = {}
+    with tqdm(total=(len(_WAYS) + 1) * options.steps, bar_format="{desc:32}{percentage:3.0f}%|{bar}| {elapsed}") as bar:
+        for done, way in enumerate(_WAYS, 1):
+            bar.set_description_str(way.label)
+            chosen = {"workload": options.workload, "steps": options.steps, "seconds": options.seconds}
+            outcomes[way.label] = trials.run(dataclasses.replace(way, guarded=True, **chosen), bar.update)
+            bar.update(done * options.steps - bar.n)
+        bar.set_description_str("assumptions")
+        findings = assumptions.check_all()
+        bar.update(options.steps)
+
+    checks = [(claim, _VERDICTS[holds], seen) for claim, (holds, seen) in findings.items()]
+    print(_heading(facts, options.workload, device["simulated"]))
+    print(_results(outcomes, device["simulated"]))
+    print(_table(("Assumption", "Result", "Seen"), checks))
+    return int(any(outcome.failed for outcome in outcomes.values()))
+
+
+def _heading(facts: Mapping[str, Any], workload: str, simulated: bool) -> str:
+    versions = ", ".join(f"{name} {facts['versions'][name]}" for name in ("mpsfix", *machine.LIBRARIES[:3]))
+    lines = [
+        f"## mpsfix bench: {workload}",
+        f"{facts['chip']}, {sizes.describe(facts['ram'])}, {facts['system']}; {versions}",
+    ]
+    if simulated:
+        lines.append("**Simulated device, not a Mac.** Its memory figures only rank the runs, and it has no timing.")
+    return "\n\n".join(lines)
+
+
+def _results(outcomes: Mapping[str, trials.Outcome], simulated: bool) -> str:
+    def row(label: str, outcome: trials.Outcome) -> Sequence[str]:
+        steps = f"{len(outcome.steps)}" + (f" ({outcome.stopped})" if outcome.stopped else "")
+        if not outcome.steps:
+            return label, steps, "", "", "", ""
+        # The mean, because compiles and releases are rare and slow. The first step pays for starting up.
+        seconds = statistics.fmean(step["seconds"] for step in outcome.steps[1:] or outcome.steps)
+        driver, footprint = (max(step[figure] for step in outcome.steps) for figure in ("driver", "footprint"))
+        difference = trials.loss_difference(outcome, outcomes[trials.STOCK.label])
+        return (
+            label,
+            steps,
+            "n/a" if simulated else f"{seconds * 1000:,.0f} ms",
+            sizes.describe(driver) if driver else "",
+            sizes.describe(footprint),
+            "" if difference is None else f"{difference:.1g}",
+        )
+
+    columns = ("Run", "Steps", "Step time", "Peak driver memory", "Peak footprint", "Loss differs from stock by")
+    return _table(columns, [row(label, outcome) for label, outcome in outcomes.items()])
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def cell(text: str) -> str:
+        return " ".join(machine.anonymous(text).split()).replace("|", "\\|").replace("<", "&lt;")
+
+    return "\n" + "\n".join(f"| {' | '.join(map(cell, row))} |" for row in (columns, ["---"] * len(columns), *rows))

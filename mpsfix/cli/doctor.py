@@ -1,0 +1,141 @@
+"""Check this machine, its libraries and its variables. Exits with 1 when something needs you."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mpsfix import settings, sizes
+from mpsfix.backend import mps
+from mpsfix.cli import machine
+from mpsfix.errors import SettingError
+from mpsfix.fixes import FIX_NAMES
+from mpsfix.patching.status import FAILED, FixStatus, Status
+
+_SHOWN_VARIABLES = ("MPSFIX", "PYTORCH_MPS_", mps.FALLBACK, "ACCELERATE_USE_CPU", "ACCELERATE_TORCH_DEVICE", "MTL_")
+_OLDEST = {"torch": "2.1", "transformers": "4.30.2", "accelerate": "0.20.3"}
+_HARMFUL_WHEN_ON = {
+    "ACCELERATE_USE_CPU": "keeps training on the CPU",
+    "PYTORCH_MPS_FAST_MATH": "trades accuracy for speed",
+    "MTL_DEBUG_LAYER": "slows every Metal call",
+    "MTL_SHADER_VALIDATION": "slows every Metal call",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def execute(options: argparse.Namespace) -> int:
+    findings = _examine()
+    print(json.dumps(findings, indent=2) if options.json else _as_text(findings))
+    return int(bool(findings["problems"]))
+
+
+def _examine() -> dict[str, Any]:
+    variables = {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SHOWN_VARIABLES)}
+    refusal = _refusal(variables)
+    environment = {name: value for name, value in os.environ.items() if not (refusal and name.startswith("MPSFIX"))}
+    device = machine.try_device(environment, with_fixes=True)
+    fixes, import_error = device.pop("fixes", {}), device.pop("import_error", None)
+    findings = {**machine.describe(), "mps": device, "startup": _starts_by_itself()}
+    problems = [
+        *_installation_problems(findings, import_error),
+        *([refusal] if refusal else []),
+        *_variable_problems(variables),
+        *(f"The {name} fix does not fit: {fix['reason']}" for name, fix in fixes.items() if fix["state"] == FAILED),
+    ]
+    # Only these parts can hold a path.
+    device["detail"] = machine.anonymous(str(device["detail"]))
+    return {
+        **findings,
+        "variables": {name: machine.anonymous(value) for name, value in variables.items()},
+        "fixes": {name: {**fix, "reason": machine.anonymous(fix["reason"])} for name, fix in fixes.items()},
+        "problems": [machine.anonymous(problem) for problem in problems],
+    }
+
+
+def _refusal(variables: Mapping[str, str]) -> str | None:
+    try:
+        settings.load(variables, {}, FIX_NAMES)
+        return "MPSFIX=0 turns mpsfix off. Unset it." if settings.switched_off(variables) else None
+    except SettingError as error:
+        return str(error)
+
+
+def _starts_by_itself() -> bool:
+    question = "import sys; sys.exit('mpsfix' not in sys.modules)"
+    environment = {**os.environ, "MPSFIX": "1"}
+    return subprocess.run([sys.executable, "-c", question], env=environment, capture_output=True).returncode == 0
+
+
+def _installation_problems(findings: Mapping[str, Any], import_error: str | None) -> Iterator[str]:
+    from packaging.version import Version
+
+    for name, oldest in _OLDEST.items():
+        if (version := findings["versions"][name]) is None:
+            yield f"{name} is not installed: pip install {name}"
+        elif Version(version).release < Version(oldest).release:
+            yield f"{name} {version} is older than mpsfix supports: install {oldest} or later."
+    if import_error and findings["versions"]["transformers"]:
+        yield f"transformers' Trainer cannot be imported: {import_error}"
+    if findings["rosetta"]:
+        yield "This Python is an Intel build running under Rosetta. Install an arm64 Python."
+    if not findings["mps"]["works"] and findings["versions"]["torch"]:
+        yield f"MPS cannot be used: {findings['mps']['detail']}."
+    if not findings["startup"]:
+        yield (
+            "MPSFIX=1 has no effect, because Python does not run mpsfix_startup.pth. Reinstall mpsfix; on a Mac, "
+            "first try `chflags -R nohidden` on the environment's folder. `import mpsfix` and `mpsfix run` still work."
+        )
+
+
+def _variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
+    known = {"MPSFIX", *(settings.variable(field.name) for field in dataclasses.fields(settings.Settings))}
+    for name, value in variables.items():
+        said = f"{name}={value}"
+        if name.startswith("MPSFIX") and name not in known:
+            yield f"{name} is not a setting. There are {', '.join(sorted(known))}."
+        elif name in _HARMFUL_WHEN_ON and value.strip().lower() not in ("", "0", "false", "no", "off"):
+            yield f"{said} {_HARMFUL_WHEN_ON[name]}. Unset it unless you mean that."
+        elif name == mps.FALLBACK and value.strip() != "1":
+            yield f"{said} makes an operator that MPS lacks an error, or stops torch from loading. Use 1, or unset it."
+        elif name in (mps.HIGH_WATERMARK, mps.LOW_WATERMARK) and not 0 < _number(value) <= 2:
+            yield (
+                f"{said} is refused by torch, or removes a limit so that the Mac swaps instead. "
+                "Use a number above 0 and up to 2, or unset it and use MPSFIX_MEMORY_LIMIT."
+            )
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return 0.0
+
+
+def _as_text(findings: Mapping[str, Any]) -> str:
+    device = findings["mps"]
+    rows = {
+        "chip": findings["chip"],
+        "RAM": sizes.describe(findings["ram"]),
+        "system": findings["system"],
+        "Rosetta": "yes" if findings["rosetta"] else "no",
+        **{name: version or "not installed" for name, version in findings["versions"].items()},
+        "MPS": device["detail"] + (" (simulated device)" if device["simulated"] else ""),
+        "start-up activation": "works" if findings["startup"] else "does not work",
+        **{name: repr(value) for name, value in findings["variables"].items()},
+    }
+    width = max(map(len, rows))
+    sections = ["\n".join(f"{name:{width}}  {value}" for name, value in rows.items())]
+    if findings["fixes"]:
+        sections.append(repr(Status({name: FixStatus(**fix) for name, fix in findings["fixes"].items()})))
+    needs = [textwrap.indent(problem, "- ") for problem in findings["problems"]]
+    return "\n\n".join([*sections, "\n".join(["Needs you:", *needs]) if needs else "Nothing needs you."])

@@ -1,0 +1,86 @@
+"""Facts about this machine and its Python, for `doctor` and `bench`.
+
+Run as a program, it tries the device. That happens in a child, which a broken MPS may crash.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import importlib
+import os
+import platform
+import re
+import sys
+from importlib import metadata
+from typing import Any
+
+import mpsfix
+from mpsfix.backend import mps, system
+from mpsfix.bench import trials
+
+LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "sentence-transformers", "wrapt")
+
+
+def describe() -> dict[str, Any]:
+    versions: dict[str, str | None] = {"python": platform.python_version(), "mpsfix": mpsfix.__version__}
+    for name in LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            versions[name] = None
+    macos = platform.mac_ver()[0]
+    return {
+        "chip": system.chip() or platform.machine(),
+        "ram": system.ram_bytes(),
+        "system": f"macOS {macos}" if macos else platform.system(),
+        "rosetta": system.under_rosetta(),
+        "versions": versions,
+    }
+
+
+def try_device(environment: dict[str, str], with_fixes: bool = False) -> dict[str, Any]:
+    """`works`, `simulated` and `detail`; on request also `fixes` and `import_error`."""
+    found: dict[str, Any] = {}
+    command = [sys.executable, "-m", __name__, *(["fixes"] if with_fixes else [])]
+    failure = trials.run_child(command, environment, found.update)
+    if failure and "works" in found:
+        found["import_error"] = failure
+    return {"works": False, "simulated": False, "detail": failure, **found}
+
+
+def anonymous(text: str) -> str:
+    """Without the home folder or the user's name."""
+    if len(home := os.path.expanduser("~")) > 1:
+        text = re.sub(rf"{re.escape(home)}\b", "~", text)
+    text = re.sub(r"/(Users|home)/[^/\s]+", "~", text)
+    with contextlib.suppress(OSError, KeyError):
+        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(getpass.getuser())}(?![A-Za-z0-9])", "<user>", text, flags=re.I)
+    return text
+
+
+def _try_here() -> None:
+    import torch
+
+    if not mps.available():
+        works, detail = False, mps.why_unavailable()
+    else:
+        try:
+            works = (torch.ones(256, device="mps") * 2).sum().item() == 512
+            detail = "a real allocation works" if works else "a small sum came out wrong"
+        except RuntimeError as error:
+            works, detail = False, f"an allocation fails: {error}"
+    trials.report({"works": works, "simulated": mps.simulated(), "detail": detail})
+
+
+def _report_fixes() -> None:
+    try:
+        importlib.import_module("transformers.trainer")
+    finally:
+        trials.report({"fixes": {name: {"state": f.state, "reason": f.reason} for name, f in mpsfix.status().items()}})
+
+
+if __name__ == "__main__":
+    _try_here()
+    if "fixes" in sys.argv:
+        _report_fixes()

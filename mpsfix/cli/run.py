@@ -1,0 +1,42 @@
+"""Run a Python script with mpsfix active."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import NoReturn
+
+from mpsfix import settings
+from mpsfix.errors import SettingError
+from mpsfix.fixes import FIX_NAMES
+
+# For an environment whose start-up file Python has skipped.
+_BOOTSTRAP = """\
+import mpsfix, os, runpy, sys
+del sys.argv[0]
+if sys.argv[0] == "-m":
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+else:
+    sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("script", help="a Python file, or -m followed by a module")
+    parser.add_argument("arguments", nargs="*", help="passed on as they are")
+
+
+def execute(options: argparse.Namespace) -> NoReturn:
+    words = [options.script, *options.arguments]
+    words = words[1:] if words[0] == "--" else words
+    if not words or (words[0] != "-m" and not os.path.exists(words[0])) or words == ["-m"]:
+        raise SettingError(f"there is no script {' '.join(words[:1])!r}. Name a Python file, or -m and a module.")
+    if not settings.switched_off(os.environ):
+        settings.load(os.environ, {}, FIX_NAMES)
+        os.environ["MPSFIX"] = "1"
+    starts_by_itself = getattr(sys.modules.get("_mpsfix_startup"), "ran", False)
+    # The script takes this process's place, so signals and the exit status are its own.
+    os.execv(sys.executable, [sys.executable, *([] if starts_by_itself else ["-c", _BOOTSTRAP]), *words])

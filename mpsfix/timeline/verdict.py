@@ -1,0 +1,88 @@
+"""Is memory flat, and if not, where does it grow?"""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpsfix import sizes
+from mpsfix.memory.trends import SMALLEST_SWAP_GROWTH
+from mpsfix.timeline.reader import PHASES, Column, Run
+
+_FEWEST_STEPS = 10
+_WINDOWS = 5
+_SMALLEST_GROWTH = {"in tensors": 16 * sizes.MIB, "in the cache": 128 * sizes.MIB, "outside torch": 128 * sizes.MIB}
+_SMALLEST_SHARE = 0.05
+_ADVICE = {
+    "in tensors": "The program keeps them, so no release helps. Look for a list or a running total of losses or "
+    "outputs, and keep loss.item() or tensor.cpu() instead.",
+    "in the cache": "Varying shapes leave buffers behind. Run with mpsfix's governor and padding on "
+    "(mpsfix.status() shows them), or set MPSFIX_MEMORY_LIMIT.",
+    "outside torch": "Usually graphs compiled for new shapes, or data that Python holds. See in mpsfix.status() why "
+    "inputs are not padded, or pad them in the collator; torch 2.13 or later can drop graphs.",
+}
+
+
+@dataclass(frozen=True)
+class Growth:
+    place: str
+    per_100_steps: float
+
+
+def growths(run: Run) -> list[Growth] | None:
+    """Over the steps of the most common phase, after warm-up. None where they are too few to tell."""
+    steps = np.flatnonzero(run.phase == np.bincount(run.phase.astype(int), minlength=1).argmax())
+    if len(steps) < _FEWEST_STEPS:
+        return None
+    steps = steps[max(2, len(steps) // 10) :]
+    # Each is judged by its floor: the cache is a sawtooth under a governor, and tensors vary with the batch.
+    places = {
+        "in tensors": run.live,
+        "in the cache": run.driver - run.live,
+        "outside torch": np.maximum(0, run.footprint - (run.live if run.simulated else run.driver)),
+    }
+    rates = {place: _rate(steps, column, _SMALLEST_GROWTH[place]) for place, column in places.items()}
+    return [Growth(place, rate * 100) for place, rate in rates.items() if rate]
+
+
+def _rate(steps: np.ndarray, column: Column, smallest: int) -> float | None:
+    windows = np.array_split(steps, _WINDOWS)
+    middles = np.array([window.mean() for window in windows])
+    floors = np.array([np.quantile(column[window], 0.1) for window in windows])
+    threshold = max(smallest, _SMALLEST_SHARE * floors[0])
+    # One early jump to a level is not growth: it takes two rises, and an end that is the high point.
+    rises = np.count_nonzero(np.diff(floors) > threshold / (2 * _WINDOWS))
+    if floors[-1] - floors[0] < threshold or rises < 2 or floors[-1] < floors.max() - threshold / 2:
+        return None
+    return float((floors[-1] - floors[0]) / (middles[-1] - middles[0]))
+
+
+def describe(run: Run) -> str:
+    counts = [
+        f"{count:,} {phase}" for index, phase in enumerate(PHASES) if (count := np.count_nonzero(run.phase == index))
+    ]
+    title = f"{run.name}: {len(run):,} steps" + (f" ({', '.join(counts)})" if counts else "")
+    lines = ["Its last line was cut off, and is skipped."] if run.cut_off else []
+    if (found := growths(run)) is None:
+        lines.append(f"Too short for a verdict, which takes {_FEWEST_STEPS} steps of one phase.")
+    elif not found:
+        lines.append("Memory is flat.")
+    for growth in found or ():
+        lines.append(f"Memory is growing by {sizes.describe(growth.per_100_steps)} per 100 steps {growth.place}.")
+        lines.append(textwrap.fill(_ADVICE[growth.place], 100, initial_indent="  ", subsequent_indent="  "))
+    if len(run):
+        peaks = {"tensors": run.live, "driver": run.driver, "footprint": run.footprint}
+        lines.append(
+            "Peaks: " + ", ".join(f"{name} {sizes.describe(column.max())}" for name, column in peaks.items()) + "."
+        )
+        if run.releases.any():
+            lines.append(f"Releases: {run.releases.sum():,.0f}, which freed {sizes.describe(run.freed.sum())}.")
+        if (swapped := run.swap.max() - run.swap[0]) >= SMALLEST_SWAP_GROWTH:
+            lines.append(
+                f"The machine swapped {sizes.describe(swapped)}. Lower the batch size, or set MPSFIX_MEMORY_LIMIT."
+            )
+    return (
+        title + (", on the simulated device" if run.simulated else "") + "\n" + textwrap.indent("\n".join(lines), "  ")
+    )
