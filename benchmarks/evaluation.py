@@ -1,0 +1,86 @@
+"""Evaluation with `compute_metrics`, stock against mpsfix, on Linux with the simulated device."""
+
+import argparse
+import json
+import random
+import resource
+import sys
+import tempfile
+import threading
+import time
+
+from mpsfix.backend import system
+from mpsfix.bench import trials
+
+MIB = 2**20
+COLUMNS = ("Examples", "Run", "Logits, MiB", "Memory growth, MiB", "Peak reserved, MiB", "Host seconds", "Checksum")
+
+
+def evaluate(examples, cap_mib):
+    import torch
+    import transformers
+
+    import mpssim
+    from mpsfix.bench.workloads import Workload
+
+    transformers.set_seed(0)
+    draw = random.Random(0)
+    config = transformers.T5Config(d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4, decoder_start_token_id=0)
+    model = transformers.T5ForConditionalGeneration(config)
+    rows = [
+        {name: torch.randint(2, config.vocab_size, (draw.randrange(8, 49),)) for name in ("input_ids", "labels")}
+        for _ in range(examples)
+    ]
+
+    def metrics(gathered):
+        logits = gathered.predictions[0]
+        return {"checksum": int(logits.argmax(-1).sum()), "bytes": logits.nbytes}
+
+    def watch():
+        while True:
+            samples.append(system.footprint_bytes())
+            time.sleep(0.005)
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(folder, per_device_eval_batch_size=8, report_to=[], disable_tqdm=True)
+        collator = Workload(model, rows, pad_id=0).collator(1)
+        trainer = transformers.Trainer(model, arguments, collator, eval_dataset=rows, compute_metrics=metrics)
+        samples = [system.footprint_bytes()]
+        threading.Thread(target=watch, daemon=True).start()
+        if cap_mib:
+            resource.setrlimit(resource.RLIMIT_DATA, (cap_mib * MIB, cap_mib * MIB))
+        result = trainer.evaluate()
+    sizes = (result["eval_bytes"], max(samples) - samples[0], mpssim.stats().peak_reserved)
+    trials.report({"cells": [*(f"{size // MIB:,}" for size in sizes), f"{result['eval_runtime']:.1f}", str(result["eval_checksum"])]})
+
+
+def print_row(examples, with_mpsfix, cap_mib=0):
+    environment = trials.child_environment(with_mpsfix) | {"OMP_NUM_THREADS": "1", "MPSFIX_MEMORY_LIMIT": "4GB"}
+    found = {}
+    failure = trials.run_child([sys.executable, __file__, "--child", json.dumps([examples, cap_mib])], environment, found.update)
+    label = ("mpsfix" if with_mpsfix else "stock") + (f", capped at {cap_mib:,} MiB" if cap_mib else "")
+    cells = ["out of memory" if "memory" in failure.lower() else failure, "", "", "", ""] if failure else found["cells"]
+    print(f"| {' | '.join([f'{examples:,}', label, *cells])} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--both", type=int, nargs="*", default=[8, 40, 100, 400], help="sizes to run both ways")
+    parser.add_argument("--large", type=int, default=1000, help="a size for mpsfix alone, also run under the cap")
+    parser.add_argument("--cap", type=int, default=1900, help="MiB of private memory (RLIMIT_DATA) for the capped runs")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        return evaluate(*json.loads(options.child))
+    print("Simulated device; MPSFIX_MEMORY_LIMIT=4GB. Seconds are this host's, not a Mac's.\n")
+    print(f"| {' | '.join(COLUMNS)} |\n|{' --- |' * len(COLUMNS)}")
+    for examples in options.both:
+        print_row(examples, False)
+        print_row(examples, True)
+    print_row(options.large, True)
+    print_row(options.large, False, options.cap)
+    return print_row(options.large, True, options.cap)
+
+
+if __name__ == "__main__":
+    main()

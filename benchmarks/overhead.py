@@ -1,0 +1,55 @@
+"""What mpsfix adds to a model call, and to the start of a program that does not use it."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+
+import torch
+import transformers
+
+import mpsfix
+
+
+class Idle(transformers.BertModel):
+    """Twelve layers to look at, and no work to hide the overhead in."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        return {"logits": input_ids}
+
+
+def microseconds(lengths):
+    config = transformers.BertConfig(vocab_size=50, hidden_size=12, intermediate_size=12)
+    model = Idle(config).to("mps")
+    for length in lengths:
+        ones = torch.ones(4, length, dtype=torch.long, device="mps")
+        batch = {"input_ids": ones, "attention_mask": ones, "labels": ones}
+        model(**batch)
+    return min(timeit.repeat(lambda: model(**batch), number=500, repeat=20, timer=time.thread_time)) / 500 * 1e6
+
+
+def start_up_milliseconds(code, environment):
+    def once():
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+        return time.perf_counter() - began
+
+    return statistics.median(once() for _ in range(20)) * 1e3
+
+
+CASES = {"fixed shapes": [100], "varying shapes, on a rung": [100, 110, 120, 128], "varying shapes, padded": [100, 110, 120]}
+mpsfix.disable()
+stock = microseconds([100])
+mpsfix.enable()
+print("| Case | Added by mpsfix, on this host's CPU |\n| --- | --- |")
+for name, lengths in CASES.items():
+    print(f"| Model call, {name} | {microseconds(lengths) - stock:.0f} µs |")
+
+unset = {name: value for name, value in os.environ.items() if name != "MPSFIX"}
+rerun = "import sys, time; del sys.modules['_mpsfix_startup']; t = time.perf_counter(); import _mpsfix_startup as s; s.start()"
+seconds = subprocess.check_output([sys.executable, "-c", f"{rerun}; print(time.perf_counter() - t)"], env=unset)
+print(f"| Python's start, MPSFIX unset | {float(seconds) * 1e3:.1f} ms |")
+extra = start_up_milliseconds("", {**unset, "MPSFIX": "1"}) - start_up_milliseconds("", unset)
+print(f"| Python's start, MPSFIX=1 | {extra:.0f} ms |")
