@@ -42,7 +42,9 @@ def evaluate(examples, cap_mib):
             time.sleep(0.005)
 
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(folder, per_device_eval_batch_size=8, report_to=[], disable_tqdm=True)
+        arguments = transformers.TrainingArguments(
+            folder, per_device_eval_batch_size=8, report_to=[], disable_tqdm=True
+        )
         collator = Workload(model, rows, pad_id=0).collator(1)
         trainer = transformers.Trainer(model, arguments, collator, eval_dataset=rows, compute_metrics=metrics)
         samples = [system.footprint_bytes()]
@@ -51,13 +53,23 @@ def evaluate(examples, cap_mib):
             resource.setrlimit(resource.RLIMIT_DATA, (cap_mib * MIB, cap_mib * MIB))
         result = trainer.evaluate()
     sizes = (result["eval_bytes"], max(samples) - samples[0], mpssim.stats().peak_reserved)
-    trials.report({"cells": [*(f"{size // MIB:,}" for size in sizes), f"{result['eval_runtime']:.1f}", str(result["eval_checksum"])]})
+    trials.report(
+        {
+            "cells": [
+                *(f"{size // MIB:,}" for size in sizes),
+                f"{result['eval_runtime']:.1f}",
+                str(result["eval_checksum"]),
+            ]
+        }
+    )
 
 
 def print_row(examples, with_mpsfix, cap_mib=0):
     environment = trials.child_environment(with_mpsfix) | {"OMP_NUM_THREADS": "1", "MPSFIX_MEMORY_LIMIT": "4GB"}
     found = {}
-    failure = trials.run_child([sys.executable, __file__, "--child", json.dumps([examples, cap_mib])], environment, found.update)
+    failure = trials.run_child(
+        [sys.executable, __file__, "--child", json.dumps([examples, cap_mib])], environment, found.update
+    )
     label = ("mpsfix" if with_mpsfix else "stock") + (f", capped at {cap_mib:,} MiB" if cap_mib else "")
     cells = ["out of memory" if "memory" in failure.lower() else failure, "", "", "", ""] if failure else found["cells"]
     print(f"| {' | '.join([f'{examples:,}', label, *cells])} |", flush=True)

@@ -39,7 +39,11 @@ def start_up_milliseconds(code, environment):
     return statistics.median(once() for _ in range(20)) * 1e3
 
 
-CASES = {"fixed shapes": [100], "varying shapes, on a rung": [100, 110, 120, 128], "varying shapes, padded": [100, 110, 120]}
+CASES = {
+    "fixed shapes": [100],
+    "varying shapes, on a rung": [100, 110, 120, 128],
+    "varying shapes, padded": [100, 110, 120],
+}
 mpsfix.disable()
 stock = microseconds([100])
 mpsfix.enable()
@@ -48,8 +52,14 @@ for name, lengths in CASES.items():
     print(f"| Model call, {name} | {microseconds(lengths) - stock:.0f} µs |")
 
 unset = {name: value for name, value in os.environ.items() if name != "MPSFIX"}
-rerun = "import sys, time; del sys.modules['_mpsfix_startup']; t = time.perf_counter(); import _mpsfix_startup as s; s.start()"
-seconds = subprocess.check_output([sys.executable, "-c", f"{rerun}; print(time.perf_counter() - t)"], env=unset)
+START_UP_AGAIN = """
+import sys, time
+del sys.modules["_mpsfix_startup"]
+began = time.perf_counter()
+__import__("_mpsfix_startup").start()
+print(time.perf_counter() - began)
+"""
+seconds = subprocess.check_output([sys.executable, "-c", START_UP_AGAIN], env=unset)
 print(f"| Python's start, MPSFIX unset | {float(seconds) * 1e3:.1f} ms |")
 extra = start_up_milliseconds("", {**unset, "MPSFIX": "1"}) - start_up_milliseconds("", unset)
 print(f"| Python's start, MPSFIX=1 | {extra:.0f} ms |")

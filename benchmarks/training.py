@@ -33,7 +33,7 @@ def measure(trial, allocator, keep):
 
 
 def start(pool, options, workload):
-    """By label, each allocator's future outcome. Only mpsfix reads the counters, so one run of the others serves all."""
+    """By label, each allocator's future outcome. Only mpsfix reads the counters, so the others run once."""
     runs = {}
     for way in (trials.STOCK, *trials.WORKAROUNDS, trials.MPSFIX):
         trial = dataclasses.replace(way, workload=workload, steps=options.steps or STEPS[workload], seed=options.seed)

@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,

@@ -152,7 +152,7 @@ def _gather(site: Site) -> None:
             undo.callback(replace(_loop, "piles", piles))
             undo.callback(replace(_loop, "batches", _count(arguments.get(args, kwargs, 0, "dataloader"))))
             # A notebook keeps the last traceback, and with it every pile.
-            undo.callback(lambda: [pile.close() for pile in piles])
+            undo.callback(_close, piles)
             if not has_containers:  # a pile does this setting's work, and `nested_numpify` must come only at the end
                 undo.callback(vars(trainer.args).update, eval_accumulation_steps=trainer.args.eval_accumulation_steps)
                 vars(trainer.args)["eval_accumulation_steps"] = None
@@ -162,6 +162,11 @@ def _gather(site: Site) -> None:
         return result
 
     site.wrap("Trainer.evaluation_loop", evaluation_loop)
+
+
+def _close(piles: list[Pile]) -> None:
+    for pile in piles:
+        pile.close()
 
 
 def _count(dataloader: Sized) -> int | None:

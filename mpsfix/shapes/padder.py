@@ -153,7 +153,7 @@ class Padder:
 def _kind_of_call(inputs: Inputs) -> Hashable:
     """Calls of one kind differ only in the sizes and values of their tensors."""
 
-    def kind(name: str, value: object) -> Hashable:
+    def kind(name: str, value: object) -> object:
         if isinstance(value, torch.Tensor):
             return value.dtype, value.ndim
         if isinstance(value, _PLAIN_VALUES):

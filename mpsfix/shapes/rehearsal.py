@@ -6,6 +6,7 @@ import contextlib
 import random
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,7 +48,7 @@ def small_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: buffer for name, buffer in buffers if buffer.numel() <= _LARGEST_BUFFER_COPIED and not buffer.is_meta}
 
 
-def _refill(table: dict[str, object], saved: dict[str, object]) -> None:
+def _refill(table: dict[str, Any], saved: dict[str, Any]) -> None:
     for name in table.keys() - saved.keys():
         # transformers installs its output hooks at first use, and they stay; so must its note that it has.
         if "hook" not in name:

@@ -128,9 +128,9 @@ def _width(module: torch.nn.Module) -> int:
     return int(getattr(module, "out_features", None) or getattr(module, "nf", 1))
 
 
-def _frame_counter(model: torch.nn.Module) -> Any:
+def _frame_counter(model: Any) -> Any:
     owner = next((module for module in model.modules() if hasattr(module, "_get_feat_extract_output_lengths")), None)
     if owner is None:
         return None
-    method = weakref.WeakMethod(owner._get_feat_extract_output_lengths)  # type: ignore[arg-type]
+    method = weakref.WeakMethod(owner._get_feat_extract_output_lengths)
     return lambda length: int(method()(torch.tensor(length, device="cpu")))  # type: ignore[misc]

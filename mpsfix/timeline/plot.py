@@ -9,16 +9,17 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.typing import LineStyleType
 
 from mpsfix.sizes import GIB
 from mpsfix.timeline.reader import Column, Run
 
 _MOST_POINTS = 1500
-_STYLES = {"driver": "solid", "footprint": "dashed", "live": "dotted"}
+_STYLES: dict[str, LineStyleType] = {"driver": "solid", "footprint": "dashed", "live": "dotted"}
 _NAMES = {"driver": "driver", "footprint": "process footprint", "live": "live tensors"}
 
 
-def _thinned(column: Column, summarise: Callable[..., Column]) -> tuple[Column, Column]:
+def _thinned(column: Column, summarise: Callable[..., Column]) -> tuple[np.ndarray, Column]:
     starts = np.arange(0, len(column), -(-len(column) // _MOST_POINTS))
     return starts + 1.0, np.array([summarise(part) for part in np.split(column, starts[1:])])
 

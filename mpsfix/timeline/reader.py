@@ -83,9 +83,8 @@ def _header(name: str, number: int, line: str) -> dict[str, Any]:
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise TimelineError(f"{name}, line {number}: not a timeline's first line. Name a file from MPSFIX_TIMELINE.")
     if header.get("version") != VERSION:
-        raise TimelineError(
-            f"{name}, line {number}: format version {header.get('version')!r}, and this mpsfix reads {VERSION}. Upgrade it."
-        )
+        found = f"format version {header.get('version')!r}"
+        raise TimelineError(f"{name}, line {number}: {found}, and this mpsfix reads {VERSION}. Upgrade it.")
     return header
 
 

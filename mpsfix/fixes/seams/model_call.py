@@ -61,7 +61,7 @@ class _Seam:
             return
 
         def inherited(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return getattr(super(owner, instance), name)(*args, **kwargs)  # type: ignore[arg-type]
+            return getattr(super(owner, instance), name)(*args, **kwargs)
 
         own = vars(owner).get(name)
         patch = make(own or inherited)
@@ -189,7 +189,7 @@ def _hook_generate(model_class: type) -> None:
             _seam.patch(owner, "generate", _intercept_generate)
 
 
-def _family(model_class: type) -> Iterator[type]:
+def _family(model_class: type[Any]) -> Iterator[type]:
     yield model_class
     for child in model_class.__subclasses__():
         yield from _family(child)
@@ -202,7 +202,7 @@ def _hook_model_class(model_class: type) -> None:
     own = vars(model_class).get("__init_subclass__")
 
     def __init_subclass__(child: Any, /, **options: Any) -> None:
-        parent: Any = super(model_class, child)  # type: ignore[arg-type]
+        parent: Any = super(model_class, child)
         (own.__get__(None, child) if own else parent.__init_subclass__)(**options)
         if _seam.stages:
             _hook_generate(child)
