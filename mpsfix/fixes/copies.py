@@ -43,7 +43,7 @@ def _block(function_name: str) -> Callable[[Site], None]:
                 args, kwargs = arguments.replace(args, kwargs, flag, "non_blocking", False)
             return original(*args, **kwargs)
 
-        site.wrap(function_name, wrapper)
+        site.wrap_traceable(function_name, wrapper)
 
     return install
 
@@ -54,7 +54,7 @@ def _block_batch_class(site: Site) -> None:
             kwargs = {**kwargs, "non_blocking": False}
         return original(*args, **kwargs)
 
-    site.wrap(transfers.BATCH_METHODS[site.module.__name__], to)
+    site.wrap_traceable(transfers.BATCH_METHODS[site.module.__name__], to)
 
 
 @functools.cache

@@ -50,7 +50,7 @@ def _second_argument(instance: Any, args: Args, kwargs: Kwargs) -> object:
 def _in_accelerate(site: Site) -> None:
     if "float64" in probes.words(site.module.send_to_device):
         raise NotNeeded("accelerate narrows float64")
-    site.wrap("send_to_device", _narrowing_first_argument("tensor", _second_argument))
+    site.wrap_traceable("send_to_device", _narrowing_first_argument("tensor", _second_argument))
 
 
 def _in_trainer(site: Site) -> None:
@@ -67,7 +67,7 @@ def _in_batch_class(site: Site) -> None:
             batch.data = tree.map_tensors(batch.data, _narrow)
         return original(*args, **kwargs)
 
-    site.wrap(transfers.BATCH_METHODS[site.module.__name__], to)
+    site.wrap_traceable(transfers.BATCH_METHODS[site.module.__name__], to)
 
 
 def _before_model(original: Original, model: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -69,7 +69,7 @@ def _after_optimizer_steps(site: Site) -> None:
         calls_at_last_step[:] = [*calls_at_last_step[-1:], governor.calls]
         return result
 
-    site.wrap("AcceleratedOptimizer.step", step)
+    site.wrap_traceable("AcceleratedOptimizer.step", step)
 
 
 def _trains_on_mps(groups: list[Mapping[str, Any]]) -> bool:

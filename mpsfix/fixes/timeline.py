@@ -85,7 +85,7 @@ def _record_releases(site: Site) -> None:
 
     if mps.built():
         for module, drops_graphs in mps.release_functions():
-            site.wrap("empty_cache", recording(drops_graphs), root=module)
+            site.wrap_traceable("empty_cache", recording(drops_graphs), root=module)
 
 
 def _log(original: Original, trainer: Any, args: Args, kwargs: Kwargs) -> Any:

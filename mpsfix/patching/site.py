@@ -76,6 +76,23 @@ class Site:
             _rebind_aliases(parent, target, proxy)
             self.on_undo(lambda: _unwrap(parent, name, proxy))
 
+    def wrap_traceable(self, path: str, wrapper: Wrapper, root: object = None) -> None:
+        """For what compiled code may call. torch.compile cannot trace a wrapt proxy, and here sees the original."""
+        parent, name, function = wrapt.resolve_path(root or self.module, path)
+        contained = self.contain(wrapper)
+
+        @functools.wraps(function)
+        def traceable(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return function(*args, **kwargs)
+            if isinstance(parent, type):
+                return contained(function.__get__(args[0]), args[0], args[1:], kwargs)
+            return contained(function, None, args, kwargs)
+
+        self.on_undo(lambda: _rebind_aliases(parent, traceable, function))
+        self.replace(parent, name, traceable)
+        _rebind_aliases(parent, function, traceable)
+
     def replace(self, parent: object, name: str, value: object) -> None:
         self.on_undo(replace(parent, name, value))
 
@@ -107,6 +124,15 @@ def replace(parent: object, name: str, value: object) -> Callable[[], None]:
             setattr(parent, name, before)
 
     return restore
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing the caller. Batch classes work without torch, so it may not be loaded."""
+    if "torch" not in sys.modules:
+        return False
+    import torch
+
+    return (getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling)()
 
 
 def _unwrap(parent: object, name: str, proxy: Any) -> None:

@@ -16,7 +16,7 @@ from mpsfix import log
 from mpsfix.backend import mps
 from mpsfix.patching.containment import Args, Contained, Kwargs, Wrapper, hide_our_frames
 from mpsfix.patching.fix import Part
-from mpsfix.patching.site import Site, replace
+from mpsfix.patching.site import Site, is_compiling, replace
 from mpsfix.tree import Shapes
 
 
@@ -150,15 +150,7 @@ def _call_model(original: Callable[..., Any], model: Any, args: Args, kwargs: Kw
         current.in_model = False
 
 
-def _compiling_check() -> Callable[[], bool]:
-    torch = sys.modules["torch"]
-    check: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-    return check
-
-
 def _intercept_calls(original: Callable[..., Any]) -> Callable[..., Any]:
-    is_compiling = _compiling_check()
-
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or current.in_model:
             return original(self, *args, **kwargs)
@@ -168,8 +160,6 @@ def _intercept_calls(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _intercept_generate(original: Callable[..., Any]) -> Callable[..., Any]:
-    is_compiling = _compiling_check()
-
     def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or current.in_model or current.generating or not hasattr(self, "_modules"):
             return original(self, *args, **kwargs)
@@ -228,8 +218,6 @@ def _hook_compiled(module: Any) -> None:
     """A compiled model is met outside the compiled region, where the stages can run."""
 
     def intercept(original: Callable[..., Any]) -> Callable[..., Any]:
-        is_compiling = _compiling_check()
-
         def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or current.in_model or not isinstance(self._orig_mod, tuple(_seam.model_classes)):
                 return original(self, *args, **kwargs)
@@ -244,8 +232,6 @@ def _hook_sentence_transformers(module: Any) -> None:
     """It calls the model's `forward` directly, so for the length of its call `forward` leads here."""
 
     def intercept(original: Callable[..., Any]) -> Callable[..., Any]:
-        is_compiling = _compiling_check()
-
         def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             model = None if is_compiling() or current.in_model else self._modules.get("model")
             if not isinstance(model, tuple(_seam.model_classes)):
