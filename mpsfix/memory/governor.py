@@ -93,6 +93,8 @@ class Governor:
             self._baseline = None
         elif overgrown or about_to_grow:
             self._device.release_buffers()
+            # A cache that live tensors pin is not worth releasing ahead of time.
+            self._cache_grows = self._device.driver_bytes() < driver
         else:
             return
         self.releases += 1

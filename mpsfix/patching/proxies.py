@@ -10,7 +10,12 @@ import wrapt
 class _BoundProxy(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
     def __reduce_ex__(self, protocol: Any) -> Any:
         owner = self._self_instance
-        return self.__qualname__ if owner is None else (getattr, (owner, self.__name__))
+        if owner is None:
+            # Each look-up on the class makes a new proxy, which fails pickle's identity check on names.
+            import pkgutil
+
+            return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
+        return getattr, (owner, self.__name__)
 
     def __copy__(self) -> Any:
         return self

@@ -13,7 +13,9 @@ def states(code, **options):
 
 
 def test_the_import_loads_none_of_the_libraries():
-    code = "import sys, mpsfix; print([m for m in ('torch', 'transformers', 'accelerate', 'numpy') if m in sys.modules])"
+    code = (
+        "import sys, mpsfix; print([m for m in ('torch', 'transformers', 'accelerate', 'numpy') if m in sys.modules])"
+    )
     assert python(code).stdout.strip() == "[]"
     assert states("import mpsfix")["governor"] == "waiting"
 

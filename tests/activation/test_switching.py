@@ -21,13 +21,15 @@ def everything_patchable():
     modules = [module for name, module in sys.modules.items() if name.startswith(prefixes)]
     classes = [value for module in modules for value in vars(module).values() if type(value) is type]
     found = {(id(owner), name): value for owner in (*modules, *classes) for name, value in vars(owner).items()}
-    found |= {(key, "func"): value.func for key, value in found.items() if type(value).__name__ == "cached_property" and hasattr(value, "func")}
+    cached = {key: value for key, value in found.items() if type(value).__name__ == "cached_property"}
+    found |= {(key, "func"): value.func for key, value in cached.items() if hasattr(value, "func")}
     return found | {"putenv": os.putenv, "excepthook": sys.excepthook}
 
 
 def changed_since(before):
     now = everything_patchable()
-    return [key for key in now.keys() | before.keys() if now.get(key) is not before.get(key)]
+    changed = [key for key in now.keys() | before.keys() if now.get(key) is not before.get(key)]
+    return [key for key in changed if key[1] != "next_id"]  # torch's count of hooks ever registered
 
 
 def test_disable_restores_every_original(tmp_path):
