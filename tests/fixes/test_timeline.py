@@ -63,7 +63,8 @@ def test_with_the_fixes_skipped_it_shows_stock():
     header, steps = lines()
     assert "governor" in header["skipped"]
     assert len(steps) == 6
-    assert not any("padded" in step["calls"][0] or step["releases"] for step in steps)
+    assert not any("padded" in step["calls"][0] for step in steps)
+    assert not any(step["releases"] for step in steps[1:])  # Trainer itself releases as it starts
 
 
 def test_a_release_is_recorded_with_what_it_freed():
