@@ -1,0 +1,35 @@
+import os
+import re
+import sys
+
+from support import ROOT, run
+
+EXAMPLE = (sys.executable, ROOT / "examples/finetune.py")
+
+
+def tiny_model(folder):
+    """In place of distilgpt2, which would have to be downloaded."""
+    import tokenizers
+    import transformers
+
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", *letters])}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    transformers.set_seed(0)
+    config = transformers.GPT2Config(vocab_size=257, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def test_the_loss_falls_and_the_memory_figures_are_printed():
+    tiny_model("tiny")
+    printed = run(*EXAMPLE, "--model", "tiny", "--save", "tuned").stdout
+    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
+    assert after < before
+    assert all(figure in printed for figure in ("train_mem_gpu_peaked_delta", "train_mem_footprint"))
+    assert "model.safetensors" in os.listdir("tuned")
+
+
+def test_a_missing_file_is_named():
+    result = run(*EXAMPLE, "absent.txt", check=False)
+    assert result.returncode == 2
+    assert "absent.txt must be a UTF-8 text file" in result.stderr
