@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers.trainer_pt_utils import EvalLoopContainer
+from transformers import trainer_pt_utils
 
 from arrays import assert_same
 from mpsfix.backend import system
@@ -53,7 +53,7 @@ def batch_of(layout, rows, draw):
 )
 def test_the_arrays_are_stocks(layout, sizes, joined, threshold, draw):
     torch.manual_seed(0)
-    stock, pile = EvalLoopContainer(joined), Pile(Storage(threshold, Path("spill")), joined)
+    stock, pile = trainer_pt_utils.EvalLoopContainer(joined), Pile(Storage(threshold, Path("spill")), joined)
     for rows in sizes:
         batch = batch_of(layout, rows, draw)
         stock.add(batch)
