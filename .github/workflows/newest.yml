@@ -25,8 +25,9 @@ jobs:
       - name: Install the newest libraries, on the torch that the simulated device is built for
         run: |
           scripts/setup
-          .venv/bin/uv pip install --python .venv --upgrade \
-            transformers accelerate peft trl sentence-transformers "torch==$(scripts/python -c 'import torch; print(torch.__version__)')"
+          for name in transformers accelerate peft trl sentence-transformers; do
+            .venv/bin/uv pip install --python .venv --upgrade-package "$name" "$name"
+          done
       - name: Each fix's state
         run: scripts/python -m mpsfix doctor | sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"
       - name: The fixes' tests, which fail too where stock has lost its fault

@@ -65,8 +65,11 @@ def library() -> ctypes.CDLL:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise RuntimeError("mpssim needs torch")
+    torch_dir = Path(spec.origin).resolve().parent
+    if (torch_dir / "lib/libtorch_cuda.so").exists():
+        raise RuntimeError("mpssim needs torch's CPU build, which scripts/setup installs: this one is for CUDA")
     _release(os.environ.get("MPSSIM_TORCH") or None)
-    device = ctypes.CDLL(str(_build(Path(spec.origin).resolve().parent)))
+    device = ctypes.CDLL(str(_build(torch_dir)))
     device.mpssim_install()
     return device
 
