@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -85,6 +87,19 @@ def finish(torch: Any) -> None:
     torch.UntypedStorage.__new__ = new_storage
     torch._C._has_mps = True
     torch._C._mps_get_name = lambda: "Simulated Apple GPU"
+    atexit.register(_wait_for_autograd, torch, [])
+
+
+def _wait_for_autograd(torch: Any, kept: list[Any]) -> None:
+    """The device's autograd thread frees Python objects after `backward` returns, and aborts if Python is exiting.
+
+    It works in order, so it has done that once it has run a pass which leaves it none to free.
+    """
+    with contextlib.suppress(RuntimeError), torch.enable_grad():  # a forked child, or a refused watermark
+        leaf = torch.ones(1, device="mps", requires_grad=True)
+        kept += leaf, -leaf, torch.ones(1, device="mps")
+        engine = torch.autograd.Variable._execution_engine
+        engine.run_backward((kept[1],), (kept[2],), True, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def _build(torch_dir: Path) -> Path:
