@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 import resource
+import statistics
 import sys
 import tempfile
 import threading
@@ -14,6 +15,7 @@ from mpsfix.bench import trials
 
 MIB = 2**20
 COLUMNS = ("Examples", "Run", "Logits, MiB", "Memory growth, MiB", "Peak reserved, MiB", "Host seconds", "Checksum")
+WAYS = {"stock": {}, "mpsfix, no padding": {"MPSFIX": "1", "MPSFIX_PAD": "off"}, "mpsfix": {"MPSFIX": "1"}}
 
 
 def evaluate(examples, cap_mib):
@@ -53,45 +55,44 @@ def evaluate(examples, cap_mib):
             resource.setrlimit(resource.RLIMIT_DATA, (cap_mib * MIB, cap_mib * MIB))
         result = trainer.evaluate()
     sizes = (result["eval_bytes"], max(samples) - samples[0], mpssim.stats().peak_reserved)
-    trials.report(
-        {
-            "cells": [
-                *(f"{size // MIB:,}" for size in sizes),
-                f"{result['eval_runtime']:.1f}",
-                str(result["eval_checksum"]),
-            ]
-        }
-    )
+    trials.report({"sizes": sizes, "seconds": result["eval_runtime"], "checksum": result["eval_checksum"]})
 
 
-def print_row(examples, with_mpsfix, cap_mib=0):
-    environment = trials.child_environment(with_mpsfix) | {"OMP_NUM_THREADS": "1", "MPSFIX_MEMORY_LIMIT": "4GB"}
-    found = {}
-    failure = trials.run_child(
-        [sys.executable, __file__, "--child", json.dumps([examples, cap_mib])], environment, found.update
-    )
-    label = ("mpsfix" if with_mpsfix else "stock") + (f", capped at {cap_mib:,} MiB" if cap_mib else "")
-    cells = ["out of memory" if "memory" in failure.lower() else failure, "", "", "", ""] if failure else found["cells"]
-    print(f"| {' | '.join([f'{examples:,}', label, *cells])} |", flush=True)
+def cells(examples, way, repeats, cap_mib):
+    environment = trials.child_environment() | {"OMP_NUM_THREADS": "1", "MPSFIX_MEMORY_LIMIT": "4GB"} | WAYS[way]
+    command, runs = [sys.executable, __file__, "--child", json.dumps([examples, cap_mib])], []
+    for _ in range(repeats):
+        if failure := trials.run_child(command, environment, runs.append):
+            return ["out of memory" if "memory" in failure.lower() else failure, "", "", "", ""]
+    sizes = (statistics.median(each) for each in zip(*(run["sizes"] for run in runs), strict=True))
+    seconds = statistics.median(run["seconds"] for run in runs)
+    checksums = sorted({str(run["checksum"]) for run in runs})
+    return [*(f"{int(size) // MIB:,}" for size in sizes), f"{seconds:.2f}", ", ".join(checksums)]
+
+
+def print_row(examples, way, repeats=1, cap_mib=0):
+    label = way + (f", capped at {cap_mib:,} MiB" if cap_mib else "")
+    print(f"| {' | '.join([f'{examples:,}', label, *cells(examples, way, repeats, cap_mib)])} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--both", type=int, nargs="*", default=[8, 40, 100, 400], help="sizes to run both ways")
+    parser.add_argument("--sizes", type=int, nargs="*", default=[8, 40, 100, 400], help="sizes to run every way")
     parser.add_argument("--large", type=int, default=1000, help="a size for mpsfix alone, also run under the cap")
     parser.add_argument("--cap", type=int, default=1900, help="MiB of private memory (RLIMIT_DATA) for the capped runs")
+    parser.add_argument("--repeats", type=int, default=5, help="runs to take the median of")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         return evaluate(*json.loads(options.child))
     print("Simulated device; MPSFIX_MEMORY_LIMIT=4GB. Seconds are this host's, not a Mac's.\n")
     print(f"| {' | '.join(COLUMNS)} |\n|{' --- |' * len(COLUMNS)}")
-    for examples in options.both:
-        print_row(examples, False)
-        print_row(examples, True)
-    print_row(options.large, True)
-    print_row(options.large, False, options.cap)
-    return print_row(options.large, True, options.cap)
+    for examples in options.sizes:
+        for way in WAYS:
+            print_row(examples, way, options.repeats)
+    print_row(options.large, "mpsfix", options.repeats)
+    print_row(options.large, "stock", cap_mib=options.cap)
+    return print_row(options.large, "mpsfix", cap_mib=options.cap)
 
 
 if __name__ == "__main__":
