@@ -45,7 +45,9 @@ def _advice(last: _LastCall, settings: Settings) -> list[str]:
         advice = ["fewer prompts at once", "a lower max_new_tokens or num_beams"][rows == 1 :]
     elif last.training:
         advice = ["half the per_device_train_batch_size, with twice the gradient_accumulation_steps"][rows == 1 :]
-        advice += [] if getattr(last.model(), "is_gradient_checkpointing", False) else ["gradient_checkpointing=True"]
+        renamed = hasattr(last.model(), "is_activation_checkpointing")  # there the old name warns
+        setting = "activation_checkpointing" if renamed else "gradient_checkpointing"
+        advice += [] if getattr(last.model(), f"is_{setting}", False) else [f"{setting}=True"]
     else:
         advice = ["a lower per_device_eval_batch_size, or batch size"][rows == 1 :]
     if settings.memory_limit:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,9 @@ _LARGEST_BUFFER_COPIED = 2**16
 def rehearsal(model: torch.nn.Module) -> Iterator[None]:
     """Each rehearsal starts from the same generators, statistics and gradients as the real call will."""
     with contextlib.ExitStack() as undo:
+        # The real call gives the model's warnings; torch.compile would add one about the proof's own hook.
+        undo.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(torch.set_rng_state, torch.get_rng_state())

@@ -1,11 +1,14 @@
 import pytest
 import torch
+import transformers
 
 import mpsfix
 import support
 from support import stock_and_fixed
 
 pytestmark = [pytest.mark.every_stack, pytest.mark.simulated]
+RENAMED = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+CHECKPOINTING = "activation_checkpointing" if RENAMED else "gradient_checkpointing"
 
 
 def too_much(*_):
@@ -34,7 +37,7 @@ def test_the_error_keeps_its_type_and_text_and_gains_one_note():
     assert fixed[0] is stock[0] is RuntimeError
     assert fixed[1].startswith("MPS backend out of memory") and fixed[1].endswith(stock[1][-40:])
     assert stock[2] == ""
-    for expected in ("tensors hold", "the cache", "other memory", "input_ids [8, 9]", "gradient_checkpointing=True"):
+    for expected in ("tensors hold", "the cache", "other memory", "input_ids [8, 9]", f"{CHECKPOINTING}=True"):
         assert fixed[2].count(expected) == 1
     assert fixed[2].count("\n- ") == 3
 
@@ -43,7 +46,7 @@ def test_the_advice_fits_the_run():
     mpsfix.enable()
     row = support.tokens(1, 5).to("mps")
     training = error_from(lambda: greedy_model(checkpointing=True).train()(row))[2]
-    assert "batch_size" not in training and "gradient_checkpointing" not in training and "max_length" in training
+    assert "batch_size" not in training and CHECKPOINTING not in training and "max_length" in training
     assert "max_new_tokens" in error_from(lambda: greedy_model().generate(row, max_new_tokens=2))[2]
     assert "per_device_eval_batch_size" in error_from(lambda: greedy_model().eval()(row.repeat(2, 1)))[2]
 

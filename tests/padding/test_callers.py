@@ -151,6 +151,7 @@ def test_gradient_checkpointing(reentrant, whole_model):
 
 
 @pytest.mark.parametrize("way", ["model", "in place", "function"])
+@pytest.mark.filterwarnings("error:.*global hooks")
 def test_torch_compile_traces_one_whole_graph(way):
     def run():
         torch.compiler.reset()
