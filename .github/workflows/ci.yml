@@ -31,7 +31,7 @@ jobs:
           python-version: "3.12"
       - id: base
         run: awk -F'"' '/^version/ { print "tag=v" $2; exit }' upstream/bases.toml >>"$GITHUB_OUTPUT"
-      # The source distribution has no tests.
+      # The source distribution lacks Trainer's tests.
       - uses: actions/checkout@v4
         with:
           repository: huggingface/transformers
