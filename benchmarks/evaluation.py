@@ -12,8 +12,8 @@ import time
 
 from mpsfix.backend import system
 from mpsfix.bench import trials
+from mpsfix.sizes import MIB
 
-MIB = 2**20
 COLUMNS = ("Examples", "Run", "Logits, MiB", "Memory growth, MiB", "Peak reserved, MiB", "Host seconds", "Checksum")
 WAYS = {"stock": {}, "mpsfix, no padding": {"MPSFIX": "1", "MPSFIX_PAD": "off"}, "mpsfix": {"MPSFIX": "1"}}
 

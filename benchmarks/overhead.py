@@ -30,10 +30,10 @@ def microseconds(lengths):
     return min(timeit.repeat(lambda: model(**batch), number=500, repeat=20, timer=time.thread_time)) / 500 * 1e6
 
 
-def start_up_milliseconds(code, environment):
+def start_up_milliseconds(environment):
     def once():
         began = time.perf_counter()
-        subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+        subprocess.run([sys.executable, "-c", ""], env=environment, check=True)
         return time.perf_counter() - began
 
     return statistics.median(once() for _ in range(20)) * 1e3
@@ -61,5 +61,5 @@ print(time.perf_counter() - began)
 """
 seconds = subprocess.check_output([sys.executable, "-c", START_UP_AGAIN], env=unset)
 print(f"| Python's start, MPSFIX unset | {float(seconds) * 1e3:.1f} ms |")
-extra = start_up_milliseconds("", {**unset, "MPSFIX": "1"}) - start_up_milliseconds("", unset)
+extra = start_up_milliseconds({**unset, "MPSFIX": "1"}) - start_up_milliseconds(unset)
 print(f"| Python's start, MPSFIX=1 | {extra:.0f} ms |")

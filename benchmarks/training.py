@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from mpsfix.bench import trials
+from mpsfix.sizes import GIB, MIB
+from mpssim import ALLOCATORS
 
 HERE = Path(__file__).parent
 STEPS = {"stories": 200, "speech": 60, "summaries": 200}
-ALLOCATORS = ("2.12", "2.13", "2.14")
-MIB = 2**20
 COLUMNS = ("Run", "Peak reserved, MiB", "Heaps created, MiB", "Compiles", "Releases", "Positions", "Loss differs by")
 
 
@@ -64,7 +64,7 @@ def draw(runs, path):
     figure = Figure(figsize=(7.5, 3.2), layout="constrained")
     axes = figure.subplots()
     for label, colour in (("stock", "tab:red"), ("mpsfix", "tab:blue")):
-        gib = [step["driver"] / 1024 / MIB for step in runs[label]["2.13"].result().steps]
+        gib = [step["driver"] / GIB for step in runs[label]["2.13"].result().steps]
         axes.plot(range(1, len(gib) + 1), gib, color=colour, label=label)
     axes.set(xlabel="training step", ylabel="driver memory, GiB", ylim=(0, None), xlim=(0, len(gib)))
     axes.set_title("A tiny Llama on batches of varying length (simulated MPS device)", loc="left", fontsize=11)

@@ -58,6 +58,10 @@ def is_device(device: object) -> bool:
     return type(device) is int or str(device).startswith("mps")
 
 
+def holds_weights_of(optimizer: Any) -> bool:
+    return any(group["params"][0].is_mps for group in optimizer.param_groups if group["params"])
+
+
 def simulated() -> bool:
     return available() and sys.platform != "darwin"
 

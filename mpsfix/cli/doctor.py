@@ -17,6 +17,7 @@ from mpsfix.backend import mps
 from mpsfix.cli import machine
 from mpsfix.errors import SettingError
 from mpsfix.fixes import FIX_NAMES
+from mpsfix.memory import watermarks
 from mpsfix.patching.status import FAILED, FixStatus, Status
 
 _SHOWN_VARIABLES = ("MPSFIX", "PYTORCH_MPS_", mps.FALLBACK, "ACCELERATE_USE_CPU", "ACCELERATE_TORCH_DEVICE", "MTL_")
@@ -107,18 +108,11 @@ def _variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
             yield f"{said} {_HARMFUL_WHEN_ON[name]}. Unset it unless you mean that."
         elif name == mps.FALLBACK and value.strip() != "1":
             yield f"{said} makes an operator that MPS lacks an error, or stops torch from loading. Use 1, or unset it."
-        elif name in (mps.HIGH_WATERMARK, mps.LOW_WATERMARK) and not 0 < _number(value) <= 2:
+        elif name in (mps.HIGH_WATERMARK, mps.LOW_WATERMARK) and not 0 < watermarks.parse_ratio(value) <= 2:
             yield (
                 f"{said} is refused by torch, or removes a limit so that the Mac swaps instead. "
                 "Use a number above 0 and up to 2, or unset it and use MPSFIX_MEMORY_LIMIT."
             )
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return 0.0
 
 
 def _as_text(findings: Mapping[str, Any]) -> str:

@@ -56,10 +56,10 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _check(chosen: list[tuple[Diff, Target]]) -> int:
-    status = 0
+    change, status = Change(), 0
     for diff, place in chosen:
         try:
-            print(f"{diff.name}: {Change().state(diff, place)}")
+            print(f"{diff.name}: {change.state(diff, place)}")
         except PatchError as error:
             print(f"{diff.name}: {error}")
             status = 1

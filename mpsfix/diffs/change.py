@@ -27,18 +27,14 @@ class Change:
 
     def state(self, diff: Diff, target: Target) -> str:
         """APPLIED or APPLIES. Raises, naming the file, where the diff does neither."""
-        try:
-            self._try(diff, target, reverse=True)
-        except PatchError:
-            self._try(diff, target, reverse=False)
-            return APPLIES
-        return APPLIED
+        return APPLIED if self._toggled(diff, target)[0] else APPLIES
 
     def add(self, diff: Diff, target: Target, reverse: bool) -> bool:
         """False where there is nothing to do."""
-        if (self.state(diff, target) == APPLIED) != reverse:
+        is_applied, contents = self._toggled(diff, target)
+        if is_applied != reverse:
             return False
-        self._contents.update(self._try(diff, target, reverse))
+        self._contents.update(contents)
         return True
 
     def commit(self) -> None:
@@ -55,6 +51,13 @@ class Change:
             if isinstance(error, OSError):
                 raise PatchError(f"{done[-1]} cannot be replaced: {error.strerror}.") from None
             raise
+
+    def _toggled(self, diff: Diff, target: Target) -> tuple[bool, Mapping[Path, bytes]]:
+        """Whether the diff is applied, and the files as they would be the other way."""
+        try:
+            return True, self._try(diff, target, reverse=True)
+        except PatchError:
+            return False, self._try(diff, target, reverse=False)
 
     def _try(self, diff: Diff, target: Target, reverse: bool) -> Mapping[Path, bytes]:
         results = {}

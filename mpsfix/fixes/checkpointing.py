@@ -44,9 +44,9 @@ def _install(site: Site) -> None:
     name = next(name for name in _NON_REENTRANT if hasattr(site.module, name))
 
     def non_reentrant(original: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
-        # This function keeps its first argument for the replay alone.
-        preserve_rng_state = arguments.get(args, kwargs, 1, "preserve_rng_state", True)
-        if kwargs.get("preserve_rng_state", True) if name.endswith("_impl") else preserve_rng_state:
+        positional = () if name.endswith("_impl") else args  # there it comes by keyword only
+        if arguments.get(positional, kwargs, 1, "preserve_rng_state", True):
+            # This function keeps its first argument for the replay alone.
             args = (_replaying_from_now(args[0]), *args[1:])
         return original(*args, **kwargs)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from mpsfix import tree
@@ -63,17 +63,13 @@ def _after_optimizer_steps(site: Site) -> None:
     def step(original: Original, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
         result = original(*args, **kwargs)
         # Several steps without a call, because one call may be followed by a step of each of several optimizers.
-        if calls_at_last_step.count(governor.calls) >= 2 and _trains_on_mps(optimizer.param_groups):
+        if calls_at_last_step.count(governor.calls) >= 2 and mps.holds_weights_of(optimizer):
             governor.before_call(None)
             calls_at_last_step[:] = [governor.calls]
         calls_at_last_step[:] = [*calls_at_last_step[-1:], governor.calls]
         return result
 
     site.wrap_traceable("AcceleratedOptimizer.step", step)
-
-
-def _trains_on_mps(groups: list[Mapping[str, Any]]) -> bool:
-    return any(group["params"][0].is_mps for group in groups if group["params"])
 
 
 FIX = Fix(

@@ -26,7 +26,7 @@ def _limit(site: Site) -> int:
 
 def _set_watermarks(site: Site) -> None:
     limit = _limit(site)
-    usual_high = _as_torch_reads(os.environ.get(mps.HIGH_WATERMARK, str(mps.DEFAULT_HIGH_WATERMARK)))
+    usual_high = watermarks.parse_ratio(os.environ.get(mps.HIGH_WATERMARK, str(mps.DEFAULT_HIGH_WATERMARK)))
     take_back = [
         site.set_variable(mps.LOW_WATERMARK, f"{watermarks.low_ratio_for_limit(limit, system.ram_bytes()):.6f}"),
         site.set_variable(mps.HIGH_WATERMARK, str(mps.DEFAULT_HIGH_WATERMARK)),
@@ -39,17 +39,10 @@ def _set_watermarks(site: Site) -> None:
 
     in_time = any(earlier <= limit for earlier in _limits_given_in_time)
     mps.set_high_watermark(min(2.0, watermarks.hard_mark_for_limit(limit, in_time) / mps.recommended_bytes()))
-    site.on_undo(lambda: mps.set_high_watermark(usual_high))
+    site.on_undo(lambda: mps.set_high_watermark(min(2.0, max(0.0, usual_high))))
     site.note("limit", f"the device's memory is held under {sizes.describe(limit)}")
     if not in_time:
         log.once("late limit", "MPS was in use before the memory limit was set, so up to 1 GiB of it cannot be used.")
-
-
-def _as_torch_reads(ratio: str) -> float:
-    try:
-        return min(2.0, max(0.0, float(ratio)))
-    except ValueError:
-        return 0.0
 
 
 def _keep_a_tensor(site: Site) -> None:

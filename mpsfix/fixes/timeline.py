@@ -24,10 +24,10 @@ _recorders: dict[Path, Recorder] = {}
 
 
 def _recorder(site: Site) -> Recorder:
-    from mpsfix.timeline.recorder import Recorder
-
     if (path := site.settings.timeline) is None:
         raise NotNeeded("MPSFIX_TIMELINE is not set")
+    from mpsfix.timeline.recorder import Recorder
+
     about = {
         "started": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
         "ram": system.ram_bytes(),
@@ -66,8 +66,7 @@ def _record_optimizer_steps(site: Site) -> None:
     recorder: Recorder = site.shared(_recorder)
 
     def after_step(optimizer: Any, *_: object) -> None:
-        weights = (group["params"][0] for group in optimizer.param_groups if group["params"])
-        site.attempt(lambda: recorder.end_training_step(any(weight.is_mps for weight in weights)))
+        site.attempt(lambda: recorder.end_training_step(mps.holds_weights_of(optimizer)))
 
     site.on_undo(site.module.register_optimizer_step_post_hook(after_step).remove)
 

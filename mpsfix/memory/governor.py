@@ -41,7 +41,6 @@ class Governor:
     def __init__(self, device: Device, host: Host, limit: int | None = None) -> None:
         self._device, self._host, self._limit = device, host, limit
         self.calls = 0
-        self.releases = 0
         self._seen: dict[Hashable, set[tuple[tuple[int, ...], ...]]] = {}
         self._shapes_vary = False
         self._need = 0  # the most that the driver has held after one call from a clean cache
@@ -97,7 +96,6 @@ class Governor:
             self._cache_grows = self._device.driver_bytes() < driver
         else:
             return
-        self.releases += 1
         self._calls_since_release = self._largest_since_release = 0
 
     def _graphs_must_go(self, driver: int) -> bool:

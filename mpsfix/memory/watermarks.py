@@ -9,6 +9,14 @@ _SMALL_HEAP = 32 * MIB
 _ALWAYS_UNDER_PRESSURE = 1e-6  # 0 would turn the low watermark off
 
 
+def parse_ratio(text: str) -> float:
+    """Text that is no number counts as 0, which to torch means no limit."""
+    try:
+        return float(text)
+    except ValueError:
+        return 0.0
+
+
 def low_ratio_for_limit(limit: int, ram: int) -> float:
     """Under the low mark one tensor can claim a whole large heap, so the mark sits one heap below the limit.
 
@@ -24,11 +32,8 @@ def hard_mark_for_limit(limit: int, low_mark_is_set: bool) -> int:
 
 def low_ratio_to_go_with(high: str | None, low: str | None) -> float | None:
     """A low ratio that torch accepts beside this high one; None where the pair is fine, or past helping."""
-    try:
-        high_ratio = float(high or 0)
-        low_ratio = mps.DEFAULT_LOW_WATERMARK if low is None else float(low)
-    except ValueError:
-        return None
+    high_ratio = parse_ratio(high or "")
+    low_ratio = mps.DEFAULT_LOW_WATERMARK if low is None else parse_ratio(low)
     if 0 < high_ratio < low_ratio:
         return high_ratio * mps.DEFAULT_LOW_WATERMARK / mps.DEFAULT_HIGH_WATERMARK
     return None

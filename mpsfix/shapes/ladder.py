@@ -22,15 +22,16 @@ RUNGS = tuple(
 
 def round_up(length: int, thresholds: Sequence[int] = ()) -> int:
     """The next rung, or the next of the sorted thresholds if that comes first."""
-    rung = RUNGS[bisect.bisect_left(RUNGS, length)]
-    above = region(length, thresholds)
-    return min(rung, thresholds[above]) if above < len(thresholds) else rung
+    return _within_region(RUNGS[bisect.bisect_left(RUNGS, length)], length, thresholds)
 
 
 def round_up_generously(length: int, thresholds: Sequence[int] = ()) -> int:
     """For a proof: a position or two of padding could leak too little to be seen."""
+    return _within_region(round_up(length + max(3, length // 8)), length, thresholds)
+
+
+def _within_region(rung: int, length: int, thresholds: Sequence[int]) -> int:
     above = region(length, thresholds)
-    rung = round_up(length + max(3, length // 8))
     return min(rung, thresholds[above]) if above < len(thresholds) else rung
 
 

@@ -14,7 +14,7 @@ from mpsfix import tree
 from mpsfix.backend import mps
 from mpsfix.shapes import axes, cutting, ladder, survey
 from mpsfix.shapes.axes import Axis, Inputs
-from mpsfix.shapes.proof import Run
+from mpsfix.shapes.proof import MODEL_ERRORS, Run
 from mpsfix.shapes.verdict import Verdict, judge
 
 _MOST_PROOFS = 48
@@ -102,7 +102,7 @@ class Padder:
         self._proofs += 1
         try:
             verdict = judge(model, self.survey, run, inputs, axis, self._always)
-        except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        except MODEL_ERRORS as error:
             # Most likely the user's own error, which the real call is about to raise.
             return Verdict(f"its proof raised {type(error).__name__}: {str(error)[:120]}")
         if verdict is None:

@@ -14,6 +14,8 @@ from mpsfix.shapes.axes import Inputs
 from mpsfix.shapes.rehearsal import rehearsal, small_buffers
 
 Run = Callable[[Inputs], Any]
+#: What a model raises at a batch that it cannot take.
+MODEL_ERRORS = (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError)
 
 _LARGEST_OUTPUT_SAMPLE = 2**20
 _LARGEST_GRADIENT_SAMPLE = 2**12

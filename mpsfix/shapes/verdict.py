@@ -72,7 +72,7 @@ def _try_padding(
             changed = proof.leak(padded, proof.observe(model, run, longer, learn_and_cut, scramble=stretch))
     except cutting.Uncuttable as reason:
         return Verdict(str(reason), proven=False)
-    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except proof.MODEL_ERRORS as error:
         return Verdict(f"a padded call raises {type(error).__name__}: {str(error)[:120]}", proven=False)
     return Verdict(changed and f"padding changes {changed}", plan, proven=not changed)
 

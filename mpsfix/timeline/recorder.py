@@ -35,7 +35,6 @@ class Recorder:
     def __init__(self, path: Path, about: Mapping[str, object]) -> None:
         self._wanted = path
         self.about = about
-        self.path: Path | None = None
         self._descriptor = self._process = -1
         self._steps = 0
         self._origin: float | None = None
@@ -102,7 +101,7 @@ class Recorder:
             except FileExistsError:
                 continue
             break
-        self.path, self._process, self._steps = path, os.getpid(), 0
+        self._process, self._steps = os.getpid(), 0
         taken = "" if path == self._wanted else f", because {self._wanted.name} exists"
         log.once(f"timeline {path}", f"recording memory in {path}{taken}.", logging.WARNING if taken else logging.INFO)
         self._write({"format": FORMAT, "version": VERSION, "simulated": mps.simulated(), **self.about})
