@@ -18,7 +18,10 @@ from typing import Any, NamedTuple
 
 _HERE = Path(__file__).parent
 SITE = _HERE / "site"
+RELEASES = ("2.4", "2.12", "2.13", "2.14", "2.15", "2.16")
+#: One release for each way of holding and releasing memory.
 ALLOCATORS = ("2.12", "2.13", "2.14")
+_hidden: dict[str, Any] = {}  # what torch.mps has, and the imitated release lacks
 
 
 class Stats(NamedTuple):
@@ -34,24 +37,62 @@ class Stats(NamedTuple):
     synchronizations: int
     non_blocking_copies: int
     copies_off_main_thread: int
+    flops: int
+    bytes_moved: int
+    launches: int
+    graph_bytes: int
 
 
 def stats(allocator: str | None = None) -> Stats:
-    """The figures so far. Another allocator's hold only for a run that never read a memory counter."""
+    """The figures so far.
+
+    Another release's come from this run's operators. They hold only if the run never read a memory counter,
+    and its attention takes the same path there.
+    """
     values = (ctypes.c_size_t * len(Stats._fields))()
-    library().mpssim_stats(_release(allocator), values)
+    library().mpssim_stats(_place(allocator), values)
     return Stats(*values)
 
 
 def reset(allocator: str | None = None) -> None:
-    """Empty the caches and zero the figures, optionally under another release's allocator."""
-    library().mpssim_reset(_release(allocator))
+    """Empty the caches and zero the figures, optionally as another release of torch."""
+    library().mpssim_reset(_place(allocator))
+    show_release(sys.modules.get("torch._C"))
 
 
-def _release(allocator: str | None) -> ctypes.c_long:
-    if allocator is not None and allocator not in ALLOCATORS:
-        raise ValueError(f"MPSSIM_TORCH: no allocator {allocator!r}; use one of {', '.join(ALLOCATORS)}")
-    return ctypes.c_long(int(allocator.replace(".", "")) if allocator else 0)
+def release() -> str:
+    """The release of torch that the device behaves as."""
+    return RELEASES[library().mpssim_release()]
+
+
+def _place(name: str | None) -> int:
+    name = release() if name is None else name
+    if name not in RELEASES:
+        raise ValueError(f"MPSSIM_TORCH: no simulated release {name!r}; use one of {', '.join(RELEASES)}")
+    return RELEASES.index(name)
+
+
+def show_release(core: Any) -> None:
+    """Make torch's Python side that of the release. `core` is torch._C."""
+    if core is not None:
+        core._mps_simulated_release = release()
+    mps = vars(sys.modules["torch.mps"]) if "torch.mps" in sys.modules else {}
+    source, target = (mps, _hidden) if release() == "2.4" else (_hidden, mps)
+    if "recommended_max_memory" in source:
+        target["recommended_max_memory"] = source.pop("recommended_max_memory")
+
+
+def metal_started() -> bool:
+    """Whether anything in this process has asked for the GPU. `reset` does not undo that."""
+    return bool(library().mpssim_metal_started())
+
+
+def fail_at_next_wait(out_of_memory: bool = False) -> None:
+    """Make the next wait for the GPU raise, once, as it does when earlier work has failed."""
+    first = "2.15" if out_of_memory else "2.12"
+    if _place(None) < _place(first):
+        raise ValueError(f"torch {release()} raises no such error at a wait: use {first} or later")
+    library().mpssim_fail_at_next_wait(bool(out_of_memory))
 
 
 def remove_op(name: str) -> None:
@@ -70,9 +111,9 @@ def library() -> ctypes.CDLL:
     torch_dir = Path(spec.origin).resolve().parent
     if (torch_dir / "lib/libtorch_cuda.so").exists():
         raise RuntimeError("mpssim needs torch's CPU build, which scripts/setup installs: this one is for CUDA")
-    _release(os.environ.get("MPSSIM_TORCH") or None)
+    place = _place(os.environ.get("MPSSIM_TORCH", "").strip() or RELEASES[-1])
     device = ctypes.CDLL(str(_build(torch_dir)))
-    device.mpssim_install()
+    device.mpssim_install(place)
     return device
 
 
@@ -87,6 +128,7 @@ def finish(torch: Any) -> None:
     torch.UntypedStorage.__new__ = new_storage
     torch._C._has_mps = True
     torch._C._mps_get_name = lambda: "Simulated Apple GPU"
+    show_release(torch._C)
     atexit.register(_wait_for_autograd, torch, [])
 
 
