@@ -14,11 +14,10 @@ from mpsfix.patching.status import Status
 
 _registry = Registry(FIXES)
 _keywords: dict[str, object] = {}
-_in_force: settings.Settings | None = None
 
 
 def status() -> Status:
-    """Each fix by name, with its `state`, `reason` and `notes`. Prints as a table."""
+    """Each fix by name, with its `state`, `reason`, `notes` and `figures`. Prints as a table."""
     return _registry.status()
 
 
@@ -42,12 +41,9 @@ def configure(**keywords: object) -> None:
 
 def enable() -> None:
     """Turn the fixes on, with the variables as they are now."""
-    global _in_force
     wanted = settings.load(os.environ, _keywords, FIX_NAMES)
     refusal.allow_imports()
-    if not _registry.enabled or wanted != _in_force:
-        _registry.enable(wanted)
-        _in_force = wanted
+    _registry.enable(wanted)
 
 
 def disable() -> None:

@@ -4,48 +4,55 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     import torch
 
 Path = tuple[object, ...]
 Shapes = dict[str, tuple[int, ...]]
+_Tree = TypeVar("_Tree")
 
 
-def tensors(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, sys.modules["torch"].Tensor):
-        yield value
-    elif isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors(item)
-
-
-def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """A container of the same type with its tensors changed; the very same one where none changes."""
-    if isinstance(value, sys.modules["torch"].Tensor):
-        return change(value)
+def map_leaves(value: Any, change: Callable[[Path, Any], object], path: Path = ()) -> Any:
+    """A container of the same type with its leaves changed; the very same one where none changes."""
     if isinstance(value, list | tuple):
-        items = [map_tensors(item, change) for item in value]
-        return value if all(new is old for new, old in zip(items, value, strict=True)) else like(value, items)
-    if isinstance(value, Mapping):
-        changed = {key: new for key, old in value.items() if (new := map_tensors(old, change)) is not old}
-        if changed and not isinstance(value, MutableMapping):
-            return type(value)({**value, **changed})  # type: ignore[call-arg]
-        if changed:
-            value = copy.copy(value)
-            for key, item in changed.items():  # model outputs refuse `update`
-                value[key] = item
-    return value
+        items = [map_leaves(item, change, (*path, index)) for index, item in enumerate(value)]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if not isinstance(value, Mapping):
+        return change(path, value)
+    changed = {key: new for key, old in value.items() if (new := map_leaves(old, change, (*path, key))) is not old}
+    if not changed:
+        return value
+    if not isinstance(value, MutableMapping):
+        return type(value)({**value, **changed})  # type: ignore[call-arg]
+    twin = copy.copy(value)
+    for key, item in changed.items():  # model outputs refuse `update`
+        twin[key] = item
+    return twin
 
 
-def like(sequence: Any, items: list[Any]) -> Any:
-    return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
+def leaves(value: object) -> dict[Path, object]:
+    found: dict[Path, object] = {}
+    map_leaves(value, found.setdefault)
+    return found
 
 
-def shapes(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Shapes:
-    """The shapes of a call's tensors, by keyword or position. Scalars are left out."""
+def tensors(value: object) -> list[torch.Tensor]:
+    tensor: type[torch.Tensor] = sys.modules["torch"].Tensor
+    return [leaf for leaf in leaves(value).values() if isinstance(leaf, tensor)]
+
+
+def map_tensors(value: _Tree, change: Callable[[torch.Tensor], object]) -> _Tree:
     tensor = sys.modules["torch"].Tensor
-    named = (*enumerate(args), *kwargs.items())
-    return {str(name): tuple(value.shape) for name, value in named if isinstance(value, tensor) and value.ndim}
+    changed: _Tree = map_leaves(value, lambda _, leaf: change(leaf) if isinstance(leaf, tensor) else leaf)
+    return changed
+
+
+def shapes(named: Mapping[str, object]) -> Shapes:
+    """The shapes of a call's tensors. Scalars are left out."""
+    tensor: type[torch.Tensor] = sys.modules["torch"].Tensor
+    return {name: tuple(value.shape) for name, value in named.items() if isinstance(value, tensor) and value.ndim}

@@ -23,7 +23,7 @@ def test_every_setting_is_documented():
 
 def test_every_diff_has_its_fix_its_text_and_its_row():
     names = {diff.name for diff in catalog.load()}
-    of_fixes = {name for fix in FIXES for part in fix.parts for name in part.diffs}
+    of_fixes = {name for fix in FIXES for patch in fix.patches() for name in patch.diffs}
     assert names - of_fixes == {diff.name for diff in catalog.load() if diff.status.startswith("proposal")}
     assert of_fixes <= names
     assert {path.parent.name for path in ROOT.glob("upstream/*/pull_request.md")} == names

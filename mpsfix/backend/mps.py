@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import platform
 import sys
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-from mpsfix.backend import system
+from mpsfix.backend import releases, system
 from mpsfix.sizes import GIB
 
 if TYPE_CHECKING:
     import torch
 
 OUT_OF_MEMORY = "MPS backend out of memory"
+FAILED_COMMAND = "MPS command buffer execution failed"
 HIGH_WATERMARK = "PYTORCH_MPS_HIGH_WATERMARK_RATIO"
 LOW_WATERMARK = "PYTORCH_MPS_LOW_WATERMARK_RATIO"
 FALLBACK = "PYTORCH_ENABLE_MPS_FALLBACK"
 DEFAULT_HIGH_WATERMARK, DEFAULT_LOW_WATERMARK = 1.7, 1.4
 LARGEST_HEAP = GIB
+_STATE_BYTES_BEFORE_OFFSET, _OFFSET_BYTES = 36, 8
 
 
-def _torch() -> Any:
+def _torch() -> ModuleType:
     return sys.modules["torch"]
 
 
-def _mps() -> Any:
+def _mps() -> ModuleType:
     return sys.modules["torch.mps"]  # there a moment before it is an attribute of torch
 
 
@@ -34,7 +37,17 @@ def torch_is_loaded() -> bool:
 
 def built() -> bool:
     """Whether this torch could have MPS. Unlike `available` it does not start Metal, which a later fork cannot use."""
-    return bool(getattr(sys.modules.get("torch._C"), "_has_mps", False)) if sys.platform == "darwin" else available()
+    return bool(getattr(sys.modules.get("torch._C"), "_has_mps", False) or _simulated_release()) or (
+        sys.platform != "darwin" and available()
+    )
+
+
+def _simulated_release() -> str | None:
+    return getattr(sys.modules.get("torch._C"), "_mps_simulated_release", None)
+
+
+def release() -> releases.Release:
+    return releases.named(_simulated_release() or str(sys.modules["torch.version"].__version__))
 
 
 def available() -> bool:
@@ -58,7 +71,7 @@ def is_device(device: object) -> bool:
     return type(device) is int or str(device).startswith("mps")
 
 
-def holds_weights_of(optimizer: Any) -> bool:
+def holds_weights_of(optimizer: torch.optim.Optimizer) -> bool:
     return any(group["params"][0].is_mps for group in optimizer.param_groups if group["params"])
 
 
@@ -78,6 +91,11 @@ def driver_bytes() -> int:
     return int(_mps().driver_allocated_memory())
 
 
+def graph_bytes() -> int | None:
+    """The part of driver memory that compiled graphs hold; None where this torch cannot tell."""
+    return max(0, driver_bytes() - int(_torch().accelerator.memory_reserved())) if release().merges_buffers else None
+
+
 def recommended_bytes() -> int:
     """What the watermarks are multiples of. Before torch 2.5 it is estimated from above."""
     ask = getattr(_mps(), "recommended_max_memory", None)
@@ -89,12 +107,7 @@ def set_high_watermark(ratio: float) -> None:
 
 
 def has_device_allocator() -> bool:
-    """True from torch 2.13: there is a peak, and graphs can be dropped or kept."""
-    try:
-        _torch().accelerator.memory_allocated()
-    except (AttributeError, RuntimeError):  # torch 2.9 to 2.12 have the function, and raise
-        return False
-    return True
+    return release().has_device_allocator
 
 
 def peak_live_bytes() -> int:
@@ -115,7 +128,7 @@ def release_everything() -> None:
     _mps().empty_cache()
 
 
-def release_functions() -> list[tuple[Any, bool]]:
+def release_functions() -> list[tuple[object, bool]]:
     """Each module with an `empty_cache`, and whether that one drops graphs where this torch can."""
     modules = [(_mps(), True), (getattr(_torch(), "accelerator", None), False)]
     return [(module, graphs) for module, graphs in modules if hasattr(module, "empty_cache")]
@@ -131,17 +144,36 @@ def synchronize() -> None:
     _mps().synchronize()
 
 
-def rng_state() -> torch.Tensor:
+def generator_state() -> torch.Tensor:
+    """Where torch's state lacks the generator's position it is appended, as later releases do."""
     state: torch.Tensor = _mps().get_rng_state()
-    return state
+    if release().restores_generator:
+        return state
+    offset = _mps()._get_default_mps_generator().get_offset()
+    return state.new_tensor([*state.tolist(), *offset.to_bytes(_OFFSET_BYTES, "little")])
 
 
-def set_rng_state(state: torch.Tensor) -> None:
-    _mps().set_rng_state(state)
+def set_generator_state(state: torch.Tensor) -> None:
+    if len(state) == _STATE_BYTES_BEFORE_OFFSET:  # from a checkpoint that has no position
+        state = state.new_tensor([*state.tolist(), *bytes(_OFFSET_BYTES)])
+    if release().restores_generator:
+        _mps().set_rng_state(state)
+    else:
+        _mps().set_rng_state(state[:-_OFFSET_BYTES].clone())
+        _mps()._get_default_mps_generator().set_offset(int.from_bytes(bytes(state[-_OFFSET_BYTES:].tolist()), "little"))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The error is a plain RuntimeError, so only its text tells. The second is one buffer past Metal's largest."""
-    return isinstance(error, RuntimeError) and any(
-        text in str(error) for text in (OUT_OF_MEMORY, "Invalid buffer size")
-    )
+    """The allocator's error, one buffer past Metal's largest, or a command that the GPU had no memory to run."""
+    if not isinstance(error, RuntimeError):
+        return False
+    text = str(error)
+    if FAILED_COMMAND in text:
+        return type(error).__name__ == "OutOfMemoryError" or "Insufficient Memory" in text
+    return OUT_OF_MEMORY in text or "Invalid buffer size" in text
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether the device raised it. Work that fails on the GPU raises once, at whichever wait comes next."""
+    named = type(error).__name__ in ("AcceleratorError", "OutOfMemoryError")
+    return named or is_out_of_memory(error) or (isinstance(error, RuntimeError) and "command buffer" in str(error))

@@ -1,42 +1,49 @@
-"""One module per fix. This is the only package that knows transformers' and accelerate's internals."""
+"""One class per fix."""
 
-from mpsfix.fixes import (
-    cache,
-    checkpointing,
-    copies,
-    device,
-    evaluation,
-    fallback,
-    float64,
-    governor,
-    growth,
-    metrics,
-    out_of_memory,
-    padding,
-    pin_memory,
-    precision,
-    resume,
-    timeline,
-    watermark,
-)
+from mpsfix.fixes.attention import Attention
+from mpsfix.fixes.cache import Cache
+from mpsfix.fixes.checkpointing import Checkpointing
+from mpsfix.fixes.compatibility import COMPATIBILITY_FIXES
+from mpsfix.fixes.copies import Copies
+from mpsfix.fixes.device import Device
+from mpsfix.fixes.evaluation import Evaluation
+from mpsfix.fixes.fallback import Fallback
+from mpsfix.fixes.fit import Fit
+from mpsfix.fixes.float64 import Float64
+from mpsfix.fixes.governor import Governor
+from mpsfix.fixes.growth import Growth
+from mpsfix.fixes.loss import Loss
+from mpsfix.fixes.metrics import Metrics
+from mpsfix.fixes.out_of_memory import OutOfMemory
+from mpsfix.fixes.padding import Padding
+from mpsfix.fixes.pin_memory import PinMemory
+from mpsfix.fixes.precision import Precision
+from mpsfix.fixes.resume import Resume
+from mpsfix.fixes.timeline import Timeline
+from mpsfix.fixes.watermark import Watermark
+from mpsfix.patching.fix import Fix
 
-FIXES = (
-    cache.FIX,
-    metrics.FIX,
-    device.FIX,
-    governor.FIX,
-    padding.FIX,
-    evaluation.FIX,
-    checkpointing.FIX,
-    resume.FIX,
-    float64.FIX,
-    fallback.FIX,
-    watermark.FIX,
-    pin_memory.FIX,
-    copies.FIX,
-    out_of_memory.FIX,
-    precision.FIX,
-    growth.FIX,
-    timeline.FIX,
+FIXES: tuple[type[Fix], ...] = (
+    Loss,
+    Attention,
+    Fit,
+    Cache,
+    Metrics,
+    Device,
+    Governor,
+    Padding,
+    Evaluation,
+    Checkpointing,
+    Resume,
+    Float64,
+    Fallback,
+    Watermark,
+    PinMemory,
+    Copies,
+    OutOfMemory,
+    Precision,
+    *COMPATIBILITY_FIXES,
+    Growth,
+    Timeline,
 )
 FIX_NAMES = tuple(fix.name for fix in FIXES)

@@ -3,59 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 from mpsfix.backend import mps
-from mpsfix.fixes.seams import arguments
-from mpsfix.patching.containment import Args, Kwargs, Original
-from mpsfix.patching.fix import Fix, NotNeeded, Part
-from mpsfix.patching.site import Site
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import Fix, NotNeeded, patch
 
 # torch 2.16 moved the work into the first. `checkpoint` itself stays unwrapped: torch.compile knows it by
 # identity, and every alias of it reaches these.
 _NON_REENTRANT = ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
 
 
-def _replaying_from_now(function: Callable[..., Any]) -> Callable[..., Any]:
-    at_forward = mps.rng_state()
+class Checkpointing(Fix):
+    name = "checkpointing"
+    purpose = "gradient checkpointing replays the same dropout masks"
 
-    def replay(*args: Any, **kwargs: Any) -> Any:
-        at_backward = mps.rng_state()
-        mps.set_rng_state(at_forward)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            mps.set_rng_state(at_backward)
-
-    return replay
+    @patch("torch.utils.checkpoint", "generator", diffs=("torch-checkpoint-generator",))
+    def replay_the_generator(self, module: ModuleType) -> None:
+        if mps.checkpoint_saves_generator():
+            raise NotNeeded("torch saves the MPS generator")
+        self.patcher.wrap(module, next(name for name in _NON_REENTRANT if hasattr(module, name)), _non_reentrant)
+        self.patcher.wrap(module, "CheckpointFunction.forward", _reentrant_forward)
 
 
-def _reentrant_forward(original: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
-    context, function, preserve_rng_state = args[:3]
+def _non_reentrant(call: Call) -> object:
+    if call.get("preserve_rng_state", True):
+        # This function keeps its first argument for the replay alone.
+        call.args = (_replaying_from_now(call.args[0]), *call.args[1:])
+    return call.proceed()
+
+
+def _reentrant_forward(call: Call) -> object:
+    context, function, preserve_rng_state = call.args[:3]
     replay = _replaying_from_now(function) if preserve_rng_state else function
-    result = original(*args, **kwargs)
+    result = call.proceed()
     context.run_function = replay
     return result
 
 
-def _install(site: Site) -> None:
-    if mps.checkpoint_saves_generator():
-        raise NotNeeded("torch saves the MPS generator")
-    name = next(name for name in _NON_REENTRANT if hasattr(site.module, name))
+def _replaying_from_now(function: Callable[..., object]) -> Callable[..., object]:
+    at_forward = mps.generator_state()
 
-    def non_reentrant(original: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
-        positional = () if name.endswith("_impl") else args  # there it comes by keyword only
-        if arguments.get(positional, kwargs, 1, "preserve_rng_state", True):
-            # This function keeps its first argument for the replay alone.
-            args = (_replaying_from_now(args[0]), *args[1:])
-        return original(*args, **kwargs)
+    def replay(*args: object, **kwargs: object) -> object:
+        at_backward = mps.generator_state()
+        mps.set_generator_state(at_forward)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            mps.set_generator_state(at_backward)
 
-    site.wrap(name, non_reentrant)
-    site.wrap("CheckpointFunction.forward", _reentrant_forward)
-
-
-FIX = Fix(
-    "checkpointing",
-    "gradient checkpointing replays the same dropout masks",
-    (Part("generator", "torch.utils.checkpoint", _install, ("torch-checkpoint-generator",)),),
-)
+    return replay

@@ -1,142 +1,115 @@
-"""Copies to MPS are made by the calling thread, and it waits for them."""
+"""Copies to MPS are made by the calling thread, and it waits for those that torch does not keep safe."""
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from types import ModuleType
 
 from mpsfix.backend import mps
-from mpsfix.fixes.seams import arguments, transfers
-from mpsfix.patching.containment import Args, Kwargs, Original
-from mpsfix.patching.fix import Fix, NotNeeded, Part
-from mpsfix.patching.site import Site
+from mpsfix.hooks import transfer
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import Fix, NotNeeded, patch
+from mpsfix.settings import Settings
 
 
-def _load_on_this_thread(site: Site) -> None:
-    parameters = list(inspect.signature(site.module.spawn_materialize).parameters)
-    if parameters[0] != "thread_pool" or "device" not in parameters:
-        raise NotNeeded("this transformers hands no device to its loader threads")
-    position = parameters.index("device")
+class Copies(Fix):
+    name = "copies"
+    purpose = "no loader thread and no unsafe non-blocking copy touches MPS"
+    reports = ("huggingface/transformers#48029", "pytorch/pytorch#189690")
 
-    def spawn(original: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
-        if mps.is_device(arguments.get(args, kwargs, position, "device")):
-            args, kwargs = arguments.replace(args, kwargs, 0, "thread_pool", None)
-        return original(*args, **kwargs)
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._modules_seen: set[str] = set()
 
-    site.wrap("spawn_materialize", spawn)
+    @patch("transformers.core_model_loading", "loader_threads", optional=True)
+    def load_on_this_thread(self, module: ModuleType) -> None:
+        if not {"thread_pool", "device"} <= inspect.signature(module.spawn_materialize).parameters.keys():
+            raise NotNeeded("this transformers hands no device to its loader threads")
+        self.patcher.wrap(module, "spawn_materialize", _without_threads)
+
+    @patch("accelerate.utils.operations", "batches")
+    def block_for_batches(self, module: ModuleType) -> None:
+        self._block(module, "send_to_device")
+
+    @patch("accelerate.utils.modeling", "weights")
+    def block_for_weights(self, module: ModuleType) -> None:
+        self._block(module, "set_module_tensor_to_device")
+
+    @patch(transfer.TOKENIZER_BATCHES, "batches", optional=True)
+    @patch(transfer.PROCESSOR_BATCHES, "batches", optional=True)
+    def block_for_batch_classes(self, module: ModuleType) -> None:
+        _check_blocking_needed()
+        self.patcher.wrap(transfer.batch_class(module), "to", _blocking_to)
+
+    @patch("transformers.cache_utils", "models", optional=True)
+    def block_in_module(self, module: ModuleType) -> None:
+        """Some caches and models pass `non_blocking=True` whatever the device."""
+        if module.__name__ not in self._modules_seen:
+            self._modules_seen.add(module.__name__)
+            self.patcher.on_undo(self._modules_seen.clear)
+            for owner, name in _functions_that_pass_the_flag(module):
+                self.patcher.wrap(owner, name, _with_blocking_copies)
+
+    @patch("transformers.modeling_utils", "models")
+    def block_in_models(self, module: ModuleType) -> None:
+        self._block_in_package("transformers.models.")
+        self.patcher.wrap(module, "PreTrainedModel.post_init", self._post_init)
+
+    def _block(self, module: ModuleType, function: str) -> None:
+        _check_blocking_needed()
+        if "non_blocking" not in inspect.signature(getattr(module, function)).parameters:
+            raise NotNeeded(f"{function} always waits")
+        self.patcher.wrap(module, function, _blocking)
+
+    def _block_in_package(self, package: str) -> None:
+        for name, module in list(sys.modules.items()):
+            if name.startswith(package) and name.rpartition(".")[2].startswith(("modeling_", "processing_")):
+                self.block_in_module(module)
+
+    def _post_init(self, call: Call) -> object:
+        for home in {owner.__module__ for owner in type(call.instance).__mro__} - self._modules_seen:
+            if home.startswith("transformers.models."):
+                self._block_in_package(home.rpartition(".")[0] + ".")
+        return call.proceed()
 
 
-def _block(function_name: str) -> Callable[[Site], None]:
-    """For a function with `device` and `non_blocking` parameters."""
-
-    def install(site: Site) -> None:
-        parameters = list(inspect.signature(getattr(site.module, function_name)).parameters)
-        if "non_blocking" not in parameters:
-            raise NotNeeded(f"{function_name} always waits")
-        device, flag = parameters.index("device"), parameters.index("non_blocking")
-
-        def wrapper(original: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
-            if mps.is_device(arguments.get(args, kwargs, device, "device")):
-                args, kwargs = arguments.replace(args, kwargs, flag, "non_blocking", False)
-            return original(*args, **kwargs)
-
-        site.wrap_traceable(function_name, wrapper)
-
-    return install
+def _check_blocking_needed() -> None:
+    if mps.release().keeps_copy_source:
+        raise NotNeeded("this torch keeps the source of a non-blocking copy alive")
 
 
-def _block_batch_class(site: Site) -> None:
-    def to(original: Original, batch: Any, args: Args, kwargs: Kwargs) -> Any:
-        if kwargs.get("non_blocking") and transfers.goes_to_mps(args, kwargs):
-            kwargs = {**kwargs, "non_blocking": False}
-        return original(*args, **kwargs)
-
-    site.wrap_traceable(transfers.BATCH_METHODS[site.module.__name__], to)
+def _without_threads(call: Call) -> object:
+    if mps.is_device(call.get("device")):
+        call.set("thread_pool", None)
+    return call.proceed()
 
 
-@functools.cache
-def _blocking_mode() -> Any:
-    torch = sys.modules["torch"]
-
-    class BlockingCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
-        def __torch_function__(self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-            kwargs = kwargs or {}
-            if kwargs.get("non_blocking"):
-                kwargs = {**kwargs, "non_blocking": False}
-            return function(*args, **kwargs)
-
-    return BlockingCopies
+def _blocking(call: Call) -> object:
+    if mps.is_device(call.get("device")):
+        call.set("non_blocking", False)
+    return call.proceed()
 
 
-def _functions_that_pass_the_flag(module: Any) -> Iterator[tuple[object, str, Any]]:
+def _blocking_to(call: Call) -> object:
+    if call.kwargs.get("non_blocking") and transfer.goes_to_mps(call):
+        call.set("non_blocking", False)
+    return call.proceed()
+
+
+def _with_blocking_copies(call: Call) -> object:
+    from mpsfix.hooks.operation_modes import BlockingCopies
+
+    with BlockingCopies(only_from_mps=mps.release().keeps_copy_source):
+        return call.proceed()
+
+
+def _functions_that_pass_the_flag(module: ModuleType) -> Iterator[tuple[object, str]]:
     classes = [value for value in vars(module).values() if isinstance(value, type)]
     for owner in (module, *(cls for cls in classes if cls.__module__ == module.__name__)):
         for name, function in list(vars(owner).items()):
             if inspect.isfunction(function) and function.__module__ == module.__name__:
                 constants = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_consts", ())
                 if any(isinstance(keywords, tuple) and "non_blocking" in keywords for keywords in constants):
-                    yield owner, name, function
-
-
-class _HardCodedCopies:
-    """Some caches and models pass `non_blocking=True` whatever the device."""
-
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._done: set[str] = set()
-
-    def block_in(self, module: Any) -> None:
-        if module.__name__ not in self._done:
-            self._done.add(module.__name__)
-            for owner, name, function in _functions_that_pass_the_flag(module):
-                self._site.replace(owner, name, self._blocking(function))
-
-    def _blocking(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        mode = _blocking_mode()
-
-        @functools.wraps(function)  # some are a `forward`, where a wrapt proxy would stop torch.compile
-        def blocking(*args: Any, **kwargs: Any) -> Any:
-            with mode():
-                return function(*args, **kwargs)
-
-        return blocking
-
-
-def _block_in_module(site: Site) -> None:
-    site.shared(_HardCodedCopies).block_in(site.module)
-
-
-def _block_in_models(site: Site) -> None:
-    def block_family(package: str) -> None:
-        for name, module in list(sys.modules.items()):
-            if name.startswith(package) and name.rpartition(".")[2].startswith(("modeling_", "processing_")):
-                site.shared(_HardCodedCopies).block_in(module)
-
-    def post_init(original: Original, model: Any, args: Args, kwargs: Kwargs) -> Any:
-        for home in {cls.__module__ for cls in type(model).__mro__} - seen:
-            seen.add(home)
-            if home.startswith("transformers.models."):
-                block_family(home.rpartition(".")[0] + ".")
-        return original(*args, **kwargs)
-
-    seen: set[str] = set()
-    block_family("transformers.models.")
-    site.wrap("PreTrainedModel.post_init", post_init)
-
-
-FIX = Fix(
-    "copies",
-    "no loader thread and no non-blocking copy touches MPS",
-    (
-        Part("loader_threads", "transformers.core_model_loading", _load_on_this_thread, optional=True),
-        Part("batches", "accelerate.utils.operations", _block("send_to_device")),
-        *(Part("batches", module, _block_batch_class, optional=True) for module in transfers.BATCH_METHODS),
-        Part("weights", "accelerate.utils.modeling", _block("set_module_tensor_to_device")),
-        Part("models", "transformers.cache_utils", _block_in_module, optional=True),
-        Part("models", "transformers.modeling_utils", _block_in_models),
-    ),
-    reports=("huggingface/transformers#48029", "pytorch/pytorch#189690"),
-)
+                    yield owner, name

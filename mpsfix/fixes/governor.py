@@ -1,85 +1,64 @@
-"""Gives the governor its moments between steps."""
+"""Asks the release policy before model calls and batches, and after optimizer steps."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 from mpsfix import tree
-from mpsfix.backend import mps, system
-from mpsfix.fixes import memory_limit
-from mpsfix.fixes.seams import model_call
-from mpsfix.memory.governor import Governor
-from mpsfix.patching.containment import Args, Kwargs, Original, Wrapper
-from mpsfix.patching.fix import Fix, Part
-from mpsfix.patching.site import Site
+from mpsfix.backend import execution, mps, system
+from mpsfix.fixes.memory_limit import MemoryLimit
+from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
+from mpsfix.hooks.optimizer_step import OptimizerStepFix
+from mpsfix.memory.release_policy import ReleasePolicy
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import patch
+from mpsfix.settings import Settings
 
 
-def _governor(site: Site) -> Governor:
-    return Governor(mps, system, site.settings.memory_limit)
+class Governor(MemoryLimit, ModelCallFix, OptimizerStepFix):
+    name = "governor"
+    purpose = "releases the cache between steps when varying shapes have bloated it"
+    reports = ("huggingface/transformers#33717", "huggingface/transformers#30119", "huggingface/transformers#27181")
+    patches_depend_on = ("memory_limit",)
+    order = Order.GOVERNOR
 
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._policy = ReleasePolicy(mps, system)
+        self._calls_at_last_step = 0
 
-def _before_model_calls(site: Site) -> Wrapper:
-    governor: Governor = site.shared(_governor)
+    def on_model_call(self, call: ModelCall) -> object:
+        if not execution.in_backward():
+            shapes = None if call.generating else tree.shapes(call.inputs)
+            self._policy.before_call(shapes, (id(call.model), call.model.training), self.settings.memory_limit)
+        return call.proceed()
 
-    def stage(original: Original, model: Any, args: Args, kwargs: Kwargs) -> Any:
-        if not model_call.in_backward():
-            shapes = None if model_call.current.generating else tree.shapes(args, kwargs)
-            governor.before_call(shapes, (id(model), model.training))
-        return original(*args, **kwargs)
+    def on_optimizer_step(self, on_mps: bool) -> None:
+        """For loops that have neither a transformers model nor a loader from accelerate."""
+        if self._policy.calls == self._calls_at_last_step:
+            self._policy.before_call(None, None, self.settings.memory_limit)
+        self._calls_at_last_step = self._policy.calls
 
-    return stage
+    @patch("accelerate.data_loader", "batches", optional=True)
+    def patch_loaders(self, module: ModuleType) -> None:
+        """For loops whose model is no transformers model, which may have no optimizer either."""
+        for loader_class in ("DataLoaderShard", "DataLoaderDispatcher"):
+            self.patcher.wrap(module, f"{loader_class}.__iter__", self._iterate)
 
+    def _iterate(self, call: Call) -> Iterator[object]:
+        return self._governed(id(call.instance), call.proceed())
 
-def _before_batches(site: Site) -> None:
-    """For loops whose model is no transformers model, and so gives the governor no calls."""
-    governor: Governor = site.shared(_governor)
-
-    def governed(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    def _governed(self, loader: int, batches: Iterator[object]) -> Iterator[object]:
         calls = None
         for batch in batches:
-            if calls == governor.calls:
-                site.attempt(lambda: before_batch(loader, batch))  # noqa: B023 (called at once)
-            calls = governor.calls
+            if calls == self._policy.calls and self.is_on():
+                with self.contained():
+                    self._before_batch(loader, batch)
+            calls = self._policy.calls
             yield batch
 
-    def before_batch(loader: Any, batch: Any) -> None:
-        tensors = tuple(tree.tensors(batch))
-        if any(tensor.is_mps for tensor in tensors):
-            governor.before_call(tree.shapes(tensors, {}), id(loader))
-
-    def iterate(original: Original, loader: Any, args: Args, kwargs: Kwargs) -> Iterator[Any]:
-        return governed(loader, original(*args, **kwargs))
-
-    for loader_class in ("DataLoaderShard", "DataLoaderDispatcher"):
-        site.wrap(f"{loader_class}.__iter__", iterate)
-
-
-def _after_optimizer_steps(site: Site) -> None:
-    """The last resort, for loops that prepare neither a transformers model nor their data."""
-    governor: Governor = site.shared(_governor)
-    calls_at_last_step: list[int] = []
-
-    def step(original: Original, optimizer: Any, args: Args, kwargs: Kwargs) -> Any:
-        result = original(*args, **kwargs)
-        # Several steps without a call, because one call may be followed by a step of each of several optimizers.
-        if calls_at_last_step.count(governor.calls) >= 2 and mps.holds_weights_of(optimizer):
-            governor.before_call(None)
-            calls_at_last_step[:] = [governor.calls]
-        calls_at_last_step[:] = [*calls_at_last_step[-1:], governor.calls]
-        return result
-
-    site.wrap_traceable("AcceleratedOptimizer.step", step)
-
-
-FIX = Fix(
-    "governor",
-    "releases the cache between steps when varying shapes have bloated it",
-    (
-        *model_call.parts("model_calls", model_call.Order.GOVERNOR, _before_model_calls),
-        Part("batches", "accelerate.data_loader", _before_batches, optional=True),
-        Part("optimizer", "accelerate.optimizer", _after_optimizer_steps, optional=True),
-        *memory_limit.PARTS,
-    ),
-    reports=("huggingface/transformers#33717", "huggingface/transformers#30119", "huggingface/transformers#27181"),
-)
+    def _before_batch(self, loader: int, batch: object) -> None:
+        if any(tensor.is_mps for tensor in tree.tensors(batch)):
+            named = {str(path): leaf for path, leaf in tree.leaves(batch).items()}
+            self._policy.before_call(tree.shapes(named), loader, self.settings.memory_limit)

@@ -3,47 +3,57 @@
 from __future__ import annotations
 
 import time
-from typing import Any
 
 from mpsfix import log, sizes
 from mpsfix.backend import mps, system
-from mpsfix.fixes.seams import model_call
+from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
+from mpsfix.hooks.optimizer_step import OptimizerStepFix
 from mpsfix.memory.trends import LeakDetector, SwapDetector
-from mpsfix.patching.containment import Args, Kwargs, Original, Wrapper
-from mpsfix.patching.fix import Fix
-from mpsfix.patching.site import Site
+from mpsfix.settings import Settings
 
 _SECONDS_BETWEEN_SWAP_READINGS = 2.0
 
 
-def _watch(site: Site) -> Wrapper:
-    leaks, swapping = LeakDetector(), SwapDetector()
-    next_swap_reading = 0.0
+class Growth(ModelCallFix, OptimizerStepFix):
+    name = "growth"
+    purpose = "warns once when live tensors keep growing or the Mac starts to swap"
+    order = Order.OBSERVERS
 
-    def stage(original: Original, model: Any, args: Args, kwargs: Kwargs) -> Any:
-        nonlocal next_swap_reading
-        # While it generates, a model's cache grows by design.
-        if not model_call.current.generating and (per_call := leaks.add(mps.live_bytes())):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._leaks = {"model calls": LeakDetector(), "steps": LeakDetector()}
+        self._swapping = SwapDetector()
+        self._next_swap_reading = 0.0
+        self._model_was_called = False
+
+    def on_model_call(self, call: ModelCall) -> object:
+        self._model_was_called = True
+        if not call.generating:  # there a model's cache grows by design
+            self._watch_tensors("model calls")
+        self._watch_swap()
+        return call.proceed()
+
+    def on_optimizer_step(self, on_mps: bool) -> None:
+        if not self._model_was_called:
+            self._watch_tensors("steps")
+            self._watch_swap()
+        self._model_was_called = False
+
+    def _watch_tensors(self, unit: str) -> None:
+        if growth := self._leaks[unit].add(mps.live_bytes()):
             log.once(
                 "leak",
-                f"live tensors grow by {sizes.describe(per_call * 100)} per 100 model calls, which no release can "
+                f"live tensors grow by {sizes.describe(growth * 100)} per 100 {unit}, which no release can "
                 "cure. Look for a list or a running total that keeps tensors; keep loss.item() or tensor.cpu().",
             )
-        if time.monotonic() >= next_swap_reading:
-            next_swap_reading = time.monotonic() + _SECONDS_BETWEEN_SWAP_READINGS
-            if swapped := swapping.add(system.swap_bytes()):
-                log.once(
-                    "swap",
-                    f"this machine has swapped {sizes.describe(swapped)} since the run began, and steps may slow "
-                    "tenfold. Lower the batch size, close other programs, or set MPSFIX_MEMORY_LIMIT to stop instead.",
-                )
-        return original(*args, **kwargs)
 
-    return stage
-
-
-FIX = Fix(
-    "growth",
-    "warns once when live tensors keep growing or the Mac starts to swap",
-    model_call.parts("model_calls", model_call.Order.GROWTH, _watch),
-)
+    def _watch_swap(self) -> None:
+        if time.monotonic() < self._next_swap_reading:
+            return
+        self._next_swap_reading = time.monotonic() + _SECONDS_BETWEEN_SWAP_READINGS
+        if swapped := self._swapping.add(system.swap_bytes()):
+            log.once(
+                "swap",
+                f"this machine has swapped {sizes.describe(swapped)} since the run began, and steps may slow "
+                "tenfold. Lower the batch size, close other programs, or set MPSFIX_MEMORY_LIMIT to stop instead.",
+            )

@@ -2,32 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
 
-from mpsfix.fixes.seams import probes
-from mpsfix.patching.containment import Args, Kwargs, Original
-from mpsfix.patching.fix import Fix, NotNeeded, Part
-from mpsfix.patching.site import Site
-
-_WORDS_IN_A_CONDITION = 4
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import Fix, patch
 
 
-def _without_pinning(original: Original, arguments: Any, args: Args, kwargs: Kwargs) -> Any:
-    result = original(*args, **kwargs)
-    vars(arguments)["dataloader_pin_memory"] = False  # one release freezes its arguments
-    return result
+class PinMemory(Fix):
+    name = "pin_memory"
+    purpose = "no warning about pinned memory that nobody asked for"
+
+    @patch("transformers.training_args", "arguments", diffs=("transformers-pin-memory",))
+    def turn_pinning_off(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "TrainingArguments.__post_init__", _without_pinning)
 
 
-def _install(site: Site) -> None:
-    words = probes.words(site.module.TrainingArguments.__post_init__)
-    for index, word in enumerate(words):
-        if word == "dataloader_pin_memory" and "is_torch_mps_available" in words[index - _WORDS_IN_A_CONDITION : index]:
-            raise NotNeeded("transformers turns pinning off on MPS")
-    site.wrap("TrainingArguments.__post_init__", _without_pinning)
-
-
-FIX = Fix(
-    "pin_memory",
-    "no warning about pinned memory that nobody asked for",
-    (Part("arguments", "transformers.training_args", _install, ("transformers-pin-memory",)),),
-)
+def _without_pinning(call: Call) -> None:
+    call.proceed()
+    vars(call.instance)["dataloader_pin_memory"] = False  # one release freezes its arguments

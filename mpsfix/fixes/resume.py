@@ -3,51 +3,43 @@
 from __future__ import annotations
 
 import base64
-import sys
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from mpsfix.backend import mps
-from mpsfix.fixes.seams import probes
-from mpsfix.fixes.seams.checkpoint_files import CheckpointFile
-from mpsfix.patching.fix import Fix, NotNeeded, Part
-from mpsfix.patching.site import Site
+from mpsfix.hooks.checkpoint_files import CheckpointFileFix
+from mpsfix.patching import probes
+from mpsfix.patching.fix import NotNeeded, patch
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
-def _collect(models: Sequence[Any]) -> str | None:
-    if models and not any(weight.is_mps for model in models for weight in model.parameters()):
-        return None
-    return base64.b64encode(bytes(mps.rng_state().tolist())).decode()
+class Resume(CheckpointFileFix):
+    name = "resume"
+    purpose = "checkpoints keep the MPS random generator"
+    file_name, file_version = "mpsfix_generator.json", 1
 
+    @patch("transformers.trainer", "trainer", diffs=("transformers-checkpoint-generator",))
+    def patch_trainer(self, module: ModuleType) -> None:
+        self.keep_file_with_trainer(module)
 
-def _restore(models: Sequence[Any], state: str) -> None:
-    torch = sys.modules["torch"]
-    mps.set_rng_state(torch.tensor(list(base64.b64decode(state, validate=True)), dtype=torch.uint8, device="cpu"))
+    @patch("accelerate.accelerator", "accelerate")
+    def patch_accelerator(self, module: ModuleType) -> None:
+        upstream_saves_it = probes.version_of("accelerate") >= (1, 16) and mps.release().restores_generator
+        # Checkpoints from before an upgrade still hold the generator in our file.
+        self.keep_file_with_accelerator(module, write=not upstream_saves_it)
+        if upstream_saves_it:
+            raise NotNeeded("accelerate saves the MPS generator")
 
+    def state_to_save(self, models: Sequence[nn.Module]) -> str | None:
+        if models and not any(weight.is_mps for model in models for weight in model.parameters()):
+            return None
+        return base64.b64encode(bytes(mps.generator_state().tolist())).decode()
 
-_FILE = CheckpointFile("mpsfix_generator.json", _collect, _restore)
+    def restore_state(self, models: Sequence[nn.Module], state: str, version: int) -> None:
+        import torch
 
-
-def _in_trainer(site: Site) -> None:
-    if probes.mentions_mps(site.module.Trainer._load_rng_state):
-        # Checkpoints from before the upgrade still hold the generator in our file.
-        _FILE.load_with_trainer(site)
-        raise NotNeeded("Trainer saves the MPS generator")
-    _FILE.attach_to_trainer(site)
-
-
-def _in_accelerate(site: Site) -> None:
-    if probes.mentions_mps(site.module.load_accelerator_state):
-        _FILE.load_with_accelerator(site)
-        raise NotNeeded("accelerate saves the MPS generator")
-    _FILE.attach_to_accelerator(site)
-
-
-FIX = Fix(
-    "resume",
-    "checkpoints keep the MPS random generator",
-    (
-        Part("trainer", "transformers.trainer", _in_trainer, ("transformers-checkpoint-generator",)),
-        Part("accelerate", "accelerate.accelerator", _in_accelerate),
-    ),
-)
+        values = list(base64.b64decode(state, validate=True))
+        mps.set_generator_state(torch.tensor(values, dtype=torch.uint8, device="cpu"))

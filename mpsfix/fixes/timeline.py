@@ -4,124 +4,109 @@ from __future__ import annotations
 
 import atexit
 import datetime
-import inspect
-import sys
+import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING, ClassVar
 
 from mpsfix import sizes, tree
-from mpsfix.backend import mps, system
-from mpsfix.fixes.seams import arguments, model_call
-from mpsfix.patching.containment import Args, Kwargs, Original, Wrapper
-from mpsfix.patching.fix import Fix, NotNeeded, Part
-from mpsfix.patching.site import Site
+from mpsfix.backend import execution, mps, system
+from mpsfix.hooks.model_call import GenerateCall, ModelCall, ModelCallFix, Order
+from mpsfix.hooks.optimizer_step import OptimizerStepFix
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import AT_ONCE, NotNeeded, patch
 
 if TYPE_CHECKING:
     from mpsfix.timeline.recorder import Recorder
 
-# `configure` installs the fixes anew, and the run goes on in the same file.
-_recorders: dict[Path, Recorder] = {}
 
+class Timeline(ModelCallFix, OptimizerStepFix):
+    name = "timeline"
+    purpose = "records memory per step, in a file or in Trainer's logs"
+    reports = ("huggingface/transformers#30119",)
+    default_part = "file"
+    patches_depend_on = ("timeline", "log_memory")
+    order = Order.OBSERVERS
+    sees_models_off_mps = True
 
-def _recorder(site: Site) -> Recorder:
-    if (path := site.settings.timeline) is None:
-        raise NotNeeded("MPSFIX_TIMELINE is not set")
-    from mpsfix.timeline.recorder import Recorder
+    # After `disable` and `enable`, the run goes on in the same file.
+    _recorders: ClassVar[dict[Path, Recorder]] = {}
+    _recorder: Recorder
 
-    about = {
-        "started": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
-        "ram": system.ram_bytes(),
-        "skipped": sorted(site.settings.skip),
-    }
-    recorder = _recorders.setdefault(path, Recorder(path, about))
+    def runs_without_mps(self) -> bool:
+        return self.settings.timeline is not None or self.settings.log_memory
 
-    def close() -> None:
-        site.attempt(recorder.close)
+    def check_model_calls_needed(self) -> None:
+        if self.settings.timeline is None:
+            raise NotNeeded("MPSFIX_TIMELINE is not set")
 
-    atexit.register(close)
-    site.on_undo(lambda: atexit.unregister(close))
-    return recorder
+    check_optimizer_steps_needed = check_model_calls_needed
 
+    @patch(AT_ONCE, "settings")
+    def prepare_the_recorder(self, _: ModuleType) -> None:
+        if not self.runs_without_mps():
+            raise NotNeeded("neither MPSFIX_TIMELINE nor MPSFIX_LOG_MEMORY is set")
+        if (path := self.settings.timeline) is None:
+            return
+        from mpsfix.timeline.recorder import Recorder
 
-def _record_calls(site: Site) -> Wrapper:
-    recorder: Recorder = site.shared(_recorder)
+        about = {
+            "started": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+            "ram": system.ram_bytes(),
+            "skipped": sorted(self.settings.skip),
+        }
+        self._recorder = self._recorders.setdefault(path, Recorder(path, about))
+        atexit.register(self._close)
+        self.patcher.on_undo(lambda: atexit.unregister(self._close))
 
-    def record(original: Original, model: Any, args: Args, kwargs: Kwargs) -> Any:
-        current = model_call.current
-        if (current.generating and current.in_model) or model_call.in_backward():  # part of a larger step
-            return original(*args, **kwargs)
-        learning = model.training and sys.modules["torch"].is_grad_enabled()
-        phase = "generate" if current.generating else "train" if learning else "eval"
-        names = list(inspect.signature(type(model).forward).parameters)[1:] if args else []
-        shapes = tree.shapes((), dict(zip(names, args, strict=False)) | kwargs)
-        recorder.begin()
-        result = original(*args, **kwargs)
-        recorder.add_call(phase, bool(model_call.is_on_mps(model)), shapes, current.padded_shapes)
+    @patch("torch.mps")
+    def record_releases(self, _: ModuleType) -> None:
+        self.check_model_calls_needed()
+        for module, drops_graphs in mps.release_functions() if mps.built() else ():
+            self.patcher.wrap(module, "empty_cache", functools.partial(self._empty_cache, drops_graphs))
+
+    @patch("transformers.trainer", "logs", optional=True)
+    def add_to_logs(self, module: ModuleType) -> None:
+        if not self.settings.log_memory:
+            raise NotNeeded("MPSFIX_LOG_MEMORY is not set")
+        self.patcher.wrap(module, "Trainer.log", _log)
+
+    def on_model_call(self, call: ModelCall) -> object:
+        is_part_of_a_step = call.generating or execution.in_backward()
+        return call.proceed() if is_part_of_a_step else self._record(call)
+
+    def on_generate(self, call: GenerateCall) -> object:
+        return self._record(call)
+
+    def on_optimizer_step(self, on_mps: bool) -> None:
+        self._recorder.end_training_step(on_mps)
+
+    def _record(self, call: ModelCall) -> object:
+        phase, shapes = call.phase, tree.shapes(call.inputs)
+        self._recorder.begin()
+        result = call.proceed()
+        self._recorder.add_call(phase, call.on_mps, shapes, call.padded_shapes)
         return result
 
-    return record
+    def _empty_cache(self, drops_graphs: bool, call: Call) -> None:
+        before = mps.driver_bytes()
+        call.proceed()
+        self._recorder.add_release(before - mps.driver_bytes(), drops_graphs and mps.has_device_allocator())
+
+    def _close(self) -> None:
+        with self.contained():
+            self._recorder.close()
 
 
-def _record_optimizer_steps(site: Site) -> None:
-    recorder: Recorder = site.shared(_recorder)
-
-    def after_step(optimizer: Any, *_: object) -> None:
-        site.attempt(lambda: recorder.end_training_step(mps.holds_weights_of(optimizer)))
-
-    site.on_undo(site.module.register_optimizer_step_post_hook(after_step).remove)
-
-
-def _record_releases(site: Site) -> None:
-    recorder: Recorder = site.shared(_recorder)
-
-    def recording(drops_graphs: bool) -> Wrapper:
-        def empty_cache(original: Original, _: None, args: Args, kwargs: Kwargs) -> None:
-            before = mps.driver_bytes()
-            original(*args, **kwargs)
-            recorder.add_release(before - mps.driver_bytes(), drops_graphs and mps.has_device_allocator())
-
-        return empty_cache
-
-    if mps.built():
-        for module, drops_graphs in mps.release_functions():
-            site.wrap_traceable("empty_cache", recording(drops_graphs), root=module)
-
-
-def _log(original: Original, trainer: Any, args: Args, kwargs: Kwargs) -> Any:
+def _log(call: Call) -> object:
     from mpsfix.timeline.recorder import readings
 
-    logs, on_mps = arguments.get(args, kwargs, 0, "logs"), trainer.args.device.type == "mps"
+    logs, on_mps = call.get("logs"), call.instance.args.device.type == "mps"
     shown = {name: size for name, size in readings(on_mps).items() if on_mps or name in ("footprint", "swap")}
     figures = {f"memory_{name}_mib": round(size / sizes.MIB, 1) for name, size in shown.items()}
     logs.update(figures)
     try:
-        return original(*args, **kwargs)
+        return call.proceed()
     finally:  # the same dict is what `evaluate` and `train` return
         for name in figures:
             logs.pop(name, None)
-
-
-def _add_to_logs(site: Site) -> None:
-    if not site.settings.log_memory:
-        raise NotNeeded("MPSFIX_LOG_MEMORY is not set")
-    site.wrap("Trainer.log", _log)
-
-
-def _needs_a_setting(site: Site) -> None:
-    if not FIX.asked_for(site.settings):
-        raise NotNeeded("neither MPSFIX_TIMELINE nor MPSFIX_LOG_MEMORY is set")
-
-
-FIX = Fix(
-    "timeline",
-    "records memory per step, in a file or in Trainer's logs",
-    (
-        Part("settings", None, _needs_a_setting),
-        *model_call.parts("file", model_call.Order.TIMELINE, _record_calls, around_generate=True, on_any_device=True),
-        Part("file", "torch.optim.optimizer", _record_optimizer_steps),
-        Part("file", "torch.mps", _record_releases),
-        Part("logs", "transformers.trainer", _add_to_logs, optional=True),
-    ),
-    reports=("huggingface/transformers#30119",),
-    asked_for=lambda settings: settings.timeline is not None or settings.log_memory,
-)

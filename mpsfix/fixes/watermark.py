@@ -3,34 +3,31 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from types import ModuleType
 
 from mpsfix.backend import mps
 from mpsfix.memory import watermarks
-from mpsfix.patching.containment import Args, Kwargs, Original
-from mpsfix.patching.fix import Fix, Part
-from mpsfix.patching.site import Site
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import Fix, patch
 
 
-def _install(site: Site) -> None:
-    def lower_the_low_mark(high: str | None) -> None:
+class Watermark(Fix):
+    name = "watermark"
+    purpose = "a high watermark below 1.4 gets a low one to match"
+    reports = ("pytorch/pytorch#96814",)
+
+    @patch("torch.mps", "low_ratio")
+    def follow_the_variable(self, _: ModuleType) -> None:
+        self._lower_the_low_mark(os.environ.get(mps.HIGH_WATERMARK))
+        # Scripts set the variable at any point before their first tensor, and torch gives no sign of reading it.
+        self.patcher.wrap(os, "putenv", self._putenv, parameters=("name", "value"), ask_device=False)
+
+    def _putenv(self, call: Call) -> None:
+        call.proceed()
+        if os.fsdecode(call.get("name")) == mps.HIGH_WATERMARK:
+            self._lower_the_low_mark(os.fsdecode(call.get("value")))
+
+    def _lower_the_low_mark(self, high: str | None) -> None:
         if (low := watermarks.low_ratio_to_go_with(high, os.environ.get(mps.LOW_WATERMARK))) is not None:
-            site.set_variable(mps.LOW_WATERMARK, f"{low:.6g}")
-            site.note("low", f"{mps.LOW_WATERMARK} is set to {low:.3g}, to go with a high ratio of {high}")
-
-    # Scripts set the variable at any point before their first tensor, and torch gives no sign of reading it.
-    def putenv(original: Original, _: None, args: Args, kwargs: Kwargs) -> Any:
-        original(*args, **kwargs)
-        if os.fsdecode(args[0]) == mps.HIGH_WATERMARK:
-            lower_the_low_mark(os.fsdecode(args[1]))
-
-    lower_the_low_mark(os.environ.get(mps.HIGH_WATERMARK))
-    site.wrap("putenv", putenv, root=os)
-
-
-FIX = Fix(
-    "watermark",
-    "a high watermark below 1.4 gets a low one to match",
-    (Part("low_ratio", "torch.mps", _install),),
-    reports=("pytorch/pytorch#96814",),
-)
+            self.patcher.set_variable(mps.LOW_WATERMARK, f"{low:.6g}")
+            self.note("low", f"{mps.LOW_WATERMARK} is set to {low:.3g}, to go with a high ratio of {high}")

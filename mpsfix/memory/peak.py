@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mpsfix import tree
-from mpsfix.backend import mps
+from mpsfix.backend import execution, mps
 
 # A language model peaks a few nodes behind its loss, where the logits' gradients meet.
 _BACKWARD_NODES_PER_MODULE = 6
@@ -37,10 +36,10 @@ class PeakMeter:
         self._sampled = max(self._sampled, mps.live_bytes())
 
     def _after_module(self, module: object, inputs: object, output: object) -> None:
-        if hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling():
+        if execution.is_compiling():
             return
         self._sample()
-        node: Any = getattr(next(tree.tensors(output), None), "grad_fn", None)
+        node = next((tensor.grad_fn for tensor in tree.tensors(output)), None)
         for _ in range(_BACKWARD_NODES_PER_MODULE):
             if node is None or not node.next_functions:  # the nodes of weights outlive the step
                 return

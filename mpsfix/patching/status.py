@@ -17,6 +17,8 @@ class FixStatus:
     notes: tuple[str, ...] = ()
     #: The state of each patch of the fix, by name.
     parts: Mapping[str, FixStatus] = field(default_factory=dict)
+    #: What the fix has counted so far, by name. Sizes are in bytes.
+    figures: Mapping[str, int] = field(default_factory=dict)
 
 
 class Status(Mapping[str, FixStatus]):

@@ -204,18 +204,37 @@ def test_an_interrupted_evaluation_closes_its_files(place, error):
 
 
 @on_disk
-def test_a_full_disk_gives_a_clear_error_and_spares_the_checkpoints(place, tmp_path):
+@pytest.mark.parametrize("room", [0.1, 0.6, 0.99], ids=["at once", "midway", "while padding"])
+def test_a_full_disk_leaves_the_predictions_in_ram(place, said, room):
+    predict = lambda: translation(None, 40, support.translator(vocab_size=2000)).predict(rows)[:2]  # noqa: E731
+    rows = support.translation_rows(40)[:-7]
+    stock = predict()
+    mpsfix.configure(pad="off")
+    mpsfix.enable()
+    with disk_of(int(stock[0][0].nbytes * room)):
+        assert_same(stock, predict())
+    assert len(said("They stay in RAM")) == 1
+
+
+@contextlib.contextmanager
+def disk_of(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@on_disk
+def test_with_no_room_in_ram_either_the_error_is_clear_and_spares_the_checkpoints(place, tmp_path, monkeypatch):
+    monkeypatch.setattr("mpsfix.backend.system.available_bytes", lambda: MIB)
     mpsfix.configure(spill_dir=tmp_path, strict=False)
     mpsfix.enable()
     steps = dict(save_strategy="steps", save_steps=1, eval_steps=2, **{EVAL_STRATEGY: "steps"})
     run = translation({"compute_metrics": lambda _: {}}, 90, support.translator(vocab_size=2000), **steps)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2 * MIB, limits[1]))
-    try:
-        with pytest.raises(OSError, match=rf"{tmp_path}.*need about \d+ MiB.*MPSFIX_SPILL_DIR"):
-            run.train()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with disk_of(2 * MIB), pytest.raises(OSError, match=rf"{tmp_path}.*need about \d+ MiB.*MPSFIX_SPILL_DIR"):
+        run.train()
     assert type(run.model).from_pretrained("out/checkpoint-1").config.vocab_size == 2000
 
 
@@ -230,14 +249,14 @@ def test_predictions_that_stock_cannot_join_raise_stocks_error(place):
 
 
 def test_a_fault_of_ours_in_mid_run_loses_no_batch(place, monkeypatch, said):
-    from mpsfix.predictions import pile
+    from mpsfix.predictions import buffer
 
-    calls, working = iter(range(9)), pile._take_apart
+    calls, working = iter(range(5)), buffer._tensors_of
 
-    def breaks_later(value, tensors, like):
-        return working(value, tensors, like) if next(calls, None) is not None else 1 / 0
+    def breaks_later(batch, like):
+        return working(batch, like) if next(calls, None) is not None else 1 / 0
 
-    monkeypatch.setattr(pile, "_take_apart", breaks_later)
+    monkeypatch.setattr(buffer, "_tensors_of", breaks_later)
     predict = lambda: translation().predict(support.translation_rows(11))[:2]  # noqa: E731
     assert_same(*stock_and_fixed(predict, pad="off", strict=False))
     assert len(said("the evaluation fix is off")) == 1
@@ -248,9 +267,9 @@ def test_a_killed_process_leaves_nothing_behind(tmp_path):
     code = """
         import os, torch
         from pathlib import Path
-        from mpsfix.predictions.pile import Pile, Storage
-        pile = Pile(Storage(threshold=0, folder=Path("spill")))
-        pile.add(torch.ones(1000))
+        from mpsfix.predictions.buffer import PredictionBuffer, Storage
+        buffer = PredictionBuffer(Storage(threshold=0, folder=Path("spill")))
+        buffer.add(torch.ones(1000))
         os.kill(os.getpid(), 9)
     """
     assert support.python(code, check=False).returncode == -signal.SIGKILL

@@ -144,7 +144,7 @@ def test_a_limit_below_one_heap_is_usable_and_disable_lifts_it():
 
 
 def test_a_limit_set_after_first_use_still_holds(said, monkeypatch):
-    monkeypatch.setattr("mpsfix.fixes.memory_limit._limits_given_in_time", [])
+    monkeypatch.setattr("mpsfix.fixes.memory_limit.MemoryLimit._limits_given_in_time", [])
     held = [torch.empty(1, device="mps")]
     mpsfix.configure(memory_limit="2.5GB")
     mpsfix.enable()

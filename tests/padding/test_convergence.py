@@ -4,11 +4,11 @@ import re
 
 import pytest
 import torch
+from mpsfix.shapes import cutting
 
 import mpsfix
 import support
 from architectures import ALONE, ARCHITECTURES, LENGTHS, PADDED
-from mpsfix.shapes import cutting
 
 
 def everything_in(output):

@@ -1,9 +1,10 @@
-"""The rules that the simulated device cannot reach: it has no graph memory and no memory pressure."""
+"""The rules that the simulated device cannot reach: it has no memory outside the driver, and no memory pressure."""
 
 import itertools
 from dataclasses import dataclass, field
 
-from mpsfix.memory.governor import Governor
+from mpsfix.backend import releases
+from mpsfix.memory.release_policy import ReleasePolicy
 
 GIB = 2**30
 
@@ -22,8 +23,8 @@ class Machine:
     def driver_bytes(self):
         return GIB + self.cache
 
-    def has_device_allocator(self):
-        return self.can_drop_graphs
+    def release(self):
+        return releases.named("2.13" if self.can_drop_graphs else "2.12")
 
     def release_buffers(self):
         self.releases.append("buffers")
@@ -43,9 +44,9 @@ class Machine:
 
 
 def releases_of(machine, each_step=lambda step: None, lengths=range(10, 50)):
-    governor = Governor(machine, machine)
+    policy = ReleasePolicy(machine, machine)
     for step, length in zip(range(400), itertools.cycle(lengths)):
-        governor.before_call({"input_ids": (4, length)})
+        policy.before_call({"input_ids": (4, length)})
         each_step(step)
     return machine.releases
 

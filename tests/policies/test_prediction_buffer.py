@@ -1,4 +1,4 @@
-"""The pile against Trainer's own gathering, in memory and on disk."""
+"""The buffer against Trainer's own gathering, in memory and on disk."""
 
 import tempfile
 from pathlib import Path
@@ -14,7 +14,7 @@ from arrays import assert_same
 from mpsfix.backend import system
 from mpsfix.errors import SpillError
 from mpsfix.predictions import spill
-from mpsfix.predictions.pile import Pile, Storage
+from mpsfix.predictions.buffer import PredictionBuffer, Storage
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 DTYPES = [*FLOATS, torch.float64, torch.int64, torch.int32, torch.int8, torch.bool]
@@ -53,19 +53,22 @@ def batch_of(layout, rows, draw):
 )
 def test_the_arrays_are_stocks(layout, sizes, joined, threshold, draw):
     torch.manual_seed(0)
-    stock, pile = trainer_pt_utils.EvalLoopContainer(joined), Pile(Storage(threshold, Path("spill")), joined)
+    stock, buffer = (
+        trainer_pt_utils.EvalLoopContainer(joined),
+        PredictionBuffer(Storage(threshold, Path("spill")), joined),
+    )
     for rows in sizes:
         batch = batch_of(layout, rows, draw)
         stock.add(batch)
-        pile.add(batch)
-    assert_same(stock.get_arrays(), pile.arrays())
+        buffer.add(batch)
+    assert_same(stock.get_arrays(), buffer.arrays())
 
 
 def test_writing_to_one_array_leaves_the_others_alone():
-    pile = Pile(Storage(0, Path("spill")), joined=False)
+    buffer = PredictionBuffer(Storage(0, Path("spill")), joined=False)
     for value in range(3):
-        pile.add(torch.full((5,), value))
-    arrays = pile.arrays()
+        buffer.add(torch.full((5,), value))
+    arrays = buffer.arrays()
     arrays[1][:] = 7
     np.testing.assert_array_equal(arrays, [[0] * 5, [7] * 5, [2] * 5])
 
@@ -79,5 +82,6 @@ def test_a_temporary_folder_in_ram_is_not_disk(monkeypatch):
 
 def test_with_no_disk_at_all_the_error_names_the_setting(monkeypatch):
     monkeypatch.setattr(system, "is_in_ram", lambda folder: True)
+    monkeypatch.setattr(system, "available_bytes", lambda: -1)
     with pytest.raises(SpillError, match=r"in RAM.*MPSFIX_SPILL_DIR"):
-        Pile(Storage(0)).add(torch.ones(4))
+        PredictionBuffer(Storage(0)).add(torch.ones(4))

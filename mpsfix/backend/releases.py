@@ -1,0 +1,48 @@
+"""What each torch release does on MPS, as read from its macOS wheel. A later release is taken for the newest."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Release:
+    version: tuple[int, int]
+    #: Setting the generator's state restores its position. Before, that rewinds it to the seed.
+    restores_generator: bool
+    #: torch.accelerator has a peak and frees buffers alone, and torch.mps.empty_cache() drops the graphs too.
+    has_device_allocator: bool
+    #: A non-blocking copy to MPS keeps its source alive.
+    keeps_copy_source: bool
+    #: Freed buffers merge, and torch.accelerator.memory_reserved() is the heaps without the graphs.
+    merges_buffers: bool
+    #: `sum` compiles a graph for each shape.
+    compiles_sums: bool
+    #: A backbone of nn.Linear and fused attention compiles graphs where no gradient is wanted.
+    compiles_in_inference: bool
+    #: How many graphs a Llama's training step compiles for one new length.
+    graphs_per_length: int
+    #: Attention without dropout keeps each layer's length² matrix until backward.
+    keeps_attention_matrix: bool
+    #: Attention ignores or refuses dropout where no gradient is wanted.
+    breaks_attention_dropout: bool
+
+
+@functools.cache
+def named(text: str) -> Release:
+    major, minor = map(int, re.findall(r"\d+", text)[:2])
+    version = major, minor
+    return Release(
+        version,
+        restores_generator=version >= (2, 5),
+        has_device_allocator=version >= (2, 13),
+        keeps_copy_source=version >= (2, 13),
+        merges_buffers=version >= (2, 14),
+        compiles_sums=version < (2, 13),
+        compiles_in_inference=version < (2, 14),
+        graphs_per_length=13 if version >= (2, 16) else {(2, 15): 15, (2, 14): 20}.get(version, 22),
+        keeps_attention_matrix=version < (2, 16),
+        breaks_attention_dropout=(2, 12) <= version < (2, 16),
+    )

@@ -1,1 +1,0 @@
-"""Hook points and helpers that several fixes share."""

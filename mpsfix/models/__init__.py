@@ -1,0 +1,1 @@
+"""What is known of a transformers model, read from the model without running it."""

@@ -1,0 +1,156 @@
+"""A function that has been wrapped: once, however many fixes handle its calls."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from types import ClassMethodDescriptorType, MethodType, ModuleType
+from typing import Any, ClassVar
+
+import wrapt
+
+from mpsfix.backend.execution import is_compiling
+from mpsfix.patching.call import Call, Handler
+
+Function = Callable[..., Any]
+ArgumentTest = Callable[[tuple[Any, ...], dict[str, Any]], object]
+_ABSENT = object()
+
+
+class WrappedFunction:
+    _all: ClassVar[dict[tuple[int, str], WrappedFunction]] = {}
+
+    @classmethod
+    def at(
+        cls,
+        parent: object,
+        name: str,
+        call_type: type[Call],
+        parameters: Sequence[str] | None,
+        only_if: ArgumentTest | None,
+    ) -> WrappedFunction:
+        if (key := (id(parent), name)) not in cls._all:
+            cls._all[key] = cls(parent, name, call_type, parameters, only_if)
+        return cls._all[key]
+
+    def __init__(
+        self,
+        parent: object,
+        name: str,
+        call_type: type[Call],
+        parameters: Sequence[str] | None,
+        only_if: ArgumentTest | None,
+    ) -> None:
+        self._key = id(parent), name
+        self._parent, self._call_type = parent, call_type
+        self._handlers: tuple[Handler, ...] = ()
+        target = inspect.getattr_static(parent, name) if isinstance(parent, type) else getattr(parent, name)
+        self._is_method = isinstance(parent, type) and not isinstance(target, staticmethod)
+        if isinstance(target, functools.cached_property):
+            parent, name, target = target, "func", target.func
+        on_class = isinstance(target, staticmethod | classmethod | ClassMethodDescriptorType)
+        function = (
+            target.fget if isinstance(target, property) else getattr(target, "__func__", target) if on_class else target
+        )
+        names = positional_parameters(function)[self._is_method :] if parameters is None else parameters
+        self._positions = {parameter: position for position, parameter in enumerate(names)}
+        self._function: Function = function
+        if (
+            isinstance(parent, type)
+            and name not in vars(parent)
+            and (inspect.isfunction(target) or name == "__init_subclass__")
+        ):
+            self._function = _inherited(parent, name)
+
+        self._wrapper = functools.wraps(function)(_plain_function(self._function, self, only_if))
+        replacement: object = self._wrapper
+        if isinstance(target, property):
+            replacement = type(target)(self._wrapper, target.fset)
+        elif on_class:
+            replacement = classmethod(self._wrapper) if self._is_method else staticmethod(self._wrapper)
+        self._restore = replace(parent, name, replacement)
+        _rebind_aliases(parent, function, self._wrapper)
+
+    def add(self, handler: Handler) -> None:
+        self._handlers = tuple(sorted((*self._handlers, handler), key=lambda handler: handler.owner.order))
+
+    def remove(self, handler: Handler) -> None:
+        """The last to go restores the original. Under another library's wrapper ours stays, and only calls it."""
+        self._handlers = tuple(other for other in self._handlers if other is not handler)
+        if not self._handlers:
+            del self._all[self._key]
+            self._restore()
+            _rebind_aliases(self._parent, self._wrapper, self._function)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        function, instance = self._function, None
+        if not self._handlers or (self._is_method and not args):
+            return function(*args, **kwargs)
+        if self._is_method:
+            function, instance, args = MethodType(function, args[0]), args[0], args[1:]
+        return self._call_type(function, instance, args, kwargs, self._positions, self._handlers).start()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A class from a script or notebook is pickled with its methods' code, and gets the original."""
+        return operator.getitem, ((self._function,), 0)
+
+
+def _plain_function(function: Function, handle: Function, only_if: ArgumentTest | None) -> Function:
+    """torch.compile traces through this to the original, which it cannot do through a proxy object."""
+
+    def wrapper(*args: object, **kwargs: object) -> object:
+        if (only_if is not None and not only_if(args, kwargs)) or is_compiling():
+            return function(*args, **kwargs)
+        return handle(*args, **kwargs)
+
+    return wrapper
+
+
+def _inherited(owner: type, name: str) -> Function:
+    """Looks the method up at each call, so that the parent class can still be patched by others."""
+
+    def method(instance: Any, /, *args: object, **kwargs: object) -> object:
+        return getattr(super(owner, instance), name)(*args, **kwargs)
+
+    return method
+
+
+def positional_parameters(function: Function) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+
+
+def replace(parent: object, name: str, value: object) -> Callable[[], None]:
+    """Set an attribute. Returns the undo, which leaves alone what someone else has put there since."""
+    before = vars(parent).get(name, _ABSENT)
+    wrapt.apply_patch(parent, name, value)
+
+    def restore() -> None:
+        if vars(parent).get(name) is not value:
+            return
+        if before is _ABSENT:
+            delattr(parent, name)
+        else:
+            setattr(parent, name, before)
+
+    return restore
+
+
+def _rebind_aliases(parent: object, old: Function, new: Function) -> None:
+    """Reach the copies that `from module import name` has made, in libraries and in the user's code.
+
+    Not those of a builtin: torch's compilers recognise theirs by what `torch._C` and the like hold.
+    """
+    name = getattr(old, "__name__", None)
+    if not isinstance(parent, ModuleType) or not name or inspect.isbuiltin(old) or inspect.isbuiltin(new):
+        return
+    for module in list(sys.modules.values()):
+        # Not `vars`, which would load a lazy module.
+        if (
+            issubclass(type(module), ModuleType)
+            and (names := object.__getattribute__(module, "__dict__")).get(name) is old
+        ):
+            names[name] = new

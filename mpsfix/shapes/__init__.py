@@ -1,1 +1,0 @@
-"""Padding that nobody sees. docs/padding.md explains the rules."""
