@@ -58,11 +58,19 @@ def stock(tmp_path, monkeypatch):
     os.environ.clear()
     os.environ.update(variables)
     if SIMULATED:
-        mpssim.reset(os.environ.get("MPSSIM_TORCH", "2.13"))
+        mpssim.reset(os.environ.get("MPSSIM_TORCH", mpssim.RELEASES[-1]))
 
 
-@pytest.fixture(params=mpssim.ALLOCATORS if SIMULATED else ["installed"])
+@pytest.fixture(params=("2.12", "2.13", "2.16") if SIMULATED else ["installed"])
 def allocator(request):
+    """A release with each of the three allocators."""
+    if SIMULATED:
+        mpssim.reset(request.param)
+    return request.param
+
+
+@pytest.fixture(params=mpssim.RELEASES if SIMULATED else ["installed"])
+def release(request):
     if SIMULATED:
         mpssim.reset(request.param)
     return request.param

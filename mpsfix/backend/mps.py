@@ -37,9 +37,7 @@ def torch_is_loaded() -> bool:
 
 def built() -> bool:
     """Whether this torch could have MPS. Unlike `available` it does not start Metal, which a later fork cannot use."""
-    return bool(getattr(sys.modules.get("torch._C"), "_has_mps", False) or _simulated_release()) or (
-        sys.platform != "darwin" and available()
-    )
+    return bool(getattr(sys.modules.get("torch._C"), "_has_mps", False) or _simulated_release())
 
 
 def _simulated_release() -> str | None:

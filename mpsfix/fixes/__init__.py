@@ -24,14 +24,14 @@ from mpsfix.fixes.watermark import Watermark
 from mpsfix.patching.fix import Fix
 
 FIXES: tuple[type[Fix], ...] = (
-    Loss,
-    Attention,
-    Fit,
     Cache,
     Metrics,
     Device,
     Governor,
     Padding,
+    Loss,
+    Attention,
+    Fit,
     Evaluation,
     Checkpointing,
     Resume,

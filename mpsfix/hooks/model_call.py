@@ -1,4 +1,4 @@
-"""The calls of a transformers model, and of its `generate`, also through PEFT, torch.compile or sentence-transformers."""
+"""Calls of a transformers model and its `generate`, also through PEFT, torch.compile or sentence-transformers."""
 
 from __future__ import annotations
 

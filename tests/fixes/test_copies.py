@@ -50,6 +50,9 @@ def fill_a_video_models_cache():
     ],
     ids=["trainer", "accelerate", "tokenizer", "processor", "weights", "cache", "model"],
 )
-def test_no_non_blocking_copy_reaches_mps(copy):
+@pytest.mark.parametrize(("release", "blocks"), [("2.12", True), ("2.13", False)])
+def test_a_copy_to_mps_blocks_only_where_torch_would_not_keep_its_source(copy, release, blocks):
+    mpssim.reset(release)
     stock, fixed = stock_and_fixed(lambda: (copy(), mpssim.stats().non_blocking_copies)[1])
-    assert stock > 0 == fixed
+    assert stock > 0
+    assert fixed == (0 if blocks else stock)

@@ -22,7 +22,7 @@ def make_hungry(module, mib_per_position=40):
     """Gives each call a scratch tensor that grows with the length. It is never written, so it costs no time."""
 
     def scratch(_, inputs):
-        torch.empty(inputs[0].shape[1] * mib_per_position * MIB, dtype=torch.uint8, device="mps")
+        torch.empty(int(inputs[0].shape[1] * mib_per_position * MIB), dtype=torch.uint8, device="mps")
 
     module.register_forward_pre_hook(scratch)
 
@@ -66,6 +66,18 @@ def in_accelerate_loop_with_its_own_data():
     return in_accelerate_loop(prepare_data=False)
 
 
+def in_plain_torch():
+    torch.manual_seed(0)
+    model = torch.nn.Embedding(50, 4).to("mps")
+    make_hungry(model)
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for _ in range(2)]
+    for length in sorted(LENGTHS):
+        model(support.tokens(1, length).to("mps")).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    return support.weights(model).tolist()
+
+
 def in_pipeline():
     Path("vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n")
     model, tokenizer = hungry_model(support.classifier).eval(), transformers.BertTokenizer("vocab.txt")
@@ -86,11 +98,13 @@ def in_generate():
         in_plain_loop,
         in_accelerate_loop,
         in_accelerate_loop_with_its_own_data,
+        in_plain_torch,
         in_pipeline,
         in_generate,
     ],
 )
 def test_memory_stays_near_what_the_longest_batch_needs(work):
+    mpssim.reset("2.13")
     (stock_result, stock), (result, fixed) = stock_and_fixed(lambda: (work(), mpssim.stats()), pad="off")
     assert result == stock_result
     assert fixed.peak_reserved < 3 * fixed.peak_live < stock.peak_reserved
@@ -101,6 +115,50 @@ def test_every_allocator_stays_flat_without_losing_its_graphs(allocator):
     (_, stock), (_, fixed) = stock_and_fixed(lambda: (in_plain_loop() + in_plain_loop(), mpssim.stats()), pad="off")
     assert fixed.peak_reserved < 3 * fixed.peak_live
     assert fixed.compiles == stock.compiles
+
+
+@pytest.mark.parametrize("release", ["2.13", "2.14"])
+def test_graphs_that_hold_driver_memory_are_dropped(release):
+    def train():
+        model = support.classifier().to("mps")
+        for length in range(200, 260):  # the graph of this loss's backward keeps a tensor of its input's size
+            model(support.tokens(1, length).to("mps"))
+            scores = torch.empty(length, 2**16, device="mps", requires_grad=True)
+            torch.nn.functional.nll_loss(scores, support.tokens(length).to("mps")).backward()
+        return mpssim.stats()
+
+    mpssim.reset(release)
+    stock, fixed = stock_and_fixed(train, pad="off")
+    assert stock.graph_bytes > 3072 * MIB
+    assert fixed.peak_reserved < stock.peak_reserved - 1024 * MIB
+    assert fixed.empty_cache_calls < 10
+
+
+def test_heaps_that_the_next_batch_needs_are_not_made_again():
+    def train():
+        model = support.language_model().to("mps")
+        make_hungry(model.get_input_embeddings(), mib_per_position=0.5)
+        for length in [9, 40, 10, 41, 11, 42, 12, 43] * 2:  # only the long ones take a heap of 1 GiB
+            model(support.tokens(1, length).to("mps"))
+        return mpssim.stats().bytes_created
+
+    mpssim.reset("2.14")
+    stock, fixed = stock_and_fixed(train, pad="off")
+    assert fixed == stock > 1024 * MIB
+
+
+@pytest.mark.parametrize("release", ["2.12", "2.13", "2.16"])
+def test_an_error_of_earlier_work_that_surfaces_at_a_release_ends_the_run(release):
+    mpssim.reset(release)
+    mpsfix.configure(strict=False, pad="off")
+    mpsfix.enable()
+    model, batches = hungry_model().to("mps"), [support.tokens(1, length).to("mps") for length in sorted(LENGTHS)]
+    model.forward = lambda ids: model.get_input_embeddings()(ids)  # it never waits by itself
+    mpssim.fail_at_next_wait()
+    with pytest.raises(RuntimeError):
+        for batch in batches:
+            model(batch)
+    assert mpsfix.status()["governor"].state == "active"
 
 
 def test_fixed_shapes_are_untouched_bit_for_bit():
