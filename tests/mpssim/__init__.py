@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 _HERE = Path(__file__).parent
 SITE = _HERE / "site"
 RELEASES = ("2.4", "2.12", "2.13", "2.14", "2.15", "2.16")
-#: One release for each way of holding and releasing memory.
+#: One release for each allocator. 2.4 has that of 2.12, and later ones that of 2.14.
 ALLOCATORS = ("2.12", "2.13", "2.14")
 _hidden: dict[str, Any] = {}  # what torch.mps has, and the imitated release lacks
 

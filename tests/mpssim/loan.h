@@ -18,8 +18,8 @@ inline void copy_layout(const at::Tensor& to, const at::Tensor& from) {
 }
 
 inline at::Tensor view_of(c10::Storage storage, c10::DispatchKey key, const at::Tensor& like) {
-  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(key), like.dtype());
+  at::Tensor view =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), like.dtype());
   copy_layout(view, like);
   view._set_conj(like.is_conj());
   view._set_neg(like.is_neg());

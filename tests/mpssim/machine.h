@@ -121,11 +121,11 @@ struct Machine {
     TORCH_CHECK_WITH(OutOfMemoryError, failed != Failure::kOutOfMemory,
                      "MPS command buffer execution failed: Insufficient Memory "
                      "(00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)");
-    throw c10::AcceleratorError(
-        {__func__, __FILE__, __LINE__}, 1,
-        release() >= 15 ? "MPS command buffer execution failed: Discarded (victim of GPU error/recovery) "
-                          "(00000005:kIOGPUCommandBufferCallbackErrorInnocentVictim)"
-                        : "index 8 is out of bounds: 0, range 0 to 8");
+    throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, 1,
+                                release() >= 15
+                                    ? "MPS command buffer execution failed: Discarded (victim of GPU error/recovery) "
+                                      "(00000005:kIOGPUCommandBufferCallbackErrorInnocentVictim)"
+                                    : "index 8 is out of bounds: 0, range 0 to 8");
   }
 
   void synchronize() {

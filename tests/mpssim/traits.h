@@ -13,18 +13,21 @@ namespace mpssim {
 inline int graph_until(const std::string& name, const std::string& overload) {
   static const std::map<int, std::set<std::string>> graphs = {
       {16, {"mm", "addmm", "baddbmm", "addbmm", "bmm", "convolution", "convolution_backward"}},
-      {15, {"_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward", "repeat", "isin",
-            "threshold_backward", "native_batch_norm", "_native_batch_norm_legit", "native_batch_norm_backward",
-            "mse_loss", "mse_loss_backward", "binary_cross_entropy", "binary_cross_entropy_backward",
-            "max_pool2d_with_indices", "max_pool2d_with_indices_backward", "avg_pool2d", "avg_pool2d_backward",
-            "_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward"}},
-      {14, {"_softmax", "_log_softmax", "nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward",
-            "nll_loss2d_backward", "where", "constant_pad_nd", "addcmul", "addcdiv", "var", "std", "prod",
-            "tanh_backward", "flip", "logical_and", "logical_or"}},
+      {15,
+       {"_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward", "repeat", "isin",
+        "threshold_backward", "native_batch_norm", "_native_batch_norm_legit", "native_batch_norm_backward", "mse_loss",
+        "mse_loss_backward", "binary_cross_entropy", "binary_cross_entropy_backward", "max_pool2d_with_indices",
+        "max_pool2d_with_indices_backward", "avg_pool2d", "avg_pool2d_backward", "_adaptive_avg_pool2d",
+        "_adaptive_avg_pool2d_backward"}},
+      {14,
+       {"_softmax", "_log_softmax", "nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward",
+        "nll_loss2d_backward", "where", "constant_pad_nd", "addcmul", "addcdiv", "var", "std", "prod", "tanh_backward",
+        "flip", "logical_and", "logical_or"}},
       {13, {"arange", "index_select", "index_add", "max", "min", "logical_not", "sigmoid_backward", "addmv"}},
       {12, {"sum"}},
-      {0, {"fill", "zero", "index", "_index_put_impl", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",
-           "_fused_adam", "_fused_adamw", "_local_scalar_dense"}}};
+      {0,
+       {"fill", "zero", "index", "_index_put_impl", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",
+        "_fused_adam", "_fused_adamw", "_local_scalar_dense"}}};
   if (name == "pow" && overload.starts_with("Tensor") && !overload.starts_with("Tensor_Scalar")) return 14;
   for (const auto& [release, names] : graphs)
     if (names.count(name)) return release;
@@ -59,7 +62,7 @@ struct Traits {
     hash = std::hash<std::string>()(name);
     graph_until = mpssim::graph_until(name, schema.overload_name());
     is_view = alias && !alias->isWrite();
-    is_free = among({"empty", "empty_strided", "resize", "set", "is_set_to", "_efficientzerotensor"});
+    is_free = among({"empty", "empty_strided", "resize", "set", "is_set_to"});
     waits = among({"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "repeat_interleave",
                    "_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"});
     keeps_input_size = among({"nll_loss_backward", "nll_loss2d_backward"});
