@@ -16,7 +16,7 @@ jobs:
   stale:
     name: Which fix or diff has gone stale
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 150
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -30,9 +30,12 @@ jobs:
           done
       - name: Each fix's state
         run: scripts/python -m mpsfix doctor | sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"
-      - name: The fixes' tests, which fail too where stock has lost its fault
+      - name: The tests, which fail too where stock has lost its fault
         if: ${{ !cancelled() }}
-        run: scripts/test -q -rf tests/fixes tests/padding tests/activation
+        run: scripts/test -q -rf
       - name: The diffs
         if: ${{ !cancelled() }}
         run: scripts/verify-upstream --newest | sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"
+      - name: Padding, on every architecture
+        if: ${{ !cancelled() }}
+        run: scripts/python -m sweep --check
