@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-import transformers
+from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 import mpssim
 
@@ -12,12 +19,10 @@ pytestmark = pytest.mark.simulated
 def model_of(family):
     size = {"vocab_size": 99, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 128}
     if family == "llama":
-        return transformers.LlamaForCausalLM(
-            transformers.LlamaConfig(**size, intermediate_size=192, num_key_value_heads=1)
-        )
+        return LlamaForCausalLM(LlamaConfig(**size, intermediate_size=192, num_key_value_heads=1))
     if family == "gpt2":
-        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**size, bos_token_id=0, eos_token_id=0))
-    return transformers.BertForSequenceClassification(transformers.BertConfig(**size, intermediate_size=192))
+        return GPT2LMHeadModel(GPT2Config(**size, bos_token_id=0, eos_token_id=0))
+    return BertForSequenceClassification(BertConfig(**size, intermediate_size=192))
 
 
 def compiles_of(call):
