@@ -1,4 +1,4 @@
-"""Checks, on the device at hand, what the governor and the simulated device assume about torch's allocator.
+"""Checks, on the device at hand, what the governor and the simulated device assume about torch.
 
 Run as a program, it checks one group: torch reads its watermarks once, so each group needs a fresh process.
 """
@@ -10,11 +10,14 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpsfix.backend import mps, system
 from mpsfix.bench import trials
 from mpsfix.sizes import MIB, describe
+
+if TYPE_CHECKING:
+    import torch
 
 #: Whether it holds (None where it cannot be checked), and what was seen.
 Finding = tuple[bool | None, str]
@@ -29,11 +32,11 @@ class Assumption:
     group: str = "defaults"
 
 
-def _torch_is_at_least(version: str) -> bool:
-    return bool(sys.modules["torch"].__version__ >= version)
+def _torch_is_at_least(*version: int) -> bool:
+    return mps.release().version >= version
 
 
-def _tensor(mib: float) -> Any:
+def _tensor(mib: float) -> torch.Tensor:
     import torch
 
     return torch.empty(int(mib * MIB), dtype=torch.uint8, device="mps")
@@ -46,13 +49,21 @@ def _growth(action: Callable[[], object]) -> int:
 
 
 def _heap_sizes() -> Finding:
-    expected = {1: 8, 4: 32, 64: 1024, 600: 600}
+    expected = {1: 8, 4: 32, 64: 1024, 640: 640}  # sizes that no release rounds
     seen = {}
     for mib in expected:
         mps.release_everything()
         seen[mib] = _growth(lambda: _tensor(mib))  # noqa: B023 (called at once)
     holds = all(abs(seen[mib] - heap * MIB) <= _SLACK for mib, heap in expected.items())
     return holds, ", ".join(f"{mib} MiB took {describe(size)}" for mib, size in seen.items())
+
+
+def _rounding() -> Finding:
+    before = mps.live_bytes()
+    held = _tensor(600)
+    took = mps.live_bytes() - before
+    expected = 608 * MIB if _torch_is_at_least(2, 14) else held.numel()
+    return abs(took - expected) <= _SLACK, f"600 MiB took {describe(took)}"
 
 
 def _reuse() -> Finding:
@@ -64,8 +75,9 @@ def _reuse() -> Finding:
 def _merging() -> Finding:
     quarters = [_tensor(250) for _ in range(4)]
     quarters.clear()
+    mps.synchronize()  # nothing merges that the GPU may still be using
     grew = _growth(lambda: _tensor(500))
-    return (grew <= _SLACK) == _torch_is_at_least("2.14"), f"500 MiB after four of 250 MiB took {describe(grew)}"
+    return (grew <= _SLACK) == _torch_is_at_least(2, 14), f"500 MiB after four of 250 MiB took {describe(grew)}"
 
 
 def _release() -> Finding:
@@ -83,7 +95,7 @@ def _live_tensor_holds_heap() -> Finding:
 
 def _peak() -> Finding:
     if not mps.has_device_allocator():
-        return not _torch_is_at_least("2.13"), "this torch has no peak"
+        return not _torch_is_at_least(2, 13), "this torch has no peak"
     mps.reset_peak()
     _tensor(64)
     return mps.peak_live_bytes() >= 64 * MIB, f"peak {describe(mps.peak_live_bytes())}"
@@ -97,6 +109,28 @@ def _footprint() -> Finding:
     return grew >= filled.numel() * 3 // 4, f"256 MiB of tensor added {describe(grew)}"
 
 
+def _attention_keeps_its_matrix() -> Finding:
+    import torch
+
+    heads, length = 4, 1024
+    query = torch.ones(1, heads, length, 64, device="mps", requires_grad=True)
+    before = mps.live_bytes()
+    output = torch.nn.functional.scaled_dot_product_attention(query, query, query)
+    mps.synchronize()
+    kept, matrix = mps.live_bytes() - before, heads * length * length * output.element_size()
+    return (kept >= matrix) != _torch_is_at_least(2, 16), f"kept {describe(kept)}; the matrix is {describe(matrix)}"
+
+
+def _generator_state_restores() -> Finding:
+    import torch
+
+    torch.rand(8, device="mps")
+    state, drawn = torch.mps.get_rng_state(), torch.rand(8, device="mps")
+    torch.mps.set_rng_state(state)
+    restored = torch.equal(torch.rand(8, device="mps"), drawn)
+    return restored == _torch_is_at_least(2, 5), f"the next draw was {'the same' if restored else 'another'}"
+
+
 def _seconds(action: Callable[[], object]) -> float:
     began = time.perf_counter()
     action()
@@ -106,7 +140,9 @@ def _seconds(action: Callable[[], object]) -> float:
 def _reading_does_not_wait() -> Finding:
     if mps.simulated():
         return _NEEDS_TIME
-    square = sys.modules["torch"].ones(2048, 2048, device="mps")
+    import torch
+
+    square = torch.ones(2048, 2048, device="mps")
     for _ in range(40):
         square @ square
     reading, waiting = _seconds(lambda: (mps.live_bytes(), mps.driver_bytes())), _seconds(mps.synchronize)
@@ -114,11 +150,13 @@ def _reading_does_not_wait() -> Finding:
 
 
 def _time_shapes(first: int) -> float:
-    torch = sys.modules["torch"]
+    import torch
+
+    square = torch.ones(64, 64, device="mps")
 
     def work() -> None:
         for length in range(first, first + 40):
-            torch.ones(4, length, 64, device="mps", requires_grad=True).log_softmax(-1).var().backward()
+            torch.ones(length, 64, device="mps") @ square  # of all operators, only products are graphs in every release
         mps.synchronize()
 
     return _seconds(work)
@@ -167,27 +205,30 @@ def _heaps_fit_above_the_low_mark() -> Finding:
 
 
 def _hard_limit() -> Finding:
-    mps.set_high_watermark(256 * MIB / mps.recommended_bytes())
+    mps.set_high_watermark(64 * MIB / mps.recommended_bytes())  # far below: before 2.5 the divisor is an estimate
     error = _error_of(lambda: _tensor(600))
     return error is not None and mps.OUT_OF_MEMORY in str(error), str(error or "no error")[:60]
 
 
 ASSUMPTIONS = (
     Assumption("Heaps are 8 MiB, 32 MiB or 1 GiB, and the tensor's own size from 512 MiB", _heap_sizes),
+    Assumption("Large sizes round up in steps from torch 2.14, and not before", _rounding),
     Assumption("A freed buffer serves a slightly smaller tensor", _reuse),
     Assumption("Freed buffers merge from torch 2.14, and not before", _merging),
     Assumption("A release returns unused heaps", _release),
     Assumption("One live tensor keeps its whole heap", _live_tensor_holds_heap),
     Assumption("torch reports a peak from 2.13, and not before", _peak),
     Assumption("The process footprint counts device memory", _footprint),
+    Assumption("Attention keeps its full matrix for backward before torch 2.16", _attention_keeps_its_matrix),
+    Assumption("A saved generator state restores from torch 2.5, and not before", _generator_state_restores),
     Assumption("Reading a counter does not wait for the GPU", _reading_does_not_wait),
-    Assumption("A new shape compiles", _new_shapes_compile),
+    Assumption("A matrix product of a new shape compiles", _new_shapes_compile),
     Assumption(
         "The governor's release keeps compiled graphs", lambda: _recompiles_after(mps.release_buffers, 200, False)
     ),
     Assumption(
         "torch.mps.empty_cache() drops compiled graphs from 2.13, and not before",
-        lambda: _recompiles_after(mps.release_everything, 300, _torch_is_at_least("2.13")),
+        lambda: _recompiles_after(mps.release_everything, 300, _torch_is_at_least(2, 13)),
     ),
     Assumption("Watermarks are read at first use, and high below low is refused", _high_alone_is_refused, "high"),
     Assumption("Above the low watermark, heaps are cut to size", _heaps_fit_above_the_low_mark, "low"),
@@ -210,6 +251,7 @@ def check_all() -> dict[str, Finding]:
 
 
 def _check_group(group: str) -> None:
+    os.environ.pop("PYTORCH_ALLOC_CONF", None)  # from 2.16 it can change the sizes of heaps
     import torch  # noqa: F401 (loaded before any check sets a variable)
 
     for assumption in ASSUMPTIONS:
