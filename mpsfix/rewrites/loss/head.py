@@ -1,0 +1,77 @@
+"""Decides, from sizes alone, how a head's logits are deferred, so that they never need more memory than stock's."""
+
+from __future__ import annotations
+
+import enum
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpsfix.rewrites.loss import modes
+from mpsfix.rewrites.loss.chunks import is_large
+from mpsfix.rewrites.loss.notes import FLOATS
+from mpsfix.rewrites.loss.source import Observer, Source
+from mpsfix.rewrites.loss.tensor import defer
+
+SMALL = "the logits are small"
+
+
+class Fate(enum.Enum):
+    """What the caller will do with the logits, once the loss is computed."""
+
+    DROPPED = enum.auto()
+    READ = enum.auto()
+    #: They may be read after the weights have changed, so the caller must call `Source.protect`.
+    UNKNOWN = enum.auto()
+
+
+def positions(hidden: Tensor) -> int:
+    return math.prod(hidden.shape[:-1])
+
+
+def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    """Why these operands need torch's own operators."""
+    operands = [hidden, weight] if bias is None else [hidden, weight, bias]
+    if modes.transformed():
+        return "the model is being traced or transformed"
+    if any(type(one) not in (Tensor, torch.nn.Parameter) or one.dtype not in FLOATS for one in operands):
+        return "the head's tensors are not plain floating-point ones"
+    if hidden.is_nested or any(one.layout != torch.strided or one.device != weight.device for one in operands):
+        return "the head's tensors are not dense ones on one device"
+    if hidden.dim() < 2 or hidden.shape[-1:] != weight.shape[1:]:
+        return "the hidden states do not fit the head"
+    if not is_large(positions(hidden), len(weight)):
+        return SMALL
+    if modes.saved_tensors_are_hooked():
+        return "the head runs inside a checkpoint, or under other hooks on saved tensors"
+    return None
+
+
+def _dtype_of_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
+    """As autocast decides. None where torch refuses the operands' dtypes."""
+    try:
+        samples = [None if one is None else one.new_zeros((1,) * min(2, one.dim())) for one in (hidden, weight, bias)]
+        return F.linear(*samples).dtype
+    except RuntimeError:
+        return None
+
+
+def linear(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, fate: Fate, observer: Observer
+) -> tuple[Tensor, Source] | str:
+    """`F.linear` as deferred logits, or the reason why not."""
+    if reason := _obstacle(hidden, weight, bias):
+        return reason
+    dtype = _dtype_of_product(hidden, weight, bias)
+    if dtype is None:
+        return "the hidden states do not fit the head"
+    count, width = positions(hidden), weight.shape[1]
+    trained = torch.is_grad_enabled() and weight.requires_grad
+    if trained and fate is not Fate.DROPPED and count * dtype.itemsize < width * weight.element_size():
+        return "the head's gradient is larger than the logits"
+    logits, source = defer(hidden, weight, bias, dtype, observer)
+    if fate is Fate.READ or (fate is Fate.UNKNOWN and count <= width):
+        source.multiply()
+    return logits, source

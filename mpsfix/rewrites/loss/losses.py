@@ -1,0 +1,116 @@
+"""The losses that deferred logits compute in chunks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpsfix.rewrites.loss import modes
+from mpsfix.rewrites.loss.chunks import Request, is_large
+from mpsfix.rewrites.loss.graph import leads_to_head, score
+from mpsfix.rewrites.loss.notes import rows_of
+from mpsfix.rewrites.loss.projection import Projection
+from mpsfix.rewrites.loss.source import Buffer, Layout, Source
+from mpsfix.rewrites.loss.sweeps import row_chunks
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores views of one buffer. Its methods give None where the logits have to be built."""
+
+    source: Source
+    buffer: Buffer
+    projection: Projection
+
+    def score(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        labelled: Tensor,
+        *,
+        summed: bool = False,
+        smoothing: float = 0.0,
+        statistics: tuple[str, ...] = (),
+        precise: bool = False,
+    ) -> tuple[Tensor, ...] | None:
+        """See `graph.score` and `Request`. `targets` and `labelled` are flat, and on the CPU."""
+        if modes.transformed() or modes.saved_tensors_are_hooked():
+            return None
+        vocabulary = self.source.vocabulary
+        with torch._C.DisableTorchFunctionSubclass():
+            rows = rows_of(self.buffer, Layout.of(logits), vocabulary)
+            # Each call reads the whole head, and a program may loop over very many small parts of a batch.
+            if rows is None or not is_large(8 * rows.numel(), vocabulary):
+                return None
+            if torch.is_grad_enabled() and logits.requires_grad and not leads_to_head(logits, self.source.shortcut):
+                return None
+            positions = labelled.nonzero()[:, 0]
+            rows, targets = rows.flatten()[positions], targets[positions]
+            if ((targets < 0) | (targets >= vocabulary)).any():
+                return None
+            request = Request(
+                rows, positions, targets, len(labelled), self.buffer.steps, smoothing, summed, statistics, precise
+            )
+            results = score(logits, self.projection, request, self.source.shortcut)
+        self.source.observer.scored(4 * vocabulary * max(row_chunks(request, vocabulary), default=0))
+        return results
+
+    def cross_entropy(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        **unknown: object,
+    ) -> Tensor | None:
+        """`F.cross_entropy`. Every call that torch refuses is left to torch."""
+        if unknown or size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
+            return None
+        if type(target) is not Tensor or target.dtype != torch.int64 or target.device != logits.device:
+            return None
+        if logits.dim() < 2 or target.shape != logits.shape[:1] + logits.shape[2:] or type(ignore_index) is not int:
+            return None
+        if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing <= 1:
+            return None
+        if weight is not None and (label_smoothing or not _are_class_weights(weight, logits)):
+            return None
+        if modes.transformed():  # reading the targets would already be recorded, or refused
+            return None
+
+        targets = target.cpu().flatten()
+        labelled = targets != ignore_index
+        words_last = logits if logits.dim() == 2 else logits.permute(0, *range(2, logits.dim()), 1)
+        summed = reduction != "none" and weight is None
+        results = self.score(words_last, targets, labelled, summed=summed, smoothing=label_smoothing)
+        if results is None:
+            return None
+        loss = results[0]
+        if weight is not None:
+            shares = weight.float()[(targets * labelled).to(weight.device)] * labelled.to(weight.device)
+            loss = loss * shares
+            if reduction != "none":
+                loss = loss.sum() if reduction == "sum" else loss.sum() / shares.sum()
+        elif reduction == "mean":
+            loss = loss / int(labelled.sum())
+        return (loss.view(target.shape) if reduction == "none" else loss).to(_dtype_of_loss(logits))
+
+
+def _are_class_weights(weight: Tensor, logits: Tensor) -> bool:
+    if type(weight) is not Tensor or weight.requires_grad:
+        return False
+    return (weight.shape, weight.dtype, weight.device) == (logits.shape[1:2], logits.dtype, logits.device)
+
+
+def _dtype_of_loss(logits: Tensor) -> torch.dtype:
+    """Autocast may raise it, by rules that differ between releases."""
+    if logits.dtype == torch.float32:
+        return torch.float32
+    sample = torch.zeros((1, 2), dtype=logits.dtype, device=logits.device)
+    return F.cross_entropy(sample, torch.zeros(1, dtype=torch.int64, device=logits.device)).dtype
