@@ -18,7 +18,7 @@ from torch.utils.weak import TensorWeakRef
 
 from mpsfix.rewrites.loss.chunks import Request
 from mpsfix.rewrites.loss.projection import Projection, apply_steps, constant_slope, without_autocast
-from mpsfix.rewrites.loss.sweeps import Gradients, Results, RowSweep, Upstream, Wanted, sweep_words
+from mpsfix.rewrites.loss.sweeps import Gradients, Results, RowSweep, Upstream, Wanted, sweep_words, weigh_rows
 
 
 @dataclass
@@ -40,21 +40,10 @@ class Shortcut:
         return not self.closed and not any(tensor is not None and tensor.retains_grad for tensor in alive)
 
     def send(self, gradients: Gradients) -> None:
-        earlier = self.receive()
-        self._waiting[torch._C._current_graph_task_id()] = Gradients(
-            _sum(earlier.hidden, gradients.hidden),
-            _sum(earlier.weight, gradients.weight),
-            _sum(earlier.bias, gradients.bias),
-        )
+        self._waiting.setdefault(torch._C._current_graph_task_id(), Gradients()).add(gradients)
 
     def receive(self) -> Gradients:
         return self._waiting.pop(torch._C._current_graph_task_id(), Gradients())
-
-
-def _sum(own: Tensor | None, other: Tensor | None) -> Tensor | None:
-    if own is None:
-        return other
-    return own if other is None else own.add_(other)
 
 
 class Head(Function):
@@ -76,12 +65,12 @@ class Head(Function):
             hidden, weight = ctx.saved_tensors
             flat = of_logits.reshape(-1, of_logits.shape[-1])
             with without_autocast():
-                if weight is not None:
-                    sums.hidden = _sum(sums.hidden, flat @ weight.to(flat.dtype))
-                if hidden is not None:
-                    sums.weight = _sum(sums.weight, flat.T @ hidden)
-                if ctx.shortcut.wanted.bias:
-                    sums.bias = _sum(sums.bias, flat.sum(0))
+                direct = Gradients(
+                    None if weight is None else flat @ weight.to(flat.dtype),
+                    None if hidden is None else flat.T @ hidden,
+                    flat.sum(0) if ctx.shortcut.wanted.bias else None,
+                )
+            sums.add(direct)
         return sums.hidden, sums.weight, sums.bias, None, None
 
 
@@ -131,13 +120,14 @@ class _Loss(Function):
     def forward(
         ctx: Any, anchor: Tensor, projection: Projection, request: Request, shortcut: Shortcut, wanted: Wanted
     ) -> tuple[Tensor, ...]:
+        early = _wanted_early(projection, request, shortcut, wanted)
         names = ["log_prob", *request.statistics]
+        names += ["at_target"] if early.hidden and projection.hidden.dtype != torch.float32 else []
         names += ["mean_log_prob"] if request.smoothing else []
         names += ["normalizer"] if wanted.weight and shortcut.half_weight else []
         # A power of two, so that operations on whole columns see few shapes.
         height = 1 << request.size.bit_length()
         results = {name: anchor.new_zeros((height, 1), dtype=torch.float32) for name in names}
-        early = _wanted_early(projection, request, shortcut, wanted)
         ctx.early = RowSweep(projection, request, early, results, None).run()
         ctx.request, ctx.shortcut, ctx.results = request, shortcut, results
         ctx.set_materialize_grads(False)
@@ -165,62 +155,46 @@ class _Loss(Function):
         upstream = Upstream(
             of_loss.expand(request.size)[:, None], None if of_entropy is None else of_entropy[:, None]
         )
+        anchor, *operands = ctx.saved_tensors
         with without_autocast():
             if torch.is_grad_enabled() or not ctx.shortcut.is_open():
                 del early
-                anchor, *operands = ctx.saved_tensors
                 return _gradient_of_logits(anchor, Projection(*operands), request, upstream), None, None, None, None
-            gradients = _weighted(early, request, upstream) if of_entropy is None else Gradients()
-            _complete(gradients, lambda: Projection(*ctx.saved_tensors[1:]), request, ctx.shortcut, ctx.results, upstream)
-        ctx.shortcut.send(gradients)
+            if of_entropy is not None:
+                early = Gradients()
+            _complete(early, Projection(*operands), request, ctx.shortcut, ctx.results, upstream)
+        ctx.shortcut.send(early)
         return None, None, None, None, None
-
-
-def _weighted(early: Gradients, request: Request, upstream: Upstream) -> Gradients:
-    slope = constant_slope(request.steps)
-    # Not of zero dimensions, which would be rounded to the dtype of the gradient.
-    weights = upstream.loss[:1] * slope
-    if early.hidden is not None and not request.summed:
-        device = early.hidden.device
-        weights = weights.new_zeros((len(early.hidden), 1))
-        weights[request.rows.to(device)] = upstream.loss[request.positions.to(device)] * slope
-    for gradient in (early.hidden, early.weight):
-        if gradient is not None:
-            gradient.mul_(weights)
-    if early.bias is not None:
-        early.bias.mul_(weights[0])
-    return early
 
 
 def _complete(
     gradients: Gradients,
-    operands: Callable[[], Projection],
+    projection: Projection,
     request: Request,
     shortcut: Shortcut,
     results: Results,
     upstream: Upstream,
 ) -> None:
-    """Computes the gradients that the forward pass did not."""
+    """Weights the gradients that the forward pass made, and computes the others."""
+    slope = constant_slope(request.steps)
+    if slope != 1:
+        upstream = Upstream(upstream.loss * slope, None if upstream.entropy is None else upstream.entropy * slope)
+    if gradients.hidden is not None:
+        weigh_rows(gradients.hidden, projection.weight, request, results, upstream)
+    for summed in (gradients.weight, gradients.bias):
+        if summed is not None:
+            summed.mul_(upstream.loss[0])
+
     missing = Wanted(
         shortcut.wanted.hidden and gradients.hidden is None,
         shortcut.wanted.weight and gradients.weight is None,
         shortcut.wanted.bias and gradients.bias is None,
     )
-    if not any(missing):
-        return
-    slope = constant_slope(request.steps)
-    if slope != 1:
-        upstream = Upstream(upstream.loss * slope, None if upstream.entropy is None else upstream.entropy * slope)
-    projection = operands()
     if missing.weight and shortcut.half_weight:
-        head = sweep_words(projection, request, missing, results, upstream)
-        gradients.weight, gradients.bias = head.weight, head.bias
+        gradients.add(sweep_words(projection, request, missing, results, upstream))
         missing = Wanted(hidden=missing.hidden)
     if any(missing):
-        rest = RowSweep(projection, request, missing, results, upstream).run()
-        gradients.hidden = _sum(gradients.hidden, rest.hidden)
-        gradients.weight = _sum(gradients.weight, rest.weight)
-        gradients.bias = _sum(gradients.bias, rest.bias)
+        gradients.add(RowSweep(projection, request, missing, results, upstream).run())
 
 
 def _gradient_of_logits(anchor: Tensor, projection: Projection, request: Request, upstream: Upstream) -> Tensor:

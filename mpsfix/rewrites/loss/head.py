@@ -72,6 +72,8 @@ def linear(
     if trained and fate is not Fate.DROPPED and count * dtype.itemsize < width * weight.element_size():
         return "the head's gradient is larger than the logits"
     logits, source = defer(hidden, weight, bias, dtype, observer)
-    if fate is Fate.READ or (fate is Fate.UNKNOWN and count <= width):
-        source.multiply()
+    if fate is Fate.READ:
+        source.multiply("Trainer returns them as predictions")
+    elif fate is Fate.UNKNOWN and count <= width:
+        source.multiply("they are smaller than the copy of the head that would stand in for them")
     return logits, source

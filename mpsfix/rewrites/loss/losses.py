@@ -55,7 +55,8 @@ class Scorer:
                 rows, positions, targets, len(labelled), self.buffer.steps, smoothing, summed, statistics, precise
             )
             results = score(logits, self.projection, request, self.source.shortcut)
-        self.source.observer.scored(4 * vocabulary * max(row_chunks(request, vocabulary), default=0))
+        tallest = max(row_chunks(request, vocabulary), default=0)
+        self.source.observer.scored(4 * vocabulary * tallest, logits.element_size())
         return results
 
     def cross_entropy(

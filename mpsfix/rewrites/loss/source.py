@@ -19,11 +19,12 @@ from mpsfix.rewrites.loss.projection import Projection, Step, without_autocast
 class Observer(Protocol):
     """Is told what became of one call's logits."""
 
-    def scored(self, tile_bytes: int) -> None: ...
+    def scored(self, tile_bytes: int, entry_bytes: int) -> None: ...
 
     def copied(self, weight_bytes: int) -> None: ...
 
-    def built(self, reason: str) -> None: ...
+    def building(self, reason: str, with_gradient: bool) -> None:
+        """Before the memory is taken."""
 
     def contained(self) -> AbstractContextManager[None]:
         """Around a chunked loss. If it swallows an error, the program goes on with real logits."""
@@ -69,16 +70,16 @@ class Source:
         self._buffers.append(weakref.ref(buffer))
         return buffer
 
-    def multiply(self) -> None:
+    def multiply(self, reason: str) -> None:
         """Computes the head's product now. The loss still works in chunks, and later operations still wait."""
         assert self.projection is not None
+        self.observer.building(reason, any(self.shortcut.wanted))
         with without_autocast():
             self.projection = replace(self.projection, product=self.projection.logits())
         if not any(self.shortcut.wanted):  # only their shapes are needed now, and the model may be deleted
             blank = self.projection.hidden.new_empty((1, 0))
             hidden, weight = blank.expand(len(self.projection.hidden), 0), blank.expand(self.vocabulary, 0)
             self.projection = Projection(hidden, weight, None, self.projection.product)
-        self.observer.built("they were to be read, or are smaller than the head")
 
     def protect(self, current_weight: Callable[[], Tensor | None]) -> None:
         """Copies the operands, before code runs that may change them.
@@ -100,13 +101,13 @@ class Source:
         with self.lock:
             if not self._buffers:
                 return
+            self.observer.building(reason, any(self.shortcut.wanted))
             with torch.inference_mode(self.inference), torch.no_grad(), without_autocast():
                 while self._buffers:
                     buffer = self._buffers[0]()
                     if buffer is not None and not isinstance(buffer.content, Tensor):
                         buffer.content = buffer.content().contiguous()
                     del self._buffers[0]  # only now, so that running out of memory can be retried
-            self.observer.built(reason)
 
     def take_product(self) -> Tensor:
         """The content of the first buffer."""

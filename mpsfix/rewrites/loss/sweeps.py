@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpsfix.rewrites.loss import statistics
-from mpsfix.rewrites.loss.chunks import TILE_ENTRIES, Chunk, Request, chunk_sizes, full_chunk
+from mpsfix.rewrites.loss.chunks import Chunk, Request, chunk_sizes, full_chunk
 from mpsfix.rewrites.loss.projection import Projection, apply_steps
 
-#: The rows of a tile in `sweep_words`.
+#: The rows of a chunk that does not span the vocabulary.
 _TALL_CHUNK = 512
 
 #: Columns with one float32 entry for each position, by name: "log_prob" (of the target), and what else is needed.
@@ -31,6 +31,13 @@ class Gradients:
     hidden: Tensor | None = None
     weight: Tensor | None = None
     bias: Tensor | None = None
+
+    def add(self, other: Gradients) -> None:
+        """Takes over the other's tensors, or adds them to its own in place."""
+        for name, theirs in vars(other).items():
+            if theirs is not None:
+                own = getattr(self, name)
+                setattr(self, name, theirs if own is None else own.add_(theirs))
 
 
 class Upstream(NamedTuple):
@@ -90,6 +97,9 @@ class RowSweep:
         _finish(tile, chunk, self.request.smoothing / tile.shape[1], self.upstream, through_entropy, slope)
         _add_head_gradients(self.gradients, tile, self.projection.hidden, chunk)
         if self.gradients.hidden is not None:
+            if self.upstream is None and "at_target" in self.results:
+                self.results["at_target"][chunk.positions] = tile.gather(1, chunk.targets)
+                tile.scatter_(1, chunk.targets, torch.zeros_like(log_prob))
             self.gradients.hidden[chunk.rows] = tile.to(self.gradients.hidden.dtype) @ self.projection.weight
 
     def _measure_logits(self, logits: Tensor, chunk: Chunk) -> Results:
@@ -113,6 +123,18 @@ class RowSweep:
         return log_prob
 
 
+def weigh_rows(gradient: Tensor, weight: Tensor, request: Request, results: Results, upstream: Upstream) -> None:
+    """Finishes, in place, the hidden states' gradient from a row sweep that had no `upstream`.
+
+    In half precision that sweep left out the largest term, the target's, so that it is rounded once as stock's is.
+    """
+    for chunk in request.chunks(chunk_sizes(len(request.rows), _TALL_CHUNK, _TALL_CHUNK), gradient.device):
+        rows = gradient[chunk.rows].float()
+        if "at_target" in results:
+            rows += weight[chunk.targets[:, 0]].float() * results["at_target"][chunk.positions]
+        gradient[chunk.rows] = rows.mul_(upstream.loss[chunk.positions]).to(gradient.dtype)
+
+
 def sweep_words(
     projection: Projection, request: Request, wanted: Wanted, results: Results, upstream: Upstream
 ) -> Gradients:
@@ -127,7 +149,7 @@ def sweep_words(
     )
     chunks = list(request.chunks(chunk_sizes(len(request.rows), _TALL_CHUNK, _TALL_CHUNK), hidden.device))
     # A tile and a block's sums together are no larger than a tile of the row sweep.
-    entries = min(TILE_ENTRIES, request.size // 4 * vocabulary)
+    entries = max(row_chunks(request, vocabulary), default=1) * vocabulary
     blocks = 1 << (vocabulary * (_TALL_CHUNK + width) // entries).bit_length()
     block = -(-vocabulary // blocks)
 

@@ -1,0 +1,84 @@
+"""What became of a run's logits, for `status()` and the closing account."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from mpsfix.sizes import describe
+
+
+@dataclass
+class Account:
+    #: The fix's own, kept up to date.
+    figures: dict[str, int]
+    #: Sets a topic's line in `status()`.
+    note: Callable[[object, str], None]
+    contained: Callable[[], AbstractContextManager[None]]
+    #: Is told the number of logits that are about to be built for training.
+    make_room: Callable[[int], None]
+    #: By size in bytes, how many logits gave a loss and have not been built.
+    unbuilt: Counter[int] = field(default_factory=Counter)
+    last_reason: str | None = None
+
+    def add(self, name: str) -> None:
+        self.figures[name] = self.figures.get(name, 0) + 1
+
+    def keep_largest(self, name: str, size: int) -> None:
+        self.figures[name] = max(self.figures.get(name, 0), size)
+
+    def count_unbuilt(self, size: int, change: int) -> None:
+        self.unbuilt.update({size: change})
+        self.figures["largest_logits_avoided"] = max(+self.unbuilt, default=0)
+
+    def left_alone(self, model: str, reason: str) -> None:
+        self.add("calls_left_alone")
+        self.last_reason = reason
+        self.note((model, "left alone"), f"{model}: some calls were left alone, because {reason}")
+
+    def summary(self) -> str | None:
+        losses, avoided = self.figures.get("losses_in_chunks"), self.figures.get("largest_logits_avoided")
+        if not losses:
+            return self.last_reason and f"left the loss alone, because {self.last_reason}"
+        chunked = f"computed {losses:,} loss{'es' * (losses > 1)} in chunks of {describe(self.figures['largest_chunk'])}"
+        if avoided:
+            return f"{chunked}, without building logits of up to {describe(avoided)}"
+        return f"{chunked}, but built the logits, because {self.last_reason}"
+
+
+@dataclass
+class Entry:
+    """The observer of one call's logits."""
+
+    account: Account
+    model: str
+    entries: int
+    _is_built: bool = False
+    _avoided: int = 0
+
+    def scored(self, tile_bytes: int, entry_bytes: int) -> None:
+        self.account.add("losses_in_chunks")
+        self.account.keep_largest("largest_chunk", tile_bytes)
+        self.account.note((self.model, "chunks"), f"{self.model}: the loss is computed in chunks")
+        if not (self._avoided or self._is_built):
+            self._avoided = self.entries * entry_bytes
+            self.account.count_unbuilt(self._avoided, 1)
+
+    def copied(self, weight_bytes: int) -> None:
+        self.account.keep_largest("largest_copy_of_the_head", weight_bytes)
+
+    def building(self, reason: str, with_gradient: bool) -> None:
+        if with_gradient:
+            self.account.make_room(self.entries)
+        if self._is_built:
+            return
+        self._is_built, self.account.last_reason = True, reason
+        self.account.add("logits_built")
+        self.account.note((self.model, "built"), f"{self.model}: some logits were built, because {reason}")
+        if self._avoided:
+            self.account.count_unbuilt(self._avoided, -1)
+
+    def contained(self) -> AbstractContextManager[None]:
+        return self.account.contained()

@@ -1,0 +1,60 @@
+"""A head by itself, with and without the rewrite."""
+
+import contextlib
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from mpsfix.rewrites.loss.account import Account, Entry
+from mpsfix.rewrites.loss.head import Fate, linear
+
+VOCABULARY, ROWS, LENGTH, WIDTH = 97, 4, 41, 8
+
+
+@dataclass
+class Run:
+    logits: torch.Tensor
+    labels: torch.Tensor
+    operands: list
+    figures: dict
+
+    def gradients(self):
+        return [operand.grad for operand in self.operands if operand.requires_grad]
+
+
+def head(deferred, dtype=torch.float32, trained=True, device="mps", seed=0, shape=None, fate=Fate.UNKNOWN):
+    rows, length, width, vocabulary = shape or (ROWS, LENGTH, WIDTH, VOCABULARY)
+    draw = torch.Generator().manual_seed(seed)
+    sizes = (rows, length, width), (vocabulary, width), (vocabulary,)
+    hidden, weight, bias = ((torch.randn(size, generator=draw) / 2).bfloat16().to(device, dtype) for size in sizes)
+    operands = [hidden.requires_grad_(), weight.requires_grad_(trained), bias.requires_grad_(trained)]
+    labels = torch.randint(vocabulary, (rows, length), generator=draw)
+    labels[:, : length // 3] = -100
+    figures = {}
+    if deferred:
+        account = Account(figures, lambda *_: None, contextlib.nullcontext, lambda _: None)
+        logits, source = linear(*operands, fate, Entry(account, "head", rows * length * vocabulary))
+        if fate is Fate.UNKNOWN:
+            source.protect(lambda: weight)
+    else:
+        logits = F.linear(*operands)
+    return Run(logits, labels.to(device), operands, figures)
+
+
+def cross_entropy(logits, labels, **options):
+    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1), **options)
+
+
+def error(got, expected):
+    got, expected = (torch.as_tensor(value).detach().cpu().double() for value in (got, expected))
+    assert got.shape == expected.shape and torch.equal(got.isnan(), expected.isnan())
+    return float((got - expected).nan_to_num().norm() / expected.nan_to_num().norm().clamp(min=1e-6))
+
+
+def assert_same(got, expected, tolerance=2e-5):
+    for index, (one, other) in enumerate(zip(got, expected, strict=True)):
+        assert (one is None) == (other is None), index
+        if one is not None:
+            assert getattr(one, "dtype", None) == getattr(other, "dtype", None), index
+            assert error(one, other) <= tolerance, index

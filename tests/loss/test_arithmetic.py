@@ -1,0 +1,128 @@
+"""The chunked loss against torch's, and what it costs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mpssim
+from loss.bare import VOCABULARY, assert_same, cross_entropy, error, head
+from mpsfix.rewrites.loss.head import Fate
+from support import MIB
+
+
+def ramp(like, count=VOCABULARY):
+    return torch.linspace(0.1, 1, count).to(like.device, like.dtype)
+
+
+LOSSES = {
+    "mean": cross_entropy,
+    "shifted sum": lambda z, y: cross_entropy(z[:, :-1].contiguous().float(), y[:, 1:], reduction="sum") / 7,
+    "weighted later": lambda z, y: (cross_entropy(z, y, reduction="none") * ramp(z, y.numel())).mean(),
+    "smoothed": lambda z, y: cross_entropy(z, y, label_smoothing=0.2),
+    "capped": lambda z, y: cross_entropy(torch.tanh(z / 2) * 3, y),
+    "scaled, weighted later": lambda z, y: cross_entropy(z * -1.5, y, reduction="none").square().mean(),
+    "a bias added": lambda z, y: cross_entropy(z + ramp(z)[None], y),
+    "words second": lambda z, y: F.cross_entropy(z.transpose(1, 2), y),
+    "masked": lambda z, y: F.cross_entropy(z[y > 0], y[y > 0]),
+    "class weights": lambda z, y: cross_entropy(z, y, weight=ramp(z)),
+    "another ignored label": lambda z, y: cross_entropy(z, y.clamp(min=3), ignore_index=3),
+    "row by row": lambda z, y: sum(cross_entropy(z[row], y[row]) for row in range(len(y))),
+    "nothing labelled": lambda z, y: cross_entropy(z, torch.full_like(y, -100)),
+}
+
+
+def step(loss_of, deferred, **options):
+    run = head(deferred, **options)
+    loss = loss_of(run.logits, run.labels)
+    loss.backward()
+    assert not deferred or (run.figures["losses_in_chunks"] and "logits_built" not in run.figures)
+    return [loss, *run.gradients()]
+
+
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.half, 4e-3)])
+@pytest.mark.parametrize("name", LOSSES)
+def test_loss_and_gradients_are_stocks(name, dtype, tolerance, trained):
+    options = dict(dtype=dtype, trained=trained)
+    assert_same(step(LOSSES[name], True, **options), step(LOSSES[name], False, **options), tolerance)
+
+
+def test_it_runs_on_the_cpu():
+    assert_same(*(step(cross_entropy, deferred, device="cpu") for deferred in (True, False)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_with_a_loss_scale(dtype):
+    def scaled(deferred):
+        with torch.autocast("mps", dtype):
+            run = head(deferred)
+            loss = cross_entropy(run.logits, run.labels)
+        (loss * 1024).backward()
+        assert run.logits.dtype == dtype and "logits_built" not in run.figures
+        return [loss, *run.gradients()]
+
+    assert_same(scaled(True), scaled(False), 2e-2)
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_bfloat16_is_no_further_from_float32_than_stock(trained):
+    def run(deferred, dtype):
+        options = dict(dtype=dtype, trained=trained, shape=(8, 301, 32, 1000))
+        return step(lambda z, y: cross_entropy(z.float(), y), deferred, **options)
+
+    for exact, stock, ours in zip(run(False, torch.float32), run(False, torch.bfloat16), run(True, torch.bfloat16), strict=True):
+        assert error(ours, exact) <= 1.05 * error(stock, exact) + 1e-6
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [
+        lambda z, y: cross_entropy(z, y + VOCABULARY),
+        lambda z, y: cross_entropy(z, y[:, 1:]),
+        lambda z, y: cross_entropy(z, y.int()),
+        lambda z, y: cross_entropy(z, y, reduction="most"),
+        lambda z, y: cross_entropy(z, y, label_smoothing=2.0),
+        lambda z, y: z[:, 1:].view(-1, VOCABULARY),
+    ],
+)
+def test_what_torch_refuses_is_refused_in_its_words(refused):
+    messages = []
+    for deferred in (False, True):
+        run = head(deferred)
+        with pytest.raises((RuntimeError, ValueError, IndexError)) as caught:
+            refused(run.logits, run.labels)
+        messages.append((caught.type, str(caught.value)))
+    assert messages[0] == messages[1]
+
+
+def cost(deferred, length, **options):
+    run = head(deferred, shape=(4, length, 16, 16000), fate=Fate.DROPPED, **options)
+    cross_entropy(run.logits.float(), run.labels).backward()
+    del run
+    stats = mpssim.stats()
+    mpssim.reset()
+    return stats
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_memory_does_not_follow_the_tokens_and_work_is_under_stocks(real_sizes, dtype, trained):
+    options = dict(dtype=dtype, trained=trained)
+    stock, short, long = cost(False, 256, **options), cost(True, 256, **options), cost(True, 640, **options)
+    assert short.flops <= stock.flops
+    assert short.peak_live < stock.peak_live / 4
+    assert long.peak_live < short.peak_live + MIB
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("release", ["2.12", "2.13", "2.16"])
+def test_new_lengths_compile_nothing(release):
+    def compiles(lengths):
+        for length in lengths:
+            run = head(True, shape=(4, length, 8, VOCABULARY), fate=Fate.DROPPED)
+            cross_entropy(run.logits, run.labels).backward()
+        return mpssim.stats().compiles
+
+    mpssim.reset(release)
+    assert compiles(range(64, 90)) == compiles(range(90, 128))
