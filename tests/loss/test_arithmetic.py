@@ -70,7 +70,9 @@ def test_bfloat16_is_no_further_from_float32_than_stock(trained):
         options = dict(dtype=dtype, trained=trained, shape=(8, 301, 32, 1000))
         return step(lambda z, y: cross_entropy(z.float(), y), deferred, **options)
 
-    for exact, stock, ours in zip(run(False, torch.float32), run(False, torch.bfloat16), run(True, torch.bfloat16), strict=True):
+    for exact, stock, ours in zip(
+        run(False, torch.float32), run(False, torch.bfloat16), run(True, torch.bfloat16), strict=True
+    ):
         assert error(ours, exact) <= 1.05 * error(stock, exact) + 1e-6
 
 

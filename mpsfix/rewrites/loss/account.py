@@ -42,7 +42,9 @@ class Account:
         losses, avoided = self.figures.get("losses_in_chunks"), self.figures.get("largest_logits_avoided")
         if not losses:
             return self.last_reason and f"left the loss alone, because {self.last_reason}"
-        chunked = f"computed {losses:,} loss{'es' * (losses > 1)} in chunks of {describe(self.figures['largest_chunk'])}"
+        chunked = (
+            f"computed {losses:,} loss{'es' * (losses > 1)} in chunks of {describe(self.figures['largest_chunk'])}"
+        )
         if avoided:
             return f"{chunked}, without building logits of up to {describe(avoided)}"
         return f"{chunked}, but built the logits, because {self.last_reason}"

@@ -152,9 +152,7 @@ class _Loss(Function):
             return None, None, None, None, None
         if of_loss is None:
             of_loss = ctx.results["log_prob"].new_zeros(())
-        upstream = Upstream(
-            of_loss.expand(request.size)[:, None], None if of_entropy is None else of_entropy[:, None]
-        )
+        upstream = Upstream(of_loss.expand(request.size)[:, None], None if of_entropy is None else of_entropy[:, None])
         anchor, *operands = ctx.saved_tensors
         with without_autocast():
             if torch.is_grad_enabled() or not ctx.shortcut.is_open():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import math
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +27,7 @@ class Fate(enum.Enum):
 
 
 def positions(hidden: Tensor) -> int:
-    return math.prod(hidden.shape[:-1])
+    return hidden.numel() // hidden.size(-1)
 
 
 def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from mpsfix.backend.execution import is_transformed
+
 
 def transformed() -> bool:
     """Whether a tracer or a transform is following the operations. torch.compile is asked about earlier."""
-    return (
-        torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    return is_transformed() or torch.autograd.forward_ad._current_level >= 0
 
 
 def saved_tensors_are_hooked() -> bool:

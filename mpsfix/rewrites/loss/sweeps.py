@@ -144,9 +144,7 @@ def sweep_words(
     """
     hidden, weight, bias = projection.hidden, projection.weight, projection.bias
     vocabulary, width = weight.shape
-    gradients = Gradients(
-        None, hidden.new_empty(weight.shape), hidden.new_empty(vocabulary) if wanted.bias else None
-    )
+    gradients = Gradients(None, hidden.new_empty(weight.shape), hidden.new_empty(vocabulary) if wanted.bias else None)
     chunks = list(request.chunks(chunk_sizes(len(request.rows), _TALL_CHUNK, _TALL_CHUNK), hidden.device))
     # A tile and a block's sums together are no larger than a tile of the row sweep.
     entries = max(row_chunks(request, vocabulary), default=1) * vocabulary
