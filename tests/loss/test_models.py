@@ -156,7 +156,7 @@ def test_hooks_see_what_they_always_saw():
             lambda: model.cls.register_full_backward_hook(lambda _, __, gradients: seen.append(gradients[0][0])),
         ):
             with register():
-                seen += step(model)
+                seen.extend(step(model))
         assert len(seen) == 11
         return seen
 
@@ -305,7 +305,7 @@ def test_the_account_counts_only_logits_that_were_never_built():
     from mpsfix import _activation
 
     mpsfix.enable()
-    fix = next(fix for fix in _activation._registry.fixes if fix.name == "loss")
+    fix = next(fix for fix in _activation._registry._fixes if fix.name == "loss")
     outputs = llama()(**batch())
     assert fix.summary() == "computed 1 loss in chunks of 1.0 MiB, without building logits of up to 12 MiB"
     outputs.logits.argmax()
