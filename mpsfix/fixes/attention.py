@@ -1,9 +1,117 @@
-"""The attention fix."""
+"""Attention keeps no length² tensor, and its dropout works where no gradient is wanted."""
 
-from mpsfix.hooks.model_call import ModelCallFix, Order
+from __future__ import annotations
+
+import functools
+import hashlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from mpsfix import sizes
+from mpsfix.backend import mps
+from mpsfix.hooks import operator_call
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import Fix, patch
+from mpsfix.sizes import MIB
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from mpsfix.rewrites.attention import Inputs
+    from mpsfix.rewrites.attention_masks import MaskReader
+
+#: Up to these lengths the scores are no larger than a layer's other tensors.
+_SHORT_QUERIES, _SHORT_KEYS = 128, 256
+#: The smallest scores worth blocks: where each layer keeps them until backward, and where one holds them for a moment.
+_SMALLEST_KEPT, _SMALLEST_PASSING = 8 * MIB, 32 * MIB
+#: The head sizes that torch 2.13 to 2.15 have a fused kernel for.
+_FUSED_HEAD_SIZES = (32, 64, 72, 80, 96, 128, 256)
 
 
-class Attention(ModelCallFix):
+class Attention(Fix):
     name = "attention"
     purpose = "long attention works in blocks"
-    order = Order.ATTENTION
+    reports = ("pytorch/pytorch#179294", "pytorch/pytorch#184126")
+
+    _stood_aside: str | None = None
+
+    @patch("torch", "blocks")
+    def patch_attention(self, _: ModuleType) -> None:
+        operator_call.wrap(self, "scaled_dot_product_attention", self._on_attention, _is_long_or_drops)
+
+    def summary(self) -> str | None:
+        if largest := self.figures.get("largest_scores_bytes"):
+            return f"attention in blocks avoided scores of up to {sizes.describe(largest)} a layer"
+        return self._stood_aside and f"long attention was left to torch, because {self._stood_aside}"
+
+    @functools.cached_property
+    def _masks(self) -> MaskReader:
+        from mpsfix.rewrites.attention_masks import MaskReader
+
+        return MaskReader()
+
+    def _on_attention(self, call: Call) -> object:
+        from mpsfix.rewrites import attention
+
+        inputs = attention.Inputs(*call.args, **call.kwargs)
+        if _blocks_pay(inputs):
+            if not (reason := attention.why_unsupported(inputs)):
+                return self._in_blocks(inputs, call)
+            self._stood_aside = reason
+            self.note(reason, f"a long call was left to torch, because {reason}")
+        if inputs.dropout_p and not inputs.wants_gradient and mps.release().breaks_attention_dropout:
+            self._count("dropout_repairs")
+            call.function = lambda *_, **__: attention.in_one_piece(inputs)
+        return call.proceed()
+
+    def _in_blocks(self, inputs: Inputs, call: Call) -> Tensor:
+        from mpsfix.rewrites import attention
+
+        seed = _draw_seed(inputs.query) if inputs.dropout_p else 0
+        output = attention.in_blocks(inputs, self._masks, seed, call.proceed if _is_fused(inputs) else None)
+        self._count("calls_in_blocks")
+        self.figures["largest_scores_bytes"] = max(inputs.score_bytes, self.figures.get("largest_scores_bytes", 0))
+        return output
+
+    def _count(self, figure: str) -> None:
+        self.figures[figure] = self.figures.get(figure, 0) + 1
+
+
+def _is_long_or_drops(
+    query: Tensor, key: Tensor, value: Tensor, mask: object = None, dropout: float = 0, *_: object, **__: object
+) -> bool:
+    """Decoding pays for this test and no more."""
+    return dropout > 0 or _is_long(query, key)
+
+
+def _is_long(query: Tensor, key: Tensor) -> bool:
+    if query.is_nested or key.is_nested or min(query.dim(), key.dim()) < 3:
+        return False
+    queries, keys = query.shape[-2], key.shape[-2]
+    # Comparing a compiler's symbolic length would tie its graph to the answer.
+    return type(query.numel()) is type(keys) is int and queries > _SHORT_QUERIES and keys > _SHORT_KEYS
+
+
+def _blocks_pay(inputs: Inputs) -> bool:
+    """With dropout the answer ignores gradients, so that a checkpoint's two passes draw the same masks."""
+    if not _is_long(inputs.query, inputs.key):
+        return False
+    if inputs.dropout_p or (inputs.wants_gradient and mps.release().keeps_attention_matrix):
+        return inputs.score_bytes >= _SMALLEST_KEPT
+    return inputs.score_bytes >= _SMALLEST_PASSING and (inputs.wants_gradient or not _is_fused(inputs))
+
+
+def _is_fused(inputs: Inputs) -> bool:
+    """Whether torch computes the output without the scores, when no gradient is wanted."""
+    query, key, value = inputs.query, inputs.key, inputs.value
+    if inputs.dropout_p or not (inputs.enable_gqa or query.shape[:-2] == key.shape[:-2]):
+        return False
+    has_kernel = query.shape[-1] == value.shape[-1] and query.shape[-1] in _FUSED_HEAD_SIZES
+    return mps.release().version >= ((2, 13) if has_kernel else (2, 16))
+
+
+def _draw_seed(query: Tensor) -> int:
+    """Follows the device's generator and advances it. Reading a drawn number would wait for the GPU."""
+    state = bytes(mps.generator_state().tolist())
+    query.new_empty(1).uniform_()
+    return int.from_bytes(hashlib.blake2b(state, digest_size=7).digest(), "little")

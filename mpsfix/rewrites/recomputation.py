@@ -7,6 +7,7 @@ happen once, and it does not matter what mode, adapter or autocast is in force b
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from mpsfix.rewrites.recomputation_tape import Buffer, Step, Tape, View
 
 #: Inputs up to this size are copied, so that a program may go on changing its biases, counters and statistics.
 _SMALL_INPUT = 16 * 1024
+#: torch keeps some of a mode's state for the whole process, and two threads would restore it in the wrong order.
+_recording = threading.Lock()
 
 
 class Generator(NamedTuple):
@@ -77,12 +80,18 @@ class Recording:
 
     @contextlib.contextmanager
     def record(self) -> Iterator[None]:
+        """Records nothing while another thread is recording."""
         tape = Tape(self._device, self._generator.state)
-        try:
-            with torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack), tape:
-                yield
-        finally:
-            self._finish(tape)
+        with contextlib.ExitStack() as stack:
+            if _recording.acquire(blocking=False):
+                stack.callback(_recording.release)
+                stack.callback(self._finish, tape)
+                # A compiled function cannot run under a mode, and with `fullgraph` it would raise.
+                if set_stance := getattr(torch.compiler, "set_stance", None):
+                    stack.enter_context(set_stance("force_eager"))
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack))
+                stack.enter_context(tape)
+            yield
         if tape.error:
             raise tape.error
 

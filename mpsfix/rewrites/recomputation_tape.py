@@ -22,7 +22,9 @@ _PURE_NAMESPACES = ("aten", "bitsandbytes")
 _SILENTLY_WRITTEN = ("running_mean", "running_var", "noise")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 #: What a custom autograd function hands to a kernel of its own, whose writes no mode sees.
-_KERNEL_OUTPUTS = ("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full", "clone", "zero_", "fill_")  # fmt: skip
+_KERNEL_OUTPUTS = {"clone", "zero_", "fill_"} | {
+    form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")
+}
 
 
 @dataclass(eq=False)

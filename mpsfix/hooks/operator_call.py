@@ -1,0 +1,56 @@
+"""The calls of a composite torch operator on MPS tensors, met inside torch's dispatcher.
+
+The Python function stays the builtin that it was. torch.jit, torch.compile and tensor subclasses know it by
+identity, and programs import it under names of their own.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from mpsfix.patching.call import Call, Handler
+from mpsfix.patching.fix import Fix
+
+
+def wrap(
+    fix: Fix, name: str, wrapper: Callable[[Call], object], only_if: Callable[..., bool], device: str = "MPS"
+) -> None:
+    """Passes to `wrapper` the calls of `aten::NAME` whose arguments `only_if` accepts, after autocast."""
+    import torch
+
+    operator = getattr(torch.ops.aten, name).default
+    positions = {argument.name: position for position, argument in enumerate(operator._schema.arguments)}
+    handlers = [Handler(wrapper, fix)]
+
+    def kernel(stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        if not only_if(*args, **kwargs):
+            return stock(*args, **kwargs)
+        return Call(stock, None, args, kwargs, positions, handlers).start()
+
+    def uncompiled_kernel(stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        # Between its graphs torch.compile would trace any Python that it meets, a kernel too.
+        return (hidden_kernel if "torch._dynamo" in sys.modules else kernel)(stock, *args, **kwargs)
+
+    hidden_kernel = torch._disable_dynamo(kernel)
+    keys = f"Autograd{device}", device  # inference_mode skips the first
+    kernels = {key: functools.partial(uncompiled_kernel, _stock_kernel(operator, key)) for key in keys}
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    fix.patcher.on_undo(library._destroy)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for key, replacement in kernels.items():
+            library.impl(name, replacement, key)  # type: ignore[no-untyped-call]
+
+
+def _stock_kernel(operator: Any, key: str) -> Callable[..., object]:
+    import torch
+
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+        return functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+    # Another library has put a kernel there, or the simulated device.
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    return functools.partial(torch.library.get_kernel(operator, key).call_boxed, keys)
