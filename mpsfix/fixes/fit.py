@@ -1,9 +1,231 @@
-"""The fit fix."""
+"""A training step recomputes as few layers as its memory budget needs, and says so if it cannot fit."""
 
-from mpsfix.hooks.model_call import ModelCallFix, Order
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from mpsfix import log, sizes, tree
+from mpsfix.backend import mps
+from mpsfix.hooks.layer_call import LayerCalls
+from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
+from mpsfix.memory import account, budget, headroom
+from mpsfix.memory.account import Account, Weights
+from mpsfix.memory.activations import Forecast, RecordedLayers
+from mpsfix.models import layers
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import patch
+from mpsfix.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from mpsfix.rewrites.recomputation import Recording
+
+#: The most that the `loss` fix holds at once.
+_LOSS_IN_CHUNKS = 256 * sizes.MIB
+
+
+@dataclass
+class _Step:
+    """One model call that a backward pass may follow. Sizes are in bytes."""
+
+    model: Callable[[], nn.Module | None]
+    forecast: Forecast
+    #: What was live at its start, less what recomputation can free.
+    fixed: int
+    labels: int
+    vocabulary: int
+    builds_logits: bool
+    rows: int = 1
+    #: What a recomputed layer still keeps.
+    layer_input: int = 0
+    can_recompute: bool = True
+    recomputed: int = 0
+    freed: int = 0
 
 
 class Fit(ModelCallFix):
     name = "fit"
     purpose = "recomputes as few layers as the memory budget needs"
     order = Order.FIT
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._layer_calls = LayerCalls(self.patcher)
+        self._recorded = RecordedLayers()
+        self._last: _Step | None = None
+        self._stood_aside: str | None = None
+        self._too_large: Account | None = None
+
+    @patch("torch.optim.optimizer")
+    def patch_optimizers(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "Optimizer.__init__", remember_optimizer, ask_device=False)
+        headroom.providers.append(self._before_logits)
+        self.patcher.on_undo(lambda: headroom.providers.remove(self._before_logits))
+
+    def summary(self) -> str | None:
+        if calls := self.figures.get("calls_recomputed"):
+            return (
+                f"recomputing up to {self.figures['most_layers_recomputed']} layers, in {calls:,} of "
+                f"{self.figures['calls']:,} batches, freed up to {sizes.describe(self.figures['most_bytes_freed'])}"
+            )
+        return self._stood_aside and f"a layer could not be recomputed, because {self._stood_aside}"
+
+    def advice(self) -> str | None:
+        remedies = self._too_large.remedies() if self._too_large else []
+        return f"A step did not fit its budget. Most likely to help: {remedies[0]}." if remedies else None
+
+    def last_account(self, model: nn.Module) -> Account | None:
+        """What this model's latest training call needed, with every layer recomputed that can be."""
+        return self._account(self._last, model) if self._last and self._last.model() is model else None
+
+    def on_model_call(self, call: ModelCall) -> object:
+        torch = sys.modules["torch"]
+        if call.generating or not torch.is_grad_enabled() or torch._C._is_tracing():
+            return call.proceed()
+        self.figures["calls"] = self.figures.get("calls", 0) + 1
+        found = [] if layers.is_compiled(call.instance) else layers.find(call.model)
+        step = self._begin(call, found)
+        try:
+            with self._layer_calls.passing_to(functools.partial(self._on_layer, step, call.model, found), found):
+                output = call.proceed()
+            logits = output.get("logits") if isinstance(output, Mapping) else None
+            if type(logits) is torch.Tensor and (size := logits.numel() * headroom.BYTES_PER_LOGIT) > _LOSS_IN_CHUNKS:
+                step.builds_logits = True
+                self._make_room(step, size - account.size_of([logits]))
+            return output
+        finally:
+            call.recomputed_layers = step.recomputed
+
+    def _begin(self, call: ModelCall, found: list[nn.Module]) -> _Step:
+        forecast = Forecast(
+            budget.live_ceiling(self.settings.memory_limit),
+            layers.expected_calls(call.model, found),
+            first_gradients=account.size_of(layers.trainable_outside(call.model, found)),
+        )
+        shape = getattr(call.inputs.get("labels"), "shape", ())
+        earlier = self._last if self._last and self._last.model() is call.model else None
+        chunks_loss = any(peer.name == "loss" and peer.is_on() for peer in self.peers)
+        step = _Step(
+            weakref.ref(call.model),
+            forecast,
+            fixed=mps.live_bytes() - self._recorded.size(),
+            labels=math.prod(shape) if len(shape) == 2 else 0,
+            vocabulary=layers.vocabulary_of_head(call.model),
+            builds_logits=not chunks_loss or (earlier is not None and earlier.builds_logits),
+        )
+        if self._last:  # an earlier call may still wait for its backward pass, and fill the memory
+            self._make_room(step, 2 * self._last.forecast.backward_workspace)
+        self._last = step
+        self._warn_if_too_large(step, call.model)
+        return step
+
+    def _on_layer(self, step: _Step, model: nn.Module, found: list[nn.Module], call: Call) -> object:
+        hidden = next(iter(tree.tensors([call.args, call.kwargs])), None)
+        if hidden is None or hidden.dim() < 2 or not hidden.is_mps or not sys.modules["torch"].is_grad_enabled():
+            return call.proceed()
+        forecast = step.forecast
+        step.rows, step.layer_input = hidden.shape[0], account.size_of([hidden])
+        logits = (step.labels or hidden.shape[:-1].numel()) * step.vocabulary * headroom.BYTES_PER_LOGIT
+        forecast.loss = logits if step.builds_logits else min(logits, _LOSS_IN_CHUNKS)
+        self._make_room(step, (forecast.layer or 0) + forecast.after_layers)
+
+        before = mps.live_bytes()
+        recording = None
+        if forecast.should_record(before, _generous_guess(model, hidden)):
+            recording = self._recording_for(step, call.instance, hidden)
+        with recording.record() if recording else contextlib.nullcontext():
+            output = call.proceed()
+        kept = max(0, mps.live_bytes() - before)
+
+        forecast.layers_done += 1
+        if recording:
+            self._recorded.add(recording, max(0, kept - step.layer_input))
+        if kept > (forecast.layer or 0) and any(tensor.requires_grad for tensor in tree.tensors(output)):
+            forecast.layer = kept
+            self._warn_if_too_large(step, model)
+        if call.instance is found[-1]:
+            self._make_room(step, forecast.after_layers)
+        return output
+
+    def _recording_for(self, step: _Step, layer: nn.Module, hidden: Tensor) -> Recording | None:
+        from mpsfix.rewrites import recomputation
+
+        if not (hidden.requires_grad or any(weight.requires_grad for weight in layer.parameters())):
+            return None
+        if reason := layers.why_left_alone(layer) or recomputation.why_not_recordable():
+            step.can_recompute, self._stood_aside = False, reason
+            self.note(reason, f"a layer was left alone, because {reason}")
+            return None
+        generator = recomputation.Generator(mps.generator_state, mps.set_generator_state)
+        return recomputation.Recording(hidden.device, generator)
+
+    def _before_logits(self, size: int) -> None:
+        with self.contained():
+            if self._last and self.is_on():
+                self._last.builds_logits |= size > _LOSS_IN_CHUNKS
+                self._make_room(self._last, size + self._last.forecast.first_gradients)
+
+    def _make_room(self, step: _Step, size: int) -> None:
+        if not step.forecast.recomputing_pays or not (freed := self._recorded.drop_until(step.forecast.ceiling - size)):
+            return
+        figures = self.figures
+        figures["calls_recomputed"] = figures.get("calls_recomputed", 0) + (step.recomputed == 0)
+        figures["layers_recomputed"] = figures.get("layers_recomputed", 0) + len(freed)
+        step.recomputed += len(freed)
+        step.freed += sum(freed)
+        figures["most_layers_recomputed"] = max(figures.get("most_layers_recomputed", 0), step.recomputed)
+        figures["most_bytes_freed"] = max(figures.get("most_bytes_freed", 0), step.freed)
+        begun = f"recomputing some layers in backward, in the steps that would not fit in {self._budget()}"
+        self.note("begun", begun)
+        log.once("fit", f"{begun}. The gradients are the same.", logging.INFO)
+
+    def _budget(self) -> str:
+        size = sizes.describe(budget.budget_bytes(self.settings.memory_limit))
+        return f"the {size} of MPSFIX_MEMORY_LIMIT" if self.settings.memory_limit else f"this Mac's budget of {size}"
+
+    def _warn_if_too_large(self, step: _Step, model: nn.Module) -> None:
+        allowed = budget.budget_bytes(self.settings.memory_limit)
+        # Gradients and Adam's state are at most thrice the weights. This bound saves most calls a walk over them.
+        if self._too_large or 4 * step.fixed + _least_activations(step) + step.forecast.loss <= allowed:
+            return
+        if (needs := self._account(step, model)).total > allowed and (model.training or needs.weights.optimizer_state):
+            self._too_large = needs
+            outcome = "may run out of memory" if self.settings.memory_limit else "is likely to make the Mac swap"
+            amount = "at least" if step.forecast.layer is None else "about"
+            lines = [
+                f"this training step needs {amount} {sizes.describe(needs.total)}, more than {self._budget()}, "
+                f"and {outcome}: {needs.describe()}. Most likely to help:",
+                *(f"- {remedy}" for remedy in needs.remedies()[:3]),
+            ]
+            log.once("step too large", "\n".join(lines))
+
+    def _account(self, step: _Step, model: nn.Module) -> Account:
+        weights = Weights.of(model)
+        other = max(0, step.fixed - weights.allocated)
+        return Account(weights, _least_activations(step), step.forecast.loss, other, step.rows)
+
+
+def remember_optimizer(call: Call) -> None:
+    call.proceed()
+    account.optimizers.add(call.instance)
+
+
+def _least_activations(step: _Step) -> int:
+    layer, count = step.forecast.layer or 0, step.forecast.layers
+    recomputed = count * step.layer_input + layer + step.forecast.backward_workspace
+    return min(recomputed, count * layer) if step.can_recompute else count * layer
+
+
+def _generous_guess(model: nn.Module, hidden: Tensor) -> int:
+    """What a layer keeps, before one has run: some dozens of float32 copies of its input, and eager attention."""
+    return 64 * 4 * hidden.numel() + 16 * layers.attention_heads(model) * hidden.shape[:-1].numel() * hidden.shape[-2]

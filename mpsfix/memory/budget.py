@@ -5,8 +5,20 @@ from __future__ import annotations
 from mpsfix.backend import mps
 
 _SHARE_OF_RECOMMENDED = 0.9
+_SHARE_OF_HEAPS_IN_USE = 0.85
 
 
 def budget_bytes(limit: int | None) -> int:
     """`limit` is MPSFIX_MEMORY_LIMIT."""
     return limit or int(mps.recommended_bytes() * _SHARE_OF_RECOMMENDED)
+
+
+def live_ceiling(limit: int | None) -> int:
+    """How many bytes of tensors keep driver memory within the budget.
+
+    Graphs count against it, and so do the gaps between tensors. Without a limit a single tensor may also claim a
+    whole new heap; a limit has the last heaps cut to size.
+    """
+    budget = budget_bytes(limit)
+    for_heaps = budget - (mps.graph_bytes() or 0) - (0 if limit else mps.LARGEST_HEAP)
+    return int(max(for_heaps, budget / 2) * _SHARE_OF_HEAPS_IN_USE)

@@ -37,12 +37,34 @@ def test_the_error_keeps_its_type_and_text_and_gains_one_note():
     assert fixed[0] is stock[0] is RuntimeError
     assert fixed[1].startswith("MPS backend out of memory") and fixed[1].endswith(stock[1][-40:])
     assert stock[2] == ""
-    for expected in ("tensors hold", "the cache", "other memory", "input_ids [8, 9]", f"{CHECKPOINTING}=True"):
+    for expected in ("tensors hold", "the cache", "other memory", "input_ids [8, 9]", "optimizer state", "batch_size"):
         assert fixed[2].count(expected) == 1
     assert fixed[2].count("\n- ") == 3
 
 
+@pytest.mark.parametrize("skip", ["fit", None])
+def test_checkpointing_is_advised_only_where_mpsfix_does_not_recompute(skip):
+    mpsfix.configure(skip=skip)
+    mpsfix.enable()
+    note = error_from(lambda: greedy_model().train()(support.tokens(2, 5).to("mps")))[2]
+    assert (f"{CHECKPOINTING}=True" in note) == (skip == "fit")
+
+
+@pytest.mark.parametrize("skip", ["fit", None])
+def test_an_optimizers_state_that_passes_the_limit_is_named_with_its_remedy(skip):
+    mpsfix.configure(skip=skip, memory_limit="128MB")
+    mpsfix.enable()
+    model = support.language_model(hidden_size=256, intermediate_size=12000)
+    with pytest.raises(RuntimeError, match="out of memory") as caught:
+        support.trainer(model, support.text_rows([9] * 8), per_device_train_batch_size=1).train()
+    note = caught.value.__notes__[0]
+    assert "weights 36 MiB, gradients 36 MiB, optimizer state 73 MiB" in note
+    limit, lora, bfloat16 = note.split("\n- ")[1:4]
+    assert "MPSFIX_MEMORY_LIMIT" in limit and lora.startswith("LoRA") and "bfloat16" in bfloat16
+
+
 def test_the_advice_fits_the_run():
+    mpsfix.configure(skip="fit")
     mpsfix.enable()
     row = support.tokens(1, 5).to("mps")
     training = error_from(lambda: greedy_model(checkpointing=True).train()(row))[2]

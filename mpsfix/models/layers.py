@@ -1,0 +1,84 @@
+"""The repeated layers of a model, and what its head will build."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from mpsfix.models import origin
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+def find(module: nn.Module) -> list[nn.Module]:
+    """The members of its outermost lists of modules. Stages and whole models in a list are searched in turn."""
+    from torch import nn
+
+    found = []
+    for child in module._modules.values():
+        if child is not None and child._modules:
+            is_layer = isinstance(module, nn.ModuleList) and not _holds_layers(child)
+            found += [child] if is_layer else find(child)
+    return found
+
+
+def _holds_layers(module: nn.Module) -> bool:
+    from torch import nn
+
+    if isinstance(module, nn.ModuleList | nn.ModuleDict | sys.modules["transformers.modeling_utils"].PreTrainedModel):
+        return True
+    lists = (child for child in module._modules.values() if isinstance(child, nn.ModuleList))
+    return any(hasattr(member, "gradient_checkpointing") for members in lists for member in members)
+
+
+def trainable_outside(module: nn.Module, layers: list[nn.Module]) -> set[Tensor]:
+    """The weights that learn in the embeddings, heads and the like."""
+    skipped, waiting = set(map(id, layers)), [module]
+    found: set[Tensor] = set()
+    while waiting:
+        part = waiting.pop()
+        found.update(weight for weight in part._parameters.values() if weight is not None and weight.requires_grad)
+        waiting += [child for child in part._modules.values() if child is not None and id(child) not in skipped]
+    return found
+
+
+def expected_calls(model: nn.Module, layers: list[nn.Module]) -> int:
+    """More than there are layers where one is applied again and again, as in ALBERT."""
+    return max(len(layers), _configured(model, "num_hidden_layers"))
+
+
+def attention_heads(model: nn.Module) -> int:
+    return _configured(model, "num_attention_heads") or 16
+
+
+def vocabulary_of_head(model: nn.Module) -> int:
+    """0 for a model that has no language-model head."""
+    find_head = getattr(origin.without_adapters(model), "get_output_embeddings", lambda: None)
+    try:
+        return int(getattr(find_head(), "out_features", 0))
+    except (AttributeError, NotImplementedError):
+        return 0
+
+
+def why_left_alone(layer: nn.Module) -> str | None:
+    for module in layer.modules():
+        if module.training and vars(module).get("gradient_checkpointing"):
+            return "the program checkpoints or offloads it already"
+        if is_compiled(module) or getattr(vars(module).get("config"), "_attn_implementation", "") == "flex_attention":
+            return "it is compiled"
+    return None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    names = vars(module)
+    return (
+        "_orig_mod" in module._modules
+        or names.get("_compiled_call_impl") is not None
+        or hasattr(names.get("forward"), "_torchdynamo_orig_callable")
+    )
+
+
+def _configured(model: nn.Module, name: str) -> int:
+    value = getattr(getattr(model, "config", None), name, 0)
+    return value if isinstance(value, int) else 0
