@@ -18,9 +18,12 @@ _SMALLEST_HEAP = 8 * sizes.MIB
 class MemoryLimit(Fix):
     # torch reads the low watermark once, so the one that it was given outlives `disable`.
     _limits_given_in_time: ClassVar[list[int]] = []
+    _watermarks_are_set = False
 
     @patch("torch.mps", "limit")
     def set_watermarks(self, _: ModuleType) -> None:
+        if self._watermarks_are_set:
+            return
         self.note("limit", None)
         limit = self._limit()
         usual_high = watermarks.parse_ratio(os.environ.get(mps.HIGH_WATERMARK, str(mps.DEFAULT_HIGH_WATERMARK)))
@@ -38,6 +41,8 @@ class MemoryLimit(Fix):
         in_time = any(earlier <= limit for earlier in self._limits_given_in_time)
         mps.set_high_watermark(min(2.0, watermarks.hard_mark_for_limit(limit, in_time) / mps.recommended_bytes()))
         self.patcher.on_undo(lambda: mps.set_high_watermark(min(2.0, max(0.0, usual_high))))
+        self._watermarks_are_set = True
+        self.patcher.on_undo(lambda: setattr(self, "_watermarks_are_set", False))
         self.note("limit", f"the device's memory is held under {sizes.describe(limit)}")
         if not in_time:
             log.once(
@@ -46,10 +51,11 @@ class MemoryLimit(Fix):
 
     @patch("transformers.modeling_utils", "limit", optional=True)
     @patch("accelerate.state", "limit", optional=True)
-    def keep_a_tensor(self, _: ModuleType) -> None:
+    def keep_a_tensor(self, module: ModuleType) -> None:
         """An empty allocator is under every low watermark, and would give the first large tensor a whole GiB."""
         import multiprocessing
 
+        self.set_watermarks(module)  # first, also where the libraries were imported before mpsfix
         if self._limit() < 2 * mps.LARGEST_HEAP and multiprocessing.parent_process() is None:
             self.patcher.on_undo([sys.modules["torch"].empty(1, device="mps")].clear)
 
