@@ -8,10 +8,12 @@ import math
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 import transformers
+import wrapt
 
 from mpsfix import sizes
 from mpsfix.backend import mps, system
@@ -42,8 +44,14 @@ class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
         self._began = self._step_began = time.perf_counter()
         self.positions = 0
 
-    def count_positions(self, module: object, inputs: tuple[Any, ...], output: object) -> None:
-        self.positions += inputs[0].numel()
+    def count_positions(self, vocabulary: int) -> None:
+        """Not by a hook on the embedding, for which padding would stand aside."""
+
+        def embedding(original: Callable[..., object], _: None, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+            self.positions += args[0].numel() if len(args[1]) == vocabulary else 0
+            return original(*args, **kwargs)
+
+        wrapt.wrap_function_wrapper(torch.nn.functional, "embedding", embedding)
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         self._began = self._step_began = time.perf_counter()
@@ -53,7 +61,8 @@ class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
             return
         now = time.perf_counter()  # reading the loss has waited for the device
         driver = 0 if self._trial.on_cpu else mps.driver_bytes()
-        step = {"loss": float(logs["loss"]), "seconds": now - self._step_began, "driver": driver}
+        live = mps.peak_live_bytes() if driver and mps.has_device_allocator() else 0
+        step = {"loss": float(logs["loss"]), "seconds": now - self._step_began, "driver": driver, "live": live}
         trials.report({**step, "footprint": system.footprint_bytes(), "positions": self.positions, **self._extra()})
         out_of_time = now - self._began > (self._trial.seconds or math.inf)
         in_danger = self._trial.guarded and near_swap(driver, self._swap_at_start)
@@ -76,20 +85,21 @@ def _train(trial: trials.Trial, extra: Extra, folder: str) -> None:
             trials.report({"stopped": "needs transformers 4.43"})
             return
         arguments["torch_empty_cache_steps"] = trial.empty_cache_steps
+    if trial.checkpointing:
+        arguments.update(workloads.checkpoint_every_layer(workload.model))
     quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "label_names": ["labels"]}
     settings = transformers.TrainingArguments(folder, max_steps=trial.steps, logging_steps=1, **quiet, **arguments)
 
     reporter = _Reporter(trial, extra)
-    for module in workload.model.modules():
-        if getattr(module, "num_embeddings", None) == workload.model.config.vocab_size:
-            module.register_forward_hook(reporter.count_positions)
+    reporter.count_positions(workload.model.config.vocab_size)
     collator = workload.collator(trial.multiple_of)
     transformers.Trainer(workload.model, settings, collator, workload.rows, callbacks=[reporter]).train()
 
 
 def main(extra: Extra = dict) -> None:
     trial = trials.Trial(**json.loads(sys.argv[1]))
-    if trial.guarded and not trial.on_cpu:  # for a single step that jumps past the check between steps
+    # For a single step that jumps past the check between steps.
+    if trial.guarded and not trial.on_cpu and not trial.memory_limit:
         ratio = system.ram_bytes() * _SHARE_OF_RAM_FOR_ONE_STEP / mps.recommended_bytes()
         mps.set_high_watermark(min(mps.DEFAULT_HIGH_WATERMARK, ratio))
     with tempfile.TemporaryDirectory() as folder:
@@ -98,7 +108,7 @@ def main(extra: Extra = dict) -> None:
         except RuntimeError as error:
             if not (trial.guarded and mps.is_out_of_memory(error)):
                 raise
-            trials.report({"stopped": _NEAR_SWAP})
+            trials.report({"stopped": "out of memory" if trial.memory_limit else _NEAR_SWAP})
 
 
 if __name__ == "__main__":

@@ -30,6 +30,10 @@ class Trial:
     seconds: float | None = None
     #: Stop before the machine swaps.
     guarded: bool = False
+    checkpointing: bool = False
+    #: MPSFIX_SKIP and MPSFIX_MEMORY_LIMIT.
+    skip: str = ""
+    memory_limit: str = ""
 
 
 STOCK = Trial("stock")
@@ -40,7 +44,20 @@ WORKAROUNDS = (
     Trial("pad to 64 and empty every step", multiple_of=64, empty_cache_steps=1),
 )
 MPSFIX = Trial("mpsfix", with_mpsfix=True)
+CHECKPOINTING = Trial("checkpoint every layer", checkpointing=True)
+WITHOUT_ONE_REWRITE = tuple(
+    Trial(f"mpsfix without {name}", with_mpsfix=True, skip=name) for name in ("padding", "loss", "attention", "fit")
+)
+#: Too little for the tuning workload, so `fit` has to recompute.
+WITHIN_A_LIMIT = Trial("mpsfix within 1.5 GB", with_mpsfix=True, memory_limit="1.5GB")
 CPU = Trial("CPU", on_cpu=True)
+
+
+def ways_to_run(workload: str) -> tuple[Trial, ...]:
+    """Live tensors fill the memory in `tuning`, and the cache in the others, so their workarounds differ."""
+    if workload == "tuning":
+        return STOCK, CHECKPOINTING, MPSFIX, *WITHOUT_ONE_REWRITE, WITHIN_A_LIMIT, CPU
+    return STOCK, *WORKAROUNDS, MPSFIX, *WITHOUT_ONE_REWRITE, CPU
 
 
 @dataclass
@@ -100,7 +117,9 @@ def run(
             on_step()
 
     command = [sys.executable, *program, json.dumps(dataclasses.asdict(trial))]
-    if failure := run_child(command, {**child_environment(trial.with_mpsfix), **(variables or {})}, on_report):
+    settings = {"MPSFIX_SKIP": trial.skip, "MPSFIX_MEMORY_LIMIT": trial.memory_limit}
+    environment = child_environment(trial.with_mpsfix) | {name: value for name, value in settings.items() if value}
+    if failure := run_child(command, {**environment, **(variables or {})}, on_report):
         outcome.stopped, outcome.failed = failure, True
     return outcome
 

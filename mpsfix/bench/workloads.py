@@ -1,4 +1,4 @@
-"""Small models on made-up batches of varying length. Nothing is downloaded."""
+"""Models on made-up batches of varying length. Nothing is downloaded."""
 
 from __future__ import annotations
 
@@ -98,6 +98,46 @@ def summaries(steps: int, draw: random.Random) -> Workload:
     return Workload(model, rows, config.pad_token_id, {"per_device_train_batch_size": batch})
 
 
+def tuning(steps: int, draw: random.Random, layers: int = 30, length: int = 1000, lora: bool = True) -> Workload:
+    """A model with the proportions of SmolLM2-135M, on chats whose prompts carry no labels."""
+    batch = 2
+    config = transformers.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=layers,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+        max_position_embeddings=32768,
+        pad_token_id=0,
+        use_cache=False,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    if lora:
+        import peft
+
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+        )
+
+    def chat(tokens: int) -> Row:
+        ids = torch.tensor([draw.randrange(3, config.vocab_size) for _ in range(tokens)])
+        return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(tokens) < tokens // 3, _IGNORED)}
+
+    lengths = [length, *(int(length * draw.uniform(0.5, 1)) for _ in range(batch * steps - 1))]
+    return Workload(model, [chat(tokens) for tokens in lengths], 0, {"per_device_train_batch_size": batch})
+
+
+def checkpoint_every_layer(model: Any) -> dict[str, bool]:
+    """Returns the training argument for it, under this release's name."""
+    model.enable_input_require_grads()  # or, in older releases, no gradient reaches a LoRA
+    renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+    return {"activation_checkpointing" if renamed else "gradient_checkpointing": True}
+
+
 def build(name: str, steps: int, seed: int) -> Workload:
     transformers.set_seed(seed)
-    return {"stories": stories, "speech": speech, "summaries": summaries}[name](steps, random.Random(seed))
+    builders: dict[str, Callable[[int, random.Random], Workload]]
+    builders = {"stories": stories, "speech": speech, "summaries": summaries, "tuning": tuning}
+    return builders[name](steps, random.Random(seed))

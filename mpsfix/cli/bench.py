@@ -1,9 +1,10 @@
-"""Compare stock MPS, the common workarounds, mpsfix and the CPU on this Mac, and check mpsfix's assumptions."""
+"""Compare stock MPS, the workarounds, mpsfix with each rewrite on and off, and the CPU; check mpsfix's assumptions."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib.util
 import math
 import statistics
 import sys
@@ -14,7 +15,7 @@ from mpsfix import sizes
 from mpsfix.bench import assumptions, trials
 from mpsfix.cli import machine
 
-_WAYS = (trials.STOCK, *trials.WORKAROUNDS, trials.MPSFIX, trials.CPU)
+_WORKLOADS = ("stories", "speech", "summaries", "tuning")
 _VERDICTS = {True: "holds", False: "**does not hold**", None: "not checked"}
 
 
@@ -28,7 +29,13 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--workload", type=str.lower, choices=("stories", "speech", "summaries"), default="stories")
+    parser.add_argument(
+        "--workload",
+        type=str.lower,
+        choices=_WORKLOADS,
+        default="stories",
+        help="tuning is a LoRA of real size, and needs peft (default: %(default)s)",
+    )
     parser.add_argument("--steps", type=_positive(int), default=60, help="steps in each run (default: %(default)s)")
     parser.add_argument(
         "--seconds", type=_positive(float), default=20, help="stop each run after this long (default: %(default)s)"
@@ -39,16 +46,19 @@ def execute(options: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     facts, device = machine.describe(), machine.try_device(trials.child_environment())
-    if missing := [name for name in machine.LIBRARIES[:3] if not facts["versions"][name]]:
+    missing = [name for name in machine.LIBRARIES[:3] if not facts["versions"][name]]
+    if options.workload == "tuning" and not importlib.util.find_spec("peft"):
+        missing.append("peft")
+    if missing:
         print(f"mpsfix bench needs {', '.join(missing)}: pip install {' '.join(missing)}", file=sys.stderr)
         return 1
     if not device["works"]:
         print(f"mpsfix bench needs MPS, which cannot be used here: {device['detail']}.", file=sys.stderr)
         return 1
 
-    outcomes = {}
-    with tqdm(total=(len(_WAYS) + 1) * options.steps, bar_format="{desc:32}{percentage:3.0f}%|{bar}| {elapsed}") as bar:
-        for done, way in enumerate(_WAYS, 1):
+    ways, outcomes = trials.ways_to_run(options.workload), {}
+    with tqdm(total=(len(ways) + 1) * options.steps, bar_format="{desc:32}{percentage:3.0f}%|{bar}| {elapsed}") as bar:
+        for done, way in enumerate(ways, 1):
             bar.set_description_str(way.label)
             chosen = {"workload": options.workload, "steps": options.steps, "seconds": options.seconds}
             outcomes[way.label] = trials.run(dataclasses.replace(way, guarded=True, **chosen), bar.update)
@@ -79,21 +89,28 @@ def _results(outcomes: Mapping[str, trials.Outcome], simulated: bool) -> str:
     def row(label: str, outcome: trials.Outcome) -> Sequence[str]:
         steps = f"{len(outcome.steps)}" + (f" ({outcome.stopped})" if outcome.stopped else "")
         if not outcome.steps:
-            return label, steps, "", "", "", ""
+            return label, steps, "", "", "", "", ""
         # The mean, because compiles and releases are rare and slow. The first step pays for starting up.
         seconds = statistics.fmean(step["seconds"] for step in outcome.steps[1:] or outcome.steps)
-        driver, footprint = (max(step[figure] for step in outcome.steps) for figure in ("driver", "footprint"))
+        peaks = (max(step[figure] for step in outcome.steps) for figure in ("live", "driver", "footprint"))
         difference = trials.loss_difference(outcome, outcomes[trials.STOCK.label])
         return (
             label,
             steps,
             "n/a" if simulated else f"{seconds * 1000:,.0f} ms",
-            sizes.describe(driver) if driver else "",
-            sizes.describe(footprint),
+            *(sizes.describe(peak) if peak else "" for peak in peaks),
             "" if difference is None else f"{difference:.1g}",
         )
 
-    columns = ("Run", "Steps", "Step time", "Peak driver memory", "Peak footprint", "Loss differs from stock by")
+    columns = (
+        "Run",
+        "Steps",
+        "Step time",
+        "Peak live tensors",
+        "Peak driver memory",
+        "Peak footprint",
+        "Loss differs from stock by",
+    )
     return _table(columns, [row(label, outcome) for label, outcome in outcomes.items()])
 
 

@@ -1,23 +1,59 @@
+import dataclasses
+import random
+
 import pytest
 
-from mpsfix.bench import trials
+from mpsfix import cli
+from mpsfix.bench import assumptions, trials, workloads
+from mpsfix.fixes import FIX_NAMES
 from support import SIMULATED, command
 
 
-def test_it_prints_every_run_and_every_assumption():
-    result = command("bench", "--workload", "Summaries", "--steps", "3", "--seconds", "300")
+def test_it_prints_each_run_and_checks_every_assumption(monkeypatch, capsys):
+    """Two of the runs, since each is a process of its own."""
+    ways = trials.STOCK, trials.WITHOUT_ONE_REWRITE[0]
+    monkeypatch.setattr(trials, "ways_to_run", lambda _: ways)
+    assert cli.main(["bench", "--workload", "Summaries", "--steps", "2", "--seconds", "300"]) == 0
+    printed = capsys.readouterr()
     _, runs, checks = (
         [[cell.strip() for cell in line.strip("|").split("|")] for line in part.splitlines()[2:]]
-        for part in result.stdout.replace("\n\n|", "\0|").split("\0")
+        for part in printed.out.replace("\n\n|", "\0|").split("\0")
     )
-    assert [run[0] for run in runs] == ["stock", *(way.label for way in trials.WORKAROUNDS), "mpsfix", "CPU"]
-    assert all(run[1] == "3" and float(run[5]) < 1e-3 for run in runs)
-    assert len(checks) > 10
-    assert "100%" in result.stderr
+    assert [run[0] for run in runs] == ["stock", "mpsfix without padding"]
+    assert all(run[1] == "2" and run[4].endswith("iB") and float(run[-1]) < 1e-3 for run in runs)
+    assert [check[0] for check in checks] == [assumption.claim for assumption in assumptions.ASSUMPTIONS]
+    assert not any("the check" in check[2] for check in checks)  # raised, or ended early
+    assert "100%" in printed.err
     if SIMULATED:
-        assert "Simulated device, not a Mac" in result.stdout
+        assert "Simulated device, not a Mac" in printed.out
         assert {run[2] for run in runs} == {"n/a"}
-        assert {check[1] for check in checks} <= {"holds", "not checked"}
+        assert all(check[1] == "holds" or "has no timing" in check[2] for check in checks)
+
+
+@pytest.mark.parametrize("workload", ["stories", "tuning"])
+def test_each_rewrite_is_run_on_and_off_whatever_the_user_has_set(workload, monkeypatch):
+    settings = {}
+    monkeypatch.setenv("MPSFIX_SKIP", "governor")
+    for way in trials.ways_to_run(workload):
+        monkeypatch.setattr(trials, "run_child", lambda _, variables, __, way=way: settings.update({way: variables}))
+        trials.run(way)
+    with_mpsfix = [variables for variables in settings.values() if variables["MPSFIX"] == "1"]
+    skipped = {variables.get("MPSFIX_SKIP") for variables in with_mpsfix}
+    assert skipped == {None, "padding", "loss", "attention", "fit"} and skipped - {None} <= set(FIX_NAMES)
+    assert any("MPSFIX_MEMORY_LIMIT" in variables for variables in with_mpsfix) == (workload == "tuning")
+
+
+def test_the_tuning_workload_trains_its_lora_under_checkpointing(monkeypatch, tmp_path):
+    from mpsfix.bench import training
+
+    small, reports = workloads.tuning(2, random.Random(0), layers=1, length=12), []
+    monkeypatch.setattr(workloads, "build", lambda *_: small)
+    monkeypatch.setattr(trials, "report", reports.append)
+    monkeypatch.setattr("torch.nn.functional.embedding", training.torch.nn.functional.embedding)  # restored afterwards
+    training._train(dataclasses.replace(trials.CHECKPOINTING, steps=2), dict, str(tmp_path))
+    assert len(reports) == 2 and 24 < reports[-1]["positions"] <= 48
+    assert small.model.is_activation_checkpointing
+    assert all(weight.any() for name, weight in small.model.named_parameters() if "lora_B" in name)
 
 
 @pytest.mark.simulated
