@@ -1,26 +1,47 @@
-"""MPS has no float64, so batches lose it on their way there."""
+"""MPS has no float64, so what is moved there, or made there by a library, becomes float32."""
 
 from __future__ import annotations
 
 import sys
+import threading
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mpsfix import log, tree
 from mpsfix.backend import mps
 from mpsfix.hooks import transfer
-from mpsfix.hooks.model_call import GenerateCall, ModelCall, ModelCallFix, Order
+from mpsfix.hooks.callers import find_caller
+from mpsfix.hooks.error_notes import ErrorNoteFix, add_note
+from mpsfix.hooks.failed_operation import FailedOperationFix
+from mpsfix.hooks.model_call import Order
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
 
 if TYPE_CHECKING:
     import torch
 
+    from mpsfix.hooks.stand_ins import Operation, Substitute
 
-class Float64(ModelCallFix):
+ADVICE = (
+    "MPS has no float64, and mpsfix does not overrule a script that asks for it. Ask for torch.float32, "
+    "move the tensor to the CPU first, as in `tensor.cpu().double()`, or set MPSFIX_DEVICE=cpu."
+)
+# The position of the values, in the operations that copy some.
+_DATA_POSITIONS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "Tensor.new_tensor": 1}
+
+
+class _Loading(threading.local):
+    #: The script has asked `from_pretrained` for float64, so the library's requests are the script's.
+    in_float64 = False
+
+
+class Float64(ErrorNoteFix, FailedOperationFix):
     name = "float64"
-    purpose = "float64 in a batch becomes float32 on its way to MPS"
+    purpose = "float64 that is moved to MPS, or that a library makes there, becomes float32"
+    default_part = "model_calls"
     order = Order.FLOAT64
+
+    _loading = _Loading()
 
     @patch("accelerate.utils.operations", "send_to_device", diffs=("accelerate-float64-batches",))
     def narrow_in_accelerate(self, module: ModuleType) -> None:
@@ -43,17 +64,96 @@ class Float64(ModelCallFix):
     def narrow_in_batch_classes(self, module: ModuleType) -> None:
         self.patcher.wrap(transfer.batch_class(module), "to", _batch_to)
 
-    def on_model_call(self, call: ModelCall) -> object:
-        double = sys.modules["torch"].float64
-        # A float64 scalar may stay on the CPU, where it works as it is.
-        if any(tensor.dtype is double and tensor.ndim for tensor in tree.tensors((call.args, call.kwargs))) and all(
-            weight.is_mps for weight in call.model.parameters()
-        ):
-            call.args, call.kwargs = tree.map_tensors((call.args, call.kwargs), _narrow)
-        return call.proceed()
+    @patch("torch._utils", "files")
+    def narrow_in_torch_load(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "_rebuild_tensor", _rebuild_tensor, ask_device=False)
 
-    def on_generate(self, call: GenerateCall) -> object:
-        return self.on_model_call(call)
+    @patch("transformers.modeling_utils", "loading", diffs=("transformers-ergo-rotary-angles",))
+    def tell_requests_of_models_from_those_of_scripts(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "PreTrainedModel.from_pretrained", self._from_pretrained)
+
+    def explain(self, error: BaseException) -> str | None:
+        return ADVICE if _is_refusal(error) else None
+
+    def concerns(self, operation: Operation, error: Exception) -> bool:
+        return _is_refusal(error)
+
+    def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
+        name, args, kwargs = operation
+        if name == "Tensor.to" and args[0].is_mps and _destination(operation).type == "cpu":
+            return lambda: args[0].cpu().to(*args[1:], **kwargs)
+        asked = [_NARROWER[str(value)] for value in (*args, *kwargs.values()) if _is_wide(value)]
+        if (asked or name == "Tensor.double") and not self._asked_by_library():
+            add_note(error, ADVICE)
+            return None
+        return _in_float32(operation, asked[0] if asked else None)
+
+    def _asked_by_library(self) -> bool:
+        caller = find_caller()
+        # Elsewhere torch acts for its caller, or is about to give the tensor raw bytes.
+        if caller.package == "torch":
+            return caller.module.startswith("torch.utils.data.")
+        return not (caller.is_script or self._loading.in_float64)
+
+    def _from_pretrained(self, call: Call) -> object:
+        before = self._loading.in_float64
+        asked = call.get("dtype") or call.get("torch_dtype")
+        self._loading.in_float64 = _is_wide(asked) or asked == "float64"
+        try:
+            return self.with_note(call)
+        finally:
+            self._loading.in_float64 = before
+
+
+_NARROWER = {"torch.float64": "float32", "<class 'float'>": "float32", "torch.complex128": "complex64"}
+
+
+def _is_wide(value: object) -> bool:
+    torch = sys.modules["torch"]
+    return value is torch.float64 or value is torch.complex128 or value is float
+
+
+def _is_refusal(error: BaseException) -> bool:
+    text = str(error) if isinstance(error, TypeError | RuntimeError) else ""
+    return "MPS" in text and ("float64" in text or "Double" in text)
+
+
+def _destination(operation: Operation) -> torch.device:
+    """Of `Tensor.to`."""
+    tensor, *rest = operation.args
+    named = {key: value for key, value in operation.kwargs.items() if key != "copy"}
+    device: torch.device = sys.modules["torch"]._C._nn._parse_to(*rest[:2], **named)[0] or tensor.device
+    return device
+
+
+def _in_float32(operation: Operation, narrower: str | None) -> Substitute | None:
+    """`narrower` stands for the wide dtype that the operation names, if it names one."""
+    import torch
+
+    name, args, kwargs = operation
+    if name == "Tensor.double":
+        _announce()
+        return lambda: args[0].float()
+    if name == "Tensor.to" and _is_wide(args[0].dtype):
+        # A blocking copy, since nothing else keeps the narrow tensor alive.
+        narrow, layout = _narrow(args[0]), kwargs.get("memory_format", torch.preserve_format)
+        return lambda: narrow.to(_destination(operation), memory_format=layout)
+
+    source: Any = args[0] if args else None
+    if (position := _DATA_POSITIONS.get(name)) is not None:
+        data = args[position] if position < len(args) else kwargs.get("data", kwargs.get("obj"))
+        if not getattr(data, "is_mps", False):
+            source = torch.as_tensor(data, dtype=torch.float64 if narrower == "float32" else None, device="cpu")
+            _narrow(source)
+    if narrower is None and isinstance(source, torch.Tensor) and _is_wide(source.dtype):
+        narrower = _NARROWER[str(source.dtype)]
+    if narrower is None:
+        return None
+    _announce()
+    dtype = getattr(torch, narrower)
+    if any(map(_is_wide, args)):
+        return operation._replace(args=tuple(dtype if _is_wide(value) else value for value in args)).run
+    return operation.with_keywords(dtype=dtype).run
 
 
 def _narrowed(call: Call, argument: str, device: object) -> object:
@@ -69,20 +169,38 @@ def _batch_to(call: Call) -> object:
     return call.proceed()
 
 
+def _rebuild_tensor(call: Call) -> object:
+    """`torch.load` has put the bytes on the device, and now gives them their dtype."""
+    storage = call.get("storage")
+    if not (_is_wide(storage.dtype) and storage._untyped_storage.device.type == "mps"):
+        return call.proceed()
+    on_cpu = storage._untyped_storage.cpu()
+    call.set("storage", type(storage)(wrap_storage=on_cpu, dtype=storage.dtype, _internal=True))
+    return _narrow(call.proceed()).to("mps")
+
+
+def _announce() -> None:
+    caller = find_caller()
+    log.once(
+        f"float64 {caller.file}",
+        f"MPS has no float64, so it becomes float32 at {caller}. MPSFIX_SKIP=float64 turns this off.",
+    )
+
+
 def _narrow(tensor: torch.Tensor) -> torch.Tensor:
     import torch
 
-    if tensor.dtype not in (torch.float64, torch.complex128):
+    if not _is_wide(tensor.dtype):
         return tensor
     narrow = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
-    log.once("float64", "MPS has no float64, so float64 values in batches become float32.")
+    _announce()
     lost = (narrow.isinf() & tensor.isfinite()) | ((narrow == 0) & (tensor != 0))
     if not tensor.is_complex():
         lost |= (tensor == tensor.round()) & (narrow != tensor)  # ids and timestamps
     if lost.any():
         log.once(
             "float64 range",
-            f"float32 cannot hold the batch value {tensor[lost][0].item()!r}, which became {narrow[lost][0].item()!r}. "
+            f"float32 cannot hold the value {tensor[lost][0].item()!r}, which became {narrow[lost][0].item()!r}. "
             "Rescale such values, keep whole numbers in an integer dtype, or set MPSFIX_DEVICE=cpu.",
         )
     return narrow

@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from mpsfix import tree
+from mpsfix.backend import mps
 
 _Keywords = dict[str, object] | None
 
@@ -37,10 +38,10 @@ class MoveWhereRefused(TorchFunctionMode):
         kwargs = kwargs or {}
         try:
             return function(*args, **kwargs)
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:  # the text may be about the device, or about float64
             tensors = tree.tensors((args, kwargs))
             mixed = any(one.is_mps for one in tensors) and any(one.is_cpu and one.ndim for one in tensors)
-            if not mixed or "device" not in str(error) or _writes_to_cpu(function, args, kwargs):
+            if not mixed or mps.is_device_error(error) or _writes_to_cpu(function, args, kwargs):
                 raise
         args, kwargs = tree.map_tensors((args, kwargs), self._move)
         return function(*args, **kwargs)

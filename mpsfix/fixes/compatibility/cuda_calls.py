@@ -1,0 +1,118 @@
+"""The everyday calls of `torch.cuda`, for memory, names, seeds and waiting. `is_available()` stays false."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+
+from mpsfix.backend.card import Card, CpuCard, MpsCard
+from mpsfix.fixes.compatibility.base import CudaFix
+from mpsfix.hooks.callers import Caller, find_caller
+from mpsfix.hooks.failed_operation import TORCH_IS_READY
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import patch
+from mpsfix.settings import Settings
+
+Answer = Callable[[Card, Call], object]
+
+# Work that any caller may ask for.
+_ACTIONS: dict[str, Answer] = {
+    "init": lambda card, call: None,
+    "set_device": lambda card, call: None,
+    "ipc_collect": lambda card, call: None,
+    "synchronize": lambda card, call: card.synchronize(),
+    "empty_cache": lambda card, call: card.empty_cache(),
+    "reset_peak_memory_stats": lambda card, call: card.reset_peaks(),
+    "reset_max_memory_allocated": lambda card, call: card.reset_peaks(),
+    "set_per_process_memory_fraction": lambda card, call: card.limit_memory(call.get("fraction")),
+    "manual_seed": lambda card, call: card.seed(call.get("seed")),
+    "manual_seed_all": lambda card, call: card.seed(call.get("seed")),
+    "set_rng_state": lambda card, call: card.set_generator_state(call.get("new_state")),
+    "set_rng_state_all": lambda card, call: card.set_generator_state(next(iter(call.get("new_states")), None)),
+}
+# A library that got an answer to these in a program that never said "cuda" would take it for a card.
+_QUESTIONS: dict[str, Answer] = {
+    "current_device": lambda card, call: 0,
+    "get_device_name": lambda card, call: card.properties().name,
+    "mem_get_info": lambda card, call: card.free_and_total(),
+    "memory_summary": lambda card, call: card.summary(),
+    "initial_seed": lambda card, call: card.initial_seed(),
+    "get_rng_state": lambda card, call: card.generator_state(),
+    "get_rng_state_all": lambda card, call: [card.generator_state()],
+    "current_stream": lambda card, call: card.stream(),
+    "default_stream": lambda card, call: card.stream(),
+    "stream": lambda card, call: card.stream(),
+    "Stream.__new__": lambda card, call: card.stream(),
+    "Event.__new__": lambda card, call: card.event(),
+}
+# Stock torch answers these with 0.
+_MEMORY_FIGURES: dict[str, Answer] = {
+    "memory_allocated": lambda card, call: card.read_memory().allocated,
+    "max_memory_allocated": lambda card, call: card.read_memory().peak_allocated,
+    "memory_reserved": lambda card, call: card.read_memory().reserved,
+    "max_memory_reserved": lambda card, call: card.read_memory().peak_reserved,
+}
+# Libraries choose CUDA kernels and DataParallel by these.
+_FOR_SCRIPTS_ONLY: dict[str, Answer] = {
+    "device_count": lambda card, call: 1,
+    "is_bf16_supported": lambda card, call: card.has_bfloat16(),
+    "get_device_properties": lambda card, call: card.properties(),
+    "get_device_capability": lambda card, call: (card.properties().major, card.properties().minor),
+}
+ANSWERS = _ACTIONS | _QUESTIONS | _MEMORY_FIGURES | _FOR_SCRIPTS_ONLY
+
+
+class CudaCalls(CudaFix):
+    name = "cuda_calls"
+    purpose = "torch.cuda's calls for memory, names, seeds and waiting reach the Mac's GPU"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._cards = {"cpu": CpuCard(), "mps": MpsCard()}
+        self._has_answered = False
+        self._early_seed: int | None = None
+
+    @patch(TORCH_IS_READY, "calls")
+    def answer_calls(self, _: ModuleType) -> None:
+        self.check_no_cuda()
+        module = sys.modules["torch.cuda"]
+        for name in ANSWERS:
+            self.patcher.wrap(module, name, functools.partial(self._answer, name), ask_device=False)
+        self.patcher.wrap(module, "device.__init__", self._select_no_card, ask_device=False)
+
+    def on_redirect(self) -> None:
+        if self._early_seed is not None:
+            self._cards[self.target].seed_unless_seeded_with(self._early_seed)
+
+    def _answer(self, name: str, call: Call) -> object:
+        caller = find_caller()
+        if name.startswith("manual_seed") and not self.redirected:
+            self._early_seed = None if caller.package == "torch" else call.get("seed")
+        if not self._may_answer(name, caller):
+            return call.proceed()
+        # Asking for a figure starts Metal, which transformers and accelerate have done already.
+        in_use = self._has_answered or "accelerate.state" in sys.modules
+        if not (self.redirected or (name in _MEMORY_FIGURES and in_use and self.is_on())):
+            try:
+                return call.proceed()
+            except Exception as error:
+                if caller.is_probing_for(error) or not self.is_on():
+                    raise
+        self._has_answered = True
+        if caller.is_script or not self.redirected:
+            self.announce(f"torch.cuda's calls for memory, names, seeds and waiting go to {self.target_name}.")
+        if name == "set_per_process_memory_fraction" and self.settings.memory_limit:
+            return None
+        return ANSWERS[name](self._cards[self.target], call)
+
+    def _may_answer(self, name: str, caller: Caller) -> bool:
+        if caller.package == "torch" or sys.modules["torch.mps"]._is_in_bad_fork():
+            return False
+        return caller.is_script or name in _ACTIONS or (self.redirected and name not in _FOR_SCRIPTS_ONLY)
+
+    def _select_no_card(self, call: Call) -> None:
+        if self._may_answer("device", find_caller()) and self.is_on():
+            call.set("device", -1)
+        call.proceed()

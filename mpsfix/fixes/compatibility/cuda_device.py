@@ -1,0 +1,143 @@
+"""The device "cuda" means the Mac's GPU."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from mpsfix.backend import cuda
+from mpsfix.fixes.compatibility.base import CudaFix
+from mpsfix.hooks.failed_operation import FailedOperationFix
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import patch
+
+if TYPE_CHECKING:
+    from mpsfix.hooks.stand_ins import Operation, Substitute
+
+# Where these take a device by position.
+_DEVICE_POSITIONS = {"Tensor.to": 1, "Generator": 0, "as_tensor": 2}
+
+
+class CudaDevice(CudaFix, FailedOperationFix):
+    name = "cuda"
+    purpose = 'the device "cuda" means the Mac\'s GPU'
+
+    _redirects_at_once = False
+
+    def check_operations_needed(self) -> None:
+        self.check_no_cuda()
+
+    def concerns(self, operation: Operation, error: Exception) -> bool:
+        if _pins_memory(operation):
+            return True
+        # Older torch takes a bare index for a CUDA card. A forked worker cannot use CUDA either.
+        return (
+            self._moved(operation, "CUDA" in str(error)) is not None and not sys.modules["torch.mps"]._is_in_bad_fork()
+        )
+
+    def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
+        if not _pins_memory(operation):
+            self._redirect()
+            return self._before_operation(operation)
+        self.announce("memory is not pinned, since that serves only copies to a CUDA card.", "pinning")
+        if operation.name == "Tensor.pin_memory":
+            return lambda: operation.args[0]
+        return operation.with_keywords(pin_memory=False).run
+
+    @patch("torch.serialization", "files")
+    def redirect_torch_load(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        self.patcher.wrap(
+            module, "default_restore_location", lambda call: self._with_device(call, "location"), ask_device=False
+        )
+
+    @patch("transformers.modeling_utils", "loading", optional=True)
+    def redirect_loading(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        self.patcher.wrap(module, "PreTrainedModel.from_pretrained", self._with_device_map)
+
+    @patch("accelerate.big_modeling", "loading", optional=True)
+    def redirect_dispatching(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        for function in ("dispatch_model", "load_checkpoint_and_dispatch"):
+            self.patcher.wrap(module, function, self._with_device_map)
+
+    @patch("transformers.pipelines.base", "pipelines", optional=True)
+    def redirect_pipelines(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        self.patcher.wrap(module, "Pipeline.__init__", lambda call: self._with_device(call, "device"))
+
+    def _with_device(self, call: Call, argument: str) -> object:
+        if cuda.is_device(call.get(argument)) and self.is_on():
+            self._redirect()
+            call.set(argument, self.target)
+        return call.proceed()
+
+    def _with_device_map(self, call: Call) -> object:
+        places, limits = call.get("device_map"), call.get("max_memory")
+        named = places if isinstance(places, dict) else {"": places}
+        if any(map(_is_card, named.values())):
+            self._redirect()
+            call.set("device_map", {name: self.target if _is_card(place) else place for name, place in named.items()})
+        if self.target == "mps" and isinstance(limits, dict) and any(map(_is_card, limits)):
+            self._redirect()
+            call.set("max_memory", {"mps" if _is_card(place) else place: size for place, size in limits.items()})
+        return call.proceed()
+
+    def _redirect(self) -> None:
+        if not self._redirects_at_once:
+            from mpsfix.hooks import stand_ins
+
+            self._redirects_at_once = True
+            self.patcher.on_undo(stand_ins.add_redirect(self._before_operation))
+            self.patcher.on_undo(lambda: setattr(self, "_redirects_at_once", False))
+        if self.redirected:
+            return
+        self.announce(f'there is no CUDA here, so "cuda" means {self.target_name}.')
+        for fix in self.peers:
+            if isinstance(fix, CudaFix):
+                fix.redirected = True
+                if fix.is_on():
+                    with fix.contained():
+                        fix.on_redirect()
+
+    def _before_operation(self, operation: Operation) -> Substitute | None:
+        moved = self._moved(operation, True)
+        return None if moved is None else moved.run
+
+    def _moved(self, operation: Operation, index_is_card: bool) -> Operation | None:
+        """The same operation for `target`, if it names a CUDA card. Its copy is a blocking one."""
+        name, args, kwargs = operation
+        position = _DEVICE_POSITIONS.get(name, len(args))
+        if name == "Tensor.cuda":
+            layout = {key: value for key, value in kwargs.items() if key == "memory_format"}
+            return operation._replace(name="Tensor.to", args=(args[0], self.target), kwargs=layout)
+        if name == "Tensor.type" and (dtype := _dtype_of_cuda_type(args[1] if args[1:] else kwargs.get("dtype"))):
+            return operation._replace(name="Tensor.to", args=(args[0], self.target, dtype), kwargs={})
+        device = args[position] if position < len(args) else kwargs.get("device")
+        if not (cuda.is_device(device) or (index_is_card and type(device) is int)):
+            return None
+        if position < len(args):
+            args = (*args[:position], self.target, *args[position + 1 :])
+        else:
+            kwargs = kwargs | {"device": self.target}
+        if name == "Tensor.to":  # `Module.to` gives non_blocking by position
+            args = (*args[:3], False, *args[4:]) if args[3:] else args
+            kwargs = {key: value for key, value in kwargs.items() if key != "non_blocking"}
+        return operation._replace(args=args, kwargs=kwargs)
+
+
+def _is_card(place: object) -> bool:
+    return cuda.is_device(place) or type(place) is int
+
+
+def _pins_memory(operation: Operation) -> bool:
+    return operation.name == "Tensor.pin_memory" or bool(operation.kwargs.get("pin_memory"))
+
+
+def _dtype_of_cuda_type(tensor_type: object) -> object:
+    """For `torch.cuda.FloatTensor` and the like, or their names."""
+    if isinstance(tensor_type, str) and tensor_type.startswith("torch.cuda."):
+        tensor_type = getattr(sys.modules["torch.cuda"], tensor_type.removeprefix("torch.cuda."), None)
+    return getattr(tensor_type, "dtype", None) if getattr(tensor_type, "is_cuda", None) is True else None

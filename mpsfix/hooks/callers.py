@@ -1,0 +1,85 @@
+"""Finds the line that asked torch for something, and says whether it is a script's or a library's."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import sys
+from dataclasses import dataclass
+from pathlib import PurePath
+from types import FrameType
+
+# These count as libraries wherever they are installed. The last holds models' remote code.
+_LIBRARIES = ("accelerate", "peft", "sentence_transformers", "torch", "transformers", "trl", "transformers_modules")
+_FORWARDING_MODULES = ("torch.nn.modules.module", "torch.overrides", "typing_extensions", "warnings")
+_FORWARDING_FUNCTIONS = ("__torch_function__", "cuda", "double", "to", "type")
+_LONGEST_PROBE = 3
+
+
+@dataclass(frozen=True)
+class Caller:
+    module: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    @property
+    def is_script(self) -> bool:
+        installed = self.package in _LIBRARIES or {"site-packages", "dist-packages"} & {*PurePath(self.file).parts}
+        return self.module == "__main__" or not installed
+
+    def is_probing_for(self, error: BaseException) -> bool:
+        """Whether a library tries this line to learn what the machine can do, and so needs the error."""
+        if self.is_script:
+            return False
+        return any(kind.__name__ in _errors_handled_at(self.file, self.line) for kind in type(error).__mro__)
+
+
+def find_caller() -> Caller:
+    """Past mpsfix, and past functions such as `Module.to`, which only pass a request on."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and _only_forwards(frame):
+        frame = frame.f_back
+    return Caller(_module_of(frame), frame.f_code.co_filename, frame.f_lineno)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _only_forwards(frame: FrameType) -> bool:
+    module = _module_of(frame)
+    return (
+        module.startswith("mpsfix.") or module in _FORWARDING_MODULES or frame.f_code.co_name in _FORWARDING_FUNCTIONS
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _errors_handled_at(file: str, line: int) -> frozenset[str]:
+    """The names that a short `try` around the line catches, and does not raise again."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # the file has changed since its import
+        return frozenset()
+    probes = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Try)
+        and len(node.body) <= _LONGEST_PROBE
+        and node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0)
+    ]
+    return frozenset(
+        name.id
+        for probe in probes
+        for handler in probe.handlers
+        if not any(isinstance(node, ast.Raise) for node in ast.walk(handler))
+        for name in ast.walk(handler.type or ast.Name("Exception"))
+        if isinstance(name, ast.Name)
+    )

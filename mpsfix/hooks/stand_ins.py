@@ -1,0 +1,168 @@
+"""Stand-ins for the builtins of torch that place a tensor, such as `Tensor.to` and `torch.zeros`.
+
+`Patcher.wrap` cannot serve here. torch's compilers, its default device and tensor subclasses keep tables of these
+functions, so a stand-in is equal to its original and has its hash. Decoding calls them hundreds of times for each
+token, so the original runs first, and a fix is asked only after it has raised.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from types import CodeType, MethodType
+from typing import Any, NamedTuple, SupportsIndex
+
+import torch
+import wrapt
+from torch.jit import _builtins as script_builtins
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from mpsfix.patching import wrapped
+
+_FACTORIES = """
+    tensor as_tensor asarray scalar_tensor empty empty_strided zeros ones full eye arange linspace logspace
+    rand randn randint randperm normal tril_indices triu_indices fft.fftfreq fft.rfftfreq
+    bartlett_window blackman_window hamming_window hann_window kaiser_window
+"""
+_FUNCTIONS_OF_A_TENSOR = """
+    empty_like zeros_like ones_like full_like rand_like randn_like randint_like multinomial sum cumsum
+"""
+_METHODS = "to cuda double type numpy pin_memory random_ sum cumsum new_tensor new_empty new_zeros new_ones new_full"
+
+
+class Operation(NamedTuple):
+    #: As under `torch`: "zeros", "Tensor.to" or "Generator". A method's tensor is the first of `args`.
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def with_keywords(self, **changed: object) -> Operation:
+        return self._replace(kwargs=self.kwargs | changed)
+
+    def run(self) -> Any:
+        """Through the stand-in, so that another fix can have its turn."""
+        return _stand_ins()[self.name](*self.args, **self.kwargs)
+
+
+#: What is to run in place of an operation.
+Substitute = Callable[[], object]
+Repair = Callable[[Operation, Exception], Substitute | None]
+Redirect = Callable[[Operation], Substitute | None]
+
+_repairs: list[Repair] = []
+_redirects: list[Redirect] = []
+_restore: list[Callable[[], None]] = []
+
+
+def add_repair(repair: Repair) -> Callable[[], None]:
+    """It is asked about each operation that raises. Returns the undo."""
+    if not _repairs:
+        for name, stand_in in _stand_ins().items():
+            _restore.append(wrapped.replace(*_place_of(name), stand_in))
+    _repairs.append(repair)
+
+    def undo() -> None:
+        _repairs.remove(repair)
+        while _restore and not _repairs:
+            _restore.pop()()
+
+    return undo
+
+
+def add_redirect(redirect: Redirect) -> Callable[[], None]:
+    """It is asked before each operation, also while torch.compile traces, when nothing raises. Returns the undo."""
+    _redirects.append(redirect)
+    return lambda: _redirects.remove(redirect)
+
+
+def code_objects() -> list[CodeType]:
+    """torch.compile would otherwise take each for a function to compile, when uncompiled code calls it."""
+    functions = _StandIn.__call__, _Function.__call__, _Method.__get__, _repairing("", print)
+    return [function.__code__ for function in functions]
+
+
+def _repairing(name: str, original: Callable[..., object]) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
+        if _redirects and (substitute := _first(_redirects, Operation(name, args, kwargs))):
+            return substitute()
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            if not (substitute := _first(_repairs, Operation(name, args, kwargs), error)):
+                raise
+        return substitute()
+
+    call.__name__ = call.__qualname__ = original.__name__
+    return call
+
+
+def _first(handlers: Sequence[Callable[..., Substitute | None]], *arguments: object) -> Substitute | None:
+    for handler in tuple(handlers):
+        if substitute := handler(*arguments):
+            return substitute
+    return None
+
+
+class _StandIn(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
+    def __init__(self, name: str, original: Callable[..., object]) -> None:
+        super().__init__(original)
+        self._self_call = _repairing(name, original)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self._self_call(*args, **kwargs)
+
+    def __copy__(self) -> _StandIn:
+        return self
+
+    def __deepcopy__(self, memo: object) -> _StandIn:
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A pickle holds the original, and so loads without mpsfix."""
+        return operator.getitem, ((self.__wrapped__,), 0)
+
+
+class _Method(_StandIn):
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        return self if instance is None else MethodType(self._self_call, instance)
+
+
+class _Function(_StandIn):
+    def __init__(self, name: str, original: Callable[..., object], takes_tensor: bool) -> None:
+        super().__init__(name, original)
+        self._self_takes_tensor = takes_tensor
+        if operator_name := script_builtins._find_builtin(original):  # TorchScript goes by `id`
+            script_builtins._register_builtin(self, operator_name)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        # The original would hand itself to `__torch_function__`, where `func is torch.zeros` must hold.
+        tensors = args[:1] if self._self_takes_tensor else ()
+        if has_torch_function_unary(tensors[0] if tensors else None):
+            return handle_torch_function(self, tensors, *args, **kwargs)
+        return self._self_call(*args, **kwargs)
+
+
+class _Class(_StandIn):
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self.__wrapped__)
+
+    def __subclasscheck__(self, subclass: type) -> bool:
+        return subclass is self or issubclass(subclass, self.__wrapped__)
+
+
+def _place_of(name: str) -> tuple[object, str]:
+    parent, _, attribute = name.rpartition(".")
+    return (getattr(torch, parent) if parent else torch), attribute
+
+
+@functools.cache
+def _stand_ins() -> dict[str, _StandIn]:
+    """Made once, since programs and TorchScript may keep them past `disable`."""
+    kinds: dict[str, Callable[[str, Any], _StandIn]] = {
+        **dict.fromkeys(_FACTORIES.split(), functools.partial(_Function, takes_tensor=False)),
+        **dict.fromkeys(_FUNCTIONS_OF_A_TENSOR.split(), functools.partial(_Function, takes_tensor=True)),
+        **{f"Tensor.{name}": _Method for name in _METHODS.split()},
+        "Generator": _Class,
+    }
+    return {name: kind(name, getattr(*_place_of(name))) for name, kind in kinds.items()}
