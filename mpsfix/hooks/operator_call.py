@@ -39,7 +39,7 @@ def wrap(
     keys = f"Autograd{device}", device  # inference_mode skips the first
     kernels = {key: functools.partial(uncompiled_kernel, _stock_kernel(operator, key)) for key in keys}
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    fix.patcher.on_undo(library._destroy)
+    fix.patcher.on_undo([library].clear)  # its kernels go when it is freed
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for key, replacement in kernels.items():

@@ -125,7 +125,7 @@ class _BlockedAttention(torch.autograd.Function):
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         context.masks.end_step()
         query, key, value, mask = context.saved_tensors
-        batched = torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._are_functorch_transforms_active()
+        batched = "Batched" in str(torch._C._dispatch_keys(grad))  # by either of torch's two vmaps
         backward = _differentiable_backward if torch.is_grad_enabled() or batched else attention_passes.backward
         with torch._C._DisableAutocast():
             gradients = backward(context.plan, query, key, value, mask, grad, context.needs_input_grad[:4])

@@ -57,7 +57,7 @@ class View(NamedTuple):
 @dataclass
 class Step:
     function: Callable[..., object]
-    #: With a View in the place of each tensor.
+    #: With a View in the place of each tensor on the device.
     args: Sequence[object]
     kwargs: Mapping[str, object]
     reads: list[Buffer]
@@ -110,6 +110,10 @@ def version_of(tensor: Tensor) -> int:
 
 def copy_of_storage(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0).clone()
+
+
+def _is_scalar(tensor: Tensor) -> bool:
+    return tensor.dim() == 0 and tensor.device.type == "cpu"
 
 
 def _address(tensor: Tensor) -> int:
@@ -195,7 +199,7 @@ class Tape(_python_dispatch.TorchDispatchMode):
             operator.repeatable
             and kwargs.get("generator") is None
             and (torch.is_grad_enabled() or operator.name not in _KERNEL_OUTPUTS)
-            and all(is_plain(tensor) and tensor.device == self._device for tensor in inputs)
+            and all(is_plain(tensor) and (tensor.device == self._device or _is_scalar(tensor)) for tensor in inputs)
             and all(self._can_write(tensor, operator) for tensor in written)
         )
 
@@ -216,6 +220,8 @@ class Tape(_python_dispatch.TorchDispatchMode):
             return [self._with_views(item, reads) for item in value]
         if not isinstance(value, Tensor):
             return value
+        if value.device != self._device:  # a scalar on the CPU
+            return value.clone()
         view = self.view_of(value) or View.of(value, self._held(value))
         reads.append(view.buffer)
         return view
