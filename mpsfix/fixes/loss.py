@@ -16,7 +16,7 @@ from mpsfix.models import head as heads
 from mpsfix.models import origin
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
-from mpsfix.rewrites.loss.account import Account, Entry
+from mpsfix.rewrites.loss.account import SMALL, Account, Entry
 from mpsfix.settings import Settings
 
 if TYPE_CHECKING:
@@ -44,9 +44,10 @@ class Loss(ModelCallFix):
 
     @patch("transformers.modeling_utils", "heads")
     def patch_heads(self, _: ModuleType) -> None:
-        from mpsfix.hooks.head import patch_linear_layers
+        from mpsfix.hooks.head import patch_data_assignment, patch_linear_layers
 
         patch_linear_layers(self.patcher)
+        patch_data_assignment(self.patcher, _with_plain_tensors)
 
     @patch("torch", "heads")
     def patch_compile(self, torch: ModuleType) -> None:
@@ -97,12 +98,17 @@ class Loss(ModelCallFix):
     ) -> Tensor | None:
         from torch import Tensor, is_grad_enabled, nn
 
+        from mpsfix.rewrites.loss.chunks import is_large
         from mpsfix.rewrites.loss.head import Fate, linear, positions
 
-        path = heads.path_to(layer, call.model)
-        if not path or not isinstance(hidden, Tensor) or not hidden.is_mps:
+        if not isinstance(hidden, Tensor) or not hidden.is_mps or is_transformed():
             return None
         name = type(origin.without_adapters(call.model)).__name__
+        if not is_large(positions(hidden), layer.out_features):
+            self._account.left_alone(name, SMALL)
+            return None
+        if not (path := heads.path_to(layer, call.model)):
+            return None
         unseen = heads.only_libraries_see(path)
         plan = trainer_loss.plan_for(call.model)
         fate = Fate.READ if plan == "read" else Fate.DROPPED if plan == "dropped" and unseen else Fate.UNKNOWN
@@ -118,7 +124,7 @@ class Loss(ModelCallFix):
             outcome = linear(hidden, layer.weight, layer.bias, fate, entry)
         if isinstance(outcome, str):
             self._account.left_alone(name, outcome)
-            if is_grad_enabled() and not is_transformed():
+            if is_grad_enabled():
                 headroom.request_for_logits(positions(hidden) * layer.out_features)
             return None
         logits, source = outcome
@@ -134,7 +140,7 @@ class Loss(ModelCallFix):
         from mpsfix.rewrites.loss.trainers import Sampling, token_log_probs
 
         entry = Entry(self._account, "TRL", len(call.hidden) * len(call.weight))
-        outcome = linear(call.hidden, call.weight, call.bias, Fate.DROPPED, entry)
+        outcome = linear(call.hidden, call.weight, call.bias, Fate.DROPPED, entry, call.dtype)
         if isinstance(outcome, str):
             self._account.left_alone("TRL", outcome)
             return None

@@ -7,6 +7,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -19,7 +20,7 @@ from mpsfix.patching.patcher import Patcher
 Handler = Callable[[nn.Linear, Tensor], "Tensor | None"]
 
 # TorchScript compiles the source of torch's `forward`, and looks its names up in this module.
-__all__ = ["F", "Handler", "Tensor", "handling_linear_layers", "patch_linear_layers"]
+__all__ = ["F", "Handler", "Tensor", "handling_linear_layers", "patch_data_assignment", "patch_linear_layers"]
 
 
 class _Thread(threading.local):
@@ -52,3 +53,19 @@ def patch_linear_layers(patcher: Patcher) -> None:
         return result
 
     patcher.replace(nn.Linear, "forward", forward)
+
+
+def patch_data_assignment(patcher: Patcher, before: Callable[[Tensor], object]) -> None:
+    """`tensor.data = other` takes a subclass's memory without telling it, and deferred logits have none yet.
+
+    It does check their types first, by an operator. Only tensors that dispatch to Python have the key used here.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: Tensor, other: Tensor) -> object:
+        before(other)
+        return check.decompose(tensor, other)
+
+    libraries = [torch.library.Library("aten", "IMPL")]
+    libraries[0].impl(check, kernel, "PythonTLSSnapshot")
+    patcher.on_undo(libraries.clear)  # a library's kernels go with it

@@ -21,6 +21,8 @@ _PARAMETERS = [
 ]
 _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 _IGNORED = -100
+#: TRL's tiles have at most this many rows, and take at least this many bytes an entry.
+_TILE_ROWS, _BYTES_PER_TILE_ENTRY = 4096, 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class FusedHeadCall:
     #: On the CPU, as is `labelled`.
     targets: Tensor
     labelled: Tensor
+    #: Of the product.
+    dtype: torch.dtype
     scale: float
     cap: float | None
     temperature: float
@@ -50,9 +54,13 @@ def patch_fused_head(
         # Only sampling through vLLM asks for a support or for scores.
         if not hidden.is_mps or call.get("support_ids") is not None or call.get("score_ids") is not None:
             return call.proceed()
+        dtype = torch.get_autocast_dtype("mps") if torch.is_autocast_enabled("mps") else hidden.dtype
+        weight, tile = call.get("weight"), min(len(hidden), _TILE_ROWS) * call.get("chunk_size")
+        if weight.dtype != dtype and weight.numel() * dtype.itemsize > _BYTES_PER_TILE_ENTRY * tile:
+            return call.proceed()  # TRL casts the head in pieces, and for so few tokens that takes less
         targets, asked = call.get("targets").cpu(), call.get("outputs", _STATISTICS)
         fused = FusedHeadCall(
-            *(hidden, call.get("weight"), call.get("bias"), targets, _labelled(targets)),
+            *(hidden, weight, call.get("bias"), targets, _labelled(targets), dtype),
             scale=call.get("logit_scale", 1.0),
             cap=call.get("final_logit_softcapping"),
             temperature=call.get("temperature"),

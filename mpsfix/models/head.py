@@ -12,12 +12,13 @@ if TYPE_CHECKING:
 _VOCABULARY_FIELDS = ("vocab_size", "decoder_vocab_size", "tgt_vocab_size")
 
 
-def vocabulary_sizes(model: nn.Module) -> set[object]:
+def vocabulary_sizes(model: nn.Module) -> set[int]:
     """The widths that a head of this model may have. Deferring another layer of such a width does no harm."""
     configs = [getattr(model, "config", None)]
     configs += [getattr(configs[0], part, None) for part in ("text_config", "decoder")]
-    sizes = {getattr(config, field, None) for config in configs for field in _VOCABULARY_FIELDS}
-    return sizes | {getattr(model._modules.get("lm_head"), "out_features", None)}
+    sizes = [getattr(config, field, None) for config in configs if config is not None for field in _VOCABULARY_FIELDS]
+    sizes.append(getattr(model._modules.get("lm_head"), "out_features", None))
+    return {size for size in sizes if isinstance(size, int)}
 
 
 def path_to(head: nn.Module, holder: nn.Module) -> list[nn.Module]:

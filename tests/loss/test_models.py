@@ -119,6 +119,17 @@ def test_logits_read_after_the_weights_change(change):
     assert compare(program).figures["losses_in_chunks"] == 2
 
 
+def test_logits_assigned_as_another_tensors_data():
+    def program():
+        remembered = torch.zeros(1, device="mps")
+        remembered.data = llama()(**batch()).logits.detach()[0]
+        assert remembered.data_ptr()
+        return [remembered]
+
+    for _ in range(2):  # the second time, the fix has been undone and made again
+        compare(program)
+
+
 def test_a_subclass_that_changes_its_head_inside_forward():
     class Decaying(T.LlamaForCausalLM):
         def forward(self, input_ids, labels):
@@ -307,6 +318,6 @@ def test_the_account_counts_only_logits_that_were_never_built():
     mpsfix.enable()
     fix = next(fix for fix in _activation._registry._fixes if fix.name == "loss")
     outputs = llama()(**batch())
-    assert fix.summary() == "computed 1 loss in chunks of 1.0 MiB, without building logits of up to 12 MiB"
+    assert fix.summary() == "loss did without logits of up to 12 MiB"
     outputs.logits.argmax()
-    assert fix.summary().endswith("but built the logits, because the program called argmax on them")
+    assert fix.summary().endswith("but built them (the program called argmax on them)")

@@ -121,6 +121,11 @@ def copied_and_stored(z, y):
 
 
 @program
+def many_copied_at_once(z, y):
+    return [cross_entropy(z, y), *copy.deepcopy([z.detach()[row] for row in range(len(z))])]
+
+
+@program
 def printed_and_converted(z, y):
     text = repr(z.detach()) + f"{z[0, 0, 0]:.3f}" + str(z).partition("grad_fn")[0]
     assert "Deferred" not in text and isinstance(z, torch.Tensor)
@@ -201,6 +206,16 @@ def test_a_second_derivative_of_the_weights():
         first = torch.autograd.grad(cross_entropy(run.logits * 2, run.labels), run.operands, create_graph=True)
         sum(gradient.square().sum() for gradient in first).backward()
         results.append([*first, *run.gradients()])
+    assert_same(*results)
+
+
+def test_a_vectorized_jacobian_of_the_weights():
+    results = []
+    for deferred in (True, False):
+        run = head(deferred)
+        losses = cross_entropy(run.logits, run.labels, reduction="none").view(run.labels.shape).sum(1)
+        rows = torch.eye(len(losses), device="mps")
+        results.append(torch.autograd.grad(losses, run.operands, rows, is_grads_batched=True))
     assert_same(*results)
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from mpsfix.sizes import describe
 
+SMALL = "the logits are small"
+
 
 @dataclass
 class Account:
@@ -35,19 +37,16 @@ class Account:
 
     def left_alone(self, model: str, reason: str) -> None:
         self.add("calls_left_alone")
-        self.last_reason = reason
-        self.note((model, "left alone"), f"{model}: some calls were left alone, because {reason}")
+        if reason != SMALL:
+            self.last_reason = reason
+        self.note((model, "left alone", reason), f"{model}: some calls were left alone, because {reason}")
 
     def summary(self) -> str | None:
-        losses, avoided = self.figures.get("losses_in_chunks"), self.figures.get("largest_logits_avoided")
-        if not losses:
-            return self.last_reason and f"left the loss alone, because {self.last_reason}"
-        chunked = (
-            f"computed {losses:,} loss{'es' * (losses > 1)} in chunks of {describe(self.figures['largest_chunk'])}"
-        )
-        if avoided:
-            return f"{chunked}, without building logits of up to {describe(avoided)}"
-        return f"{chunked}, but built the logits, because {self.last_reason}"
+        if avoided := self.figures.get("largest_logits_avoided"):
+            return f"loss did without logits of up to {describe(avoided)}"
+        if "losses_in_chunks" in self.figures:
+            return f"loss made no copies of the logits, but built them ({self.last_reason})"
+        return self.last_reason and f"loss stood aside ({self.last_reason})"
 
 
 @dataclass
@@ -57,14 +56,16 @@ class Entry:
     account: Account
     model: str
     entries: int
-    _is_built: bool = False
+    _why_built: str | None = None
     _avoided: int = 0
 
     def scored(self, tile_bytes: int, entry_bytes: int) -> None:
         self.account.add("losses_in_chunks")
         self.account.keep_largest("largest_chunk", tile_bytes)
         self.account.note((self.model, "chunks"), f"{self.model}: the loss is computed in chunks")
-        if not (self._avoided or self._is_built):
+        if self._why_built:
+            self.account.last_reason = self._why_built
+        elif not self._avoided:
             self._avoided = self.entries * entry_bytes
             self.account.count_unbuilt(self._avoided, 1)
 
@@ -74,9 +75,11 @@ class Entry:
     def building(self, reason: str, with_gradient: bool) -> None:
         if with_gradient:
             self.account.make_room(self.entries)
-        if self._is_built:
+        if self._why_built:
             return
-        self._is_built, self.account.last_reason = True, reason
+        self._why_built = reason
+        if self._avoided or with_gradient:  # not for inference, where there is no loss to speak of
+            self.account.last_reason = reason
         self.account.add("logits_built")
         self.account.note((self.model, "built"), f"{self.model}: some logits were built, because {reason}")
         if self._avoided:

@@ -109,10 +109,10 @@ def _wanted_early(projection: Projection, request: Request, shortcut: Shortcut, 
         return Wanted()  # float16 underflows without the loss scale, which is not known yet
     if wanted.weight and shortcut.half_weight:
         return Wanted(hidden=wanted.hidden)
-    # A row of the hidden states' gradient can be weighted later, but the head's is a sum over rows. And a loop over
-    # parts of a batch must not keep one of those for each.
-    whole_batch = request.summed and 2 * request.size > len(projection.hidden)
-    return wanted if whole_batch or not (wanted.weight or wanted.bias) else Wanted()
+    # A row of the hidden states' gradient can be weighted later, but the head's is a sum over rows. It also waits for
+    # backward, one for each loss, so it must be no larger than the log-probabilities that stock keeps.
+    affordable = request.summed and request.size >= projection.hidden.shape[1]
+    return wanted if affordable or not (wanted.weight or wanted.bias) else Wanted()
 
 
 class _Loss(Function):
@@ -155,7 +155,8 @@ class _Loss(Function):
         upstream = Upstream(of_loss.expand(request.size)[:, None], None if of_entropy is None else of_entropy[:, None])
         anchor, *operands = ctx.saved_tensors
         with without_autocast():
-            if torch.is_grad_enabled() or not ctx.shortcut.is_open():
+            batched = not torch._C._has_storage(of_loss)  # by vmap, as in a vectorized Jacobian
+            if torch.is_grad_enabled() or batched or not ctx.shortcut.is_open():
                 del early
                 return _gradient_of_logits(anchor, Projection(*operands), request, upstream), None, None, None, None
             if of_entropy is not None:
@@ -213,6 +214,6 @@ def _gradient_of_logits(anchor: Tensor, projection: Projection, request: Request
     tile = tile * upstream.loss[positions]
     if through_entropy is not None:
         tile = tile + through_entropy
-    gradient = anchor.new_zeros((request.size, vocabulary))
+    gradient = tile.new_zeros((request.size, vocabulary), dtype=anchor.dtype)
     gradient[positions] = tile.to(anchor.dtype)
     return gradient.view(anchor.shape)

@@ -9,12 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpsfix.rewrites.loss import modes
+from mpsfix.rewrites.loss.account import SMALL
 from mpsfix.rewrites.loss.chunks import is_large
 from mpsfix.rewrites.loss.notes import FLOATS
 from mpsfix.rewrites.loss.source import Observer, Source
 from mpsfix.rewrites.loss.tensor import defer
-
-SMALL = "the logits are small"
 
 
 class Fate(enum.Enum):
@@ -58,12 +57,17 @@ def _dtype_of_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> to
 
 
 def linear(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, fate: Fate, observer: Observer
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    fate: Fate,
+    observer: Observer,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Source] | str:
-    """`F.linear` as deferred logits, or the reason why not."""
+    """`F.linear` as deferred logits, or the reason why not. Given a `dtype`, it casts the operands."""
     if reason := _obstacle(hidden, weight, bias):
         return reason
-    dtype = _dtype_of_product(hidden, weight, bias)
+    dtype = dtype or _dtype_of_product(hidden, weight, bias)
     if dtype is None:
         return "the hidden states do not fit the head"
     count, width = positions(hidden), weight.shape[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -73,6 +74,8 @@ class DeferredLogits(Tensor):
                 stand_in = plain(args[0], name)
                 if args[0].is_leaf:
                     stand_in = stand_in.detach().requires_grad_(args[0].requires_grad)
+                if name == "__deepcopy__":  # the memo goes by id, so it must keep the stand-in alive
+                    return copy.deepcopy(stand_in, *args[1:])
                 return getattr(stand_in, name)(*args[1:], **kwargs)
             elif name in _SHOW_THE_GRADIENT:
                 for tensor in _deferred_among(args, kwargs):
@@ -146,7 +149,8 @@ class DeferredLogits(Tensor):
             with torch.inference_mode(self.is_inference()), torch.no_grad(), torch._C._DisableTorchDispatch():
                 assert isinstance(self._buffer.content, Tensor)
                 size, stride, offset = Layout.of(self)
-                self.data = self.new_empty(0).set_(self._buffer.content.untyped_storage(), offset, size, stride)
+                memory = self.new_empty(0).set_(self._buffer.content.untyped_storage(), offset, size, stride)
+                self.data = memory
             self._buffer = None
 
 
