@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import sys
 import traceback
 import weakref
 from types import ModuleType, SimpleNamespace
 
+from mpsfix import log
 from mpsfix.backend import mps
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call
@@ -46,7 +48,18 @@ class Cache(Fix):
             raise NotNeeded("accelerate drops its references before it empties the cache")
         self.patcher.wrap(module, "Accelerator.free_memory", _free_memory)
 
+    @patch("accelerate.utils.memory", "failed_cell")
+    def free_a_failed_cell_on_request(self, module: ModuleType) -> None:
+        if hasattr(module, "clear_device_cache"):  # else `_collect` does it
+            self.patcher.wrap(module, "clear_device_cache", _after_freeing_the_failed_cell)
+
+    @patch("transformers.trainer", "failed_cell", optional=True)
+    def free_a_failed_cell_before_training(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "Trainer.train", _after_freeing_the_failed_cell)
+
     def _collect(self) -> int:
+        with self.contained():
+            _free_the_failed_cell()
         collected = gc.collect()
         if self.is_on():
             with self.contained():
@@ -61,10 +74,52 @@ def _reduce_when_out_of_memory(call: Call) -> bool:
 def _clear_frames_when_reducing(call: Call) -> bool:
     error = call.get("exception")
     reduce = _reduce_when_out_of_memory(call)
-    while reduce and error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
+    if reduce:
+        _clear_frames(_chain(error))
     return reduce
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    """The error, and those that led to it."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+def _clear_frames(errors: list[BaseException]) -> None:
+    for error in errors:
+        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            # Before Python 3.13, whoever printed the traceback has left a copy of the variables, which this renews.
+            frame.f_locals  # noqa: B018
+
+
+def _ran_out_of_memory(error: BaseException) -> bool:
+    """The CPU's memory is the GPU's too."""
+    return mps.is_out_of_memory(error) or isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+
+
+def _free_the_failed_cell() -> None:
+    """A notebook or prompt keeps the last error for its debugger, and with it the tensors of the failed step."""
+    errors = _chain(getattr(sys, "last_value", None))
+    if not any(_ran_out_of_memory(error) and error.__traceback__ for error in errors):
+        return
+    _clear_frames(errors)
+    # A frame also holds its function, and so whatever that closes over.
+    for error in errors:
+        error.__traceback__ = None
+    sys.last_traceback = None
+    if shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+        shell.InteractiveTB.tb = None
+    gc.collect()
+    log.once("failed cell", "freed what the last out-of-memory error held, so %debug can no longer look into it.")
+
+
+def _after_freeing_the_failed_cell(call: Call) -> object:
+    _free_the_failed_cell()
+    return call.proceed()
 
 
 def _free_memory(call: Call) -> object:
