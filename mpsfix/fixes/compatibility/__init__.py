@@ -3,9 +3,15 @@
 from mpsfix.fixes.compatibility.autocast import Autocast
 from mpsfix.fixes.compatibility.cuda_calls import CudaCalls
 from mpsfix.fixes.compatibility.cuda_device import CudaDevice
+from mpsfix.fixes.compatibility.flash_attention import FlashAttention
 from mpsfix.fixes.compatibility.idle_gpu import IdleGpu
+from mpsfix.fixes.compatibility.known_errors import KnownErrors
 from mpsfix.fixes.compatibility.numpy_copies import NumpyCopies
+from mpsfix.fixes.compatibility.offloading import Offloading
+from mpsfix.fixes.compatibility.optimizers import Optimizers
 from mpsfix.fixes.compatibility.shuffling import Shuffling
+from mpsfix.fixes.compatibility.training_options import Liger, Tf32
+from mpsfix.fixes.compatibility.workers import Workers
 from mpsfix.patching.fix import Fix
 
 COMPATIBILITY_FIXES: tuple[type[Fix], ...] = (
@@ -13,6 +19,13 @@ COMPATIBILITY_FIXES: tuple[type[Fix], ...] = (
     CudaCalls,
     Autocast,
     IdleGpu,
+    FlashAttention,
+    Tf32,
+    Liger,
+    Offloading,
+    Optimizers,
+    Workers,
     Shuffling,
     NumpyCopies,
+    KnownErrors,
 )

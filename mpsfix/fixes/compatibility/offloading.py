@@ -1,0 +1,59 @@
+"""Offloading to the CPU needs CUDA's streams, and frees nothing in a Mac's shared memory."""
+
+from __future__ import annotations
+
+import inspect
+from types import ModuleType
+
+from mpsfix.fixes.compatibility.training_options import OptionFix
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import NotNeeded, patch
+
+_STAYS = "on the device, since the CPU shares its memory with the Mac's GPU. The results are the same."
+
+
+class Offloading(OptionFix):
+    name = "offloading"
+    purpose = "a cache or activations that would be offloaded stay on the device"
+    option = "activation_offloading"  # TRL's
+    notice = f"activations are not offloaded, and stay {_STAYS}"
+
+    @patch("transformers.cache_utils", "cache", optional=True)
+    def keep_the_cache(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        if "offloading" in inspect.signature(module.Cache.__init__).parameters:
+            self.patcher.wrap(module, "Cache.__init__", self._set_up_cache)
+        elif hasattr(module, "OffloadedCache"):
+            self.patcher.wrap(module, "OffloadedCache.__init__", lambda call: self._become(call, module.DynamicCache))
+        else:
+            raise NotNeeded("this transformers has no offloaded cache")
+
+    @patch("transformers.modeling_utils", "checkpointing")
+    def keep_checkpointed_activations(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        for method in ("_activation_checkpointing_enable", "gradient_checkpointing_enable"):
+            function = getattr(module.PreTrainedModel, method, None)
+            if function and "offload" in inspect.signature(function).parameters:
+                self.patcher.wrap(module.PreTrainedModel, method, self._enable_checkpointing)
+                return
+        raise NotNeeded("this transformers does not offload activations")
+
+    def _set_up_cache(self, call: Call) -> object:
+        if call.get("offloading"):
+            call.set("offloading", False)
+            self._announce_cache()
+        return call.proceed()
+
+    def _become(self, call: Call, plain: type) -> None:
+        call.instance.__class__ = plain
+        call.instance.__init__()
+        self._announce_cache()
+
+    def _announce_cache(self) -> None:
+        self.announce(f"the cache is not offloaded, and stays {_STAYS}", "cache")
+
+    def _enable_checkpointing(self, call: Call) -> object:
+        if call.get("offload"):
+            call.set("offload", False)
+            self.announce(self.notice)
+        return call.proceed()

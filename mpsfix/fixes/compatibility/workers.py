@@ -1,0 +1,109 @@
+"""macOS starts a DataLoader's workers as new programs, where Linux forks. What they cannot be given loads here."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import itertools
+import linecache
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from types import FrameType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from mpsfix.fixes.compatibility.base import SubstitutingFix
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import patch
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
+_IN_THE_MAIN_PROCESS = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "timeout": 0}
+_GUARD = re.compile("__main__|MainProcess|parent_process")
+# A dataset may hold millions of objects. Its first few show what kind they are.
+_OBJECTS_SEARCHED, _ITEMS_SEARCHED = 5000, 64
+
+
+class Workers(SubstitutingFix):
+    name = "workers"
+    purpose = "a DataLoader whose workers macOS cannot start loads in the main process"
+    reports = ("huggingface/accelerate#1780", "huggingface/sentence-transformers#3014")
+
+    @patch(
+        "torch.utils.data.dataloader",
+        "loader",
+        diffs=("transformers-worker-start-method", "sentence-transformers-worker-start-method"),
+    )
+    def watch_workers_start(self, module: ModuleType) -> None:
+        # Asking for the device would start Metal just before a fork.
+        self.patcher.wrap(module, "DataLoader._get_iterator", self._get_iterator, ask_device=False)
+
+    def _get_iterator(self, call: Call) -> object:
+        import torch
+
+        loader = call.instance
+        if not loader.num_workers:
+            return call.proceed()
+        forks = (loader.multiprocessing_context or torch.multiprocessing).get_start_method() == "fork"
+        if not (reason := _why_workers_would_fail(loader, forks)):
+            if forks:
+                return call.proceed()
+            generator = loader.generator or torch.default_generator
+            state = generator.get_state()
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Got pickle error")  # it advises forking
+                    return call.proceed()
+            except Exception as error:
+                if not _arose_in_pickling(error):
+                    raise
+                reason = f"its dataset or collator cannot be sent to them ({error})"
+            generator.set_state(state)  # the attempt drew a seed, and the rows must be shuffled as with workers
+        self.announce(f"a DataLoader loads in the main process, without its workers, because {reason}.", reason)
+        loader.multiprocessing_context = None
+        vars(loader).update(_IN_THE_MAIN_PROCESS)
+        return call.proceed()
+
+
+def _why_workers_would_fail(loader: DataLoader[object], forks: bool) -> str | None:
+    """The failures that would come only inside a worker, as a hang or a death."""
+    tensor = sys.modules["torch"].Tensor
+    held = [value for root in (loader.collate_fn, loader.dataset, loader.worker_init_fn) for value in _held_by(root)]
+    if forks:
+        on_mps = any(issubclass(type(value), tensor) and value.is_mps for value in held)
+        return "its dataset or collator holds tensors on MPS, which a forked process cannot use" if on_mps else None
+    main = sys.modules["__main__"]
+    path, name = getattr(main, "__file__", None), getattr(getattr(main, "__spec__", None), "name", "")
+    if path is None or path == "<stdin>" or name.endswith("__main__"):  # workers do not run it again
+        if any((value if type(value) is FunctionType else type(value)).__module__ == "__main__" for value in held):
+            return "they cannot import a dataset or collator that is defined in a notebook or in __main__"
+    elif (source := "".join(linecache.getlines(path))) and not _GUARD.search(source):
+        return f'each would run all of {path} again, which has no `if __name__ == "__main__":`'
+    return None
+
+
+def _held_by(root: object) -> Iterator[Any]:
+    """Nearest first. Of a function only its closure counts, and not the module that it was written in."""
+    queue, seen = collections.deque([root]), {id(root)}
+    for _ in range(_OBJECTS_SEARCHED):
+        if not queue:
+            return
+        yield (value := queue.popleft())
+        if type(value) is FunctionType:
+            parts: Any = value.__closure__ or ()
+        elif type(value) in (list, tuple, set, dict):
+            parts = value.values() if type(value) is dict else value
+        else:
+            parts = () if issubclass(type(value), type | ModuleType | FrameType) else gc.get_referents(value)
+        for part in list(itertools.islice(parts, _ITEMS_SEARCHED)):
+            if id(part) not in seen:
+                seen.add(id(part))
+                queue.append(part)
+
+
+def _arose_in_pickling(error: Exception) -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return "multiprocessing.reduction" in modules
