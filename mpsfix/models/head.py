@@ -35,12 +35,14 @@ def path_to(head: nn.Module, holder: nn.Module) -> list[nn.Module]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a hook sees its result, or the result's gradient."""
+    """Whether a hook other than mpsfix's own sees its result, or the result's gradient."""
     from torch.nn.modules import module as everywhere
 
-    own = module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
-    shared = everywhere._global_forward_hooks or everywhere._global_backward_hooks
-    return bool(own or shared or everywhere._global_backward_pre_hooks)
+    tables = [module._forward_hooks, module._backward_hooks, module._backward_pre_hooks]
+    tables += [everywhere._global_forward_hooks, everywhere._global_backward_hooks]
+    tables.append(everywhere._global_backward_pre_hooks)
+    homes = (getattr(hook, "__module__", None) or "" for table in tables for hook in table.values())
+    return any(not home.startswith("mpsfix.") for home in homes)
 
 
 def only_libraries_see(path: list[nn.Module]) -> bool:
