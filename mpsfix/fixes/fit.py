@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
     from mpsfix.rewrites.recomputation import Recording
 
-#: The most that the `loss` fix holds at once.
-_LOSS_IN_CHUNKS = 256 * sizes.MIB
+#: Logits smaller than this fit in the margin, so they are not remembered from one step to the next.
+_LARGE_LOGITS = 128 * sizes.MIB
 
 
 @dataclass
@@ -78,7 +78,9 @@ class Fit(ModelCallFix):
                 f"recomputing up to {self.figures['most_layers_recomputed']} layers, in {calls:,} of "
                 f"{self.figures['calls']:,} batches, freed up to {sizes.describe(self.figures['most_bytes_freed'])}"
             )
-        return self._stood_aside and f"a layer could not be recomputed, because {self._stood_aside}"
+        if self._stood_aside and self.figures.get("most_bytes_short"):
+            return f"layers could not be recomputed, because {self._stood_aside}"
+        return None
 
     def advice(self) -> str | None:
         remedies = self._too_large.remedies() if self._too_large else []
@@ -99,7 +101,7 @@ class Fit(ModelCallFix):
             with self._layer_calls.passing_to(functools.partial(self._on_layer, step, call.model, found), found):
                 output = call.proceed()
             logits = output.get("logits") if isinstance(output, Mapping) else None
-            if type(logits) is torch.Tensor and (size := logits.numel() * headroom.BYTES_PER_LOGIT) > _LOSS_IN_CHUNKS:
+            if type(logits) is torch.Tensor and (size := logits.numel() * headroom.BYTES_PER_LOGIT) > _LARGE_LOGITS:
                 step.builds_logits = True
                 self._make_room(step, size - account.size_of([logits]))
             return output
@@ -135,8 +137,7 @@ class Fit(ModelCallFix):
             return call.proceed()
         forecast = step.forecast
         step.rows, step.layer_input = hidden.shape[0], account.size_of([hidden])
-        logits = (step.labels or hidden.shape[:-1].numel()) * step.vocabulary * headroom.BYTES_PER_LOGIT
-        forecast.loss = logits if step.builds_logits else min(logits, _LOSS_IN_CHUNKS)
+        forecast.loss = _loss_bytes(step, step.labels or hidden.shape[:-1].numel())
         self._make_room(step, (forecast.layer or 0) + forecast.after_layers)
 
         before = mps.live_bytes()
@@ -164,7 +165,7 @@ class Fit(ModelCallFix):
             return None
         if reason := layers.why_left_alone(layer) or recomputation.why_not_recordable():
             step.can_recompute, self._stood_aside = False, reason
-            self.note(reason, f"a layer was left alone, because {reason}")
+            self.note(reason, f"layers were left alone, because {reason}")
             return None
         generator = recomputation.Generator(mps.generator_state, mps.set_generator_state)
         return recomputation.Recording(hidden.device, generator)
@@ -172,13 +173,16 @@ class Fit(ModelCallFix):
     def _before_logits(self, size: int) -> None:
         with self.contained():
             if self._last and self.is_on():
-                self._last.builds_logits |= size > _LOSS_IN_CHUNKS
+                self._last.builds_logits |= size > _LARGE_LOGITS
                 self._make_room(self._last, size + self._last.forecast.first_gradients)
 
     def _make_room(self, step: _Step, size: int) -> None:
-        if not step.forecast.recomputing_pays or not (freed := self._recorded.drop_until(step.forecast.ceiling - size)):
+        figures, most_live = self.figures, step.forecast.ceiling - size
+        freed = self._recorded.drop_until(most_live) if step.forecast.recomputing_pays else []
+        if (short := mps.live_bytes() - most_live) > figures.get("most_bytes_short", 0):
+            figures["most_bytes_short"] = short
+        if not freed:
             return
-        figures = self.figures
         figures["calls_recomputed"] = figures.get("calls_recomputed", 0) + (step.recomputed == 0)
         figures["layers_recomputed"] = figures.get("layers_recomputed", 0) + len(freed)
         step.recomputed += len(freed)
@@ -218,6 +222,15 @@ class Fit(ModelCallFix):
 def remember_optimizer(call: Call) -> None:
     call.proceed()
     account.optimizers.add(call.instance)
+
+
+def _loss_bytes(step: _Step, positions: int) -> int:
+    from mpsfix.rewrites.loss import chunks
+
+    whole = positions * step.vocabulary * headroom.BYTES_PER_LOGIT
+    if step.builds_logits or whole <= _LARGE_LOGITS:
+        return whole
+    return 3 * 4 * chunks.full_chunk(step.vocabulary) * step.vocabulary  # two float32 tiles, and one to spare
 
 
 def _least_activations(step: _Step) -> int:

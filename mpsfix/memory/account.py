@@ -44,7 +44,7 @@ class Weights:
                 for weight in (weight for weight in group["params"] if id(weight) in ids):
                     values = optimizer.state.get(weight, {}).values()
                     held = size_of(value for value in values if isinstance(value, torch.Tensor))
-                    state += held or int(size_of([weight]) * _state_copies(optimizer, group.get("momentum")))
+                    state += max(held, int(size_of([weight]) * _state_copies(optimizer, group.get("momentum"))))
                     allocated_state += held
                     ids.remove(id(weight))
         total = size_of(weights) + size_of(buffer for buffer in model.buffers() if buffer.is_mps)

@@ -64,9 +64,9 @@ def vocabulary_of_head(model: nn.Module) -> int:
 def why_left_alone(layer: nn.Module) -> str | None:
     for module in layer.modules():
         if module.training and vars(module).get("gradient_checkpointing"):
-            return "the program checkpoints or offloads it already"
+            return "the program checkpoints already"
         if is_compiled(module) or getattr(vars(module).get("config"), "_attn_implementation", "") == "flex_attention":
-            return "it is compiled"
+            return "the program compiles them"
     return None
 
 

@@ -33,16 +33,16 @@ class Generator(NamedTuple):
 
 def why_not_recordable() -> str | None:
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        return "it runs under torch.func or forward-mode differentiation"
+        return "the program uses torch.func or forward-mode differentiation"
     if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-        return "it is being traced"
+        return "the program traces them"
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return "hooks on saved tensors are disabled"
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):  # raises if there are any
             return None
     except RuntimeError:
-        return "the program checkpoints or offloads it already"
+        return "the program checkpoints or offloads already"
 
 
 class _Saved:

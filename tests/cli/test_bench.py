@@ -1,12 +1,15 @@
 import dataclasses
+import json
 import random
 
 import pytest
+import torch.nn.functional as F
 
 from mpsfix import cli
-from mpsfix.bench import assumptions, trials, workloads
+from mpsfix.backend import system
+from mpsfix.bench import assumptions, training, trials, workloads
 from mpsfix.fixes import FIX_NAMES
-from support import SIMULATED, command
+from support import MIB, SIMULATED, command
 
 
 def test_it_prints_each_run_and_checks_every_assumption(monkeypatch, capsys):
@@ -43,17 +46,27 @@ def test_each_rewrite_is_run_on_and_off_whatever_the_user_has_set(workload, monk
     assert any("MPSFIX_MEMORY_LIMIT" in variables for variables in with_mpsfix) == (workload == "tuning")
 
 
-def test_the_tuning_workload_trains_its_lora_under_checkpointing(monkeypatch, tmp_path):
-    from mpsfix.bench import training
+@pytest.fixture
+def reports(monkeypatch):
+    monkeypatch.setattr(trials, "report", (made := []).append)
+    return made
 
-    small, reports = workloads.tuning(2, random.Random(0), layers=1, length=12), []
+
+def train(trial, monkeypatch):
+    """A trial's child, in this process and on one layer of the tuning workload."""
+    small = workloads.tuning(trial.steps, random.Random(0), layers=1, length=12)
     monkeypatch.setattr(workloads, "build", lambda *_: small)
-    monkeypatch.setattr(trials, "report", reports.append)
-    monkeypatch.setattr("torch.nn.functional.embedding", training.torch.nn.functional.embedding)  # restored afterwards
-    training._train(dataclasses.replace(trials.CHECKPOINTING, steps=2), dict, str(tmp_path))
+    monkeypatch.setattr("sys.argv", ["training", json.dumps(dataclasses.asdict(trial))])
+    monkeypatch.setattr(F, "embedding", F.embedding)  # takes the trial's counter out afterwards
+    training.main()
+    return small.model
+
+
+def test_the_tuning_workload_trains_its_lora_under_checkpointing(monkeypatch, reports):
+    model = train(dataclasses.replace(trials.CHECKPOINTING, steps=2), monkeypatch)
     assert len(reports) == 2 and 24 < reports[-1]["positions"] <= 48
-    assert small.model.is_activation_checkpointing
-    assert all(weight.any() for name, weight in small.model.named_parameters() if "lora_B" in name)
+    assert model.is_activation_checkpointing
+    assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
 
 @pytest.mark.simulated
@@ -70,10 +83,9 @@ def test_a_bad_option_is_named(words):
     assert f"argument {words.split()[0]}" in result.stderr
 
 
-@pytest.mark.parametrize("gib", [1, 2.5], ids=["within a step", "between steps"])
-def test_a_stock_run_is_stopped_before_it_swaps(gib):
-    small_mac = f"from mpsfix.backend import system; system.ram_bytes = lambda: int({gib} * 2**30)"
-    program = ["-c", f"{small_mac}; from mpsfix.bench import training; training.main()"]
-    outcome = trials.run(trials.Trial("stock", steps=30, guarded=True), program=program)
-    assert (outcome.stopped, outcome.failed) == ("stopped before it swapped", False)
-    assert len(outcome.steps) < 30
+@pytest.mark.simulated
+@pytest.mark.parametrize(("ram_mib", "steps"), [(100, 0), (2000, 1)], ids=["within a step", "between steps"])
+def test_a_stock_run_is_stopped_before_it_swaps(ram_mib, steps, monkeypatch, reports):
+    monkeypatch.setattr(system, "ram_bytes", lambda: ram_mib * MIB)  # the weights take a heap of 1 GiB
+    train(trials.Trial("stock", steps=3, guarded=True), monkeypatch)
+    assert reports[steps:] == [{"stopped": "stopped before it swapped"}]
