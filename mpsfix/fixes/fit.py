@@ -8,17 +8,17 @@ import logging
 import math
 import sys
 import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from mpsfix import log, sizes, tree
 from mpsfix.backend import mps
+from mpsfix.fixes.fit_step import LARGE_LOGITS, Step
 from mpsfix.hooks.layer_call import LayerCalls
 from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
 from mpsfix.memory import account, budget, headroom
-from mpsfix.memory.account import Account, Weights
+from mpsfix.memory.account import Account
 from mpsfix.memory.activations import Forecast, RecordedLayers
 from mpsfix.models import layers
 from mpsfix.patching.call import Call
@@ -30,39 +30,18 @@ if TYPE_CHECKING:
 
     from mpsfix.rewrites.recomputation import Recording
 
-#: Logits smaller than this fit in the margin, so they are not remembered from one step to the next.
-_LARGE_LOGITS = 128 * sizes.MIB
-
-
-@dataclass
-class _Step:
-    """One model call that a backward pass may follow. Sizes are in bytes."""
-
-    model: Callable[[], nn.Module | None]
-    forecast: Forecast
-    #: What was live at its start, less what recomputation can free.
-    fixed: int
-    labels: int
-    vocabulary: int
-    builds_logits: bool
-    rows: int = 1
-    #: What a recomputed layer still keeps.
-    layer_input: int = 0
-    can_recompute: bool = True
-    recomputed: int = 0
-    freed: int = 0
-
 
 class Fit(ModelCallFix):
     name = "fit"
     purpose = "recomputes as few layers as the memory budget needs"
     order = Order.FIT
+    patches_depend_on = ("skip",)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._layer_calls = LayerCalls(self.patcher)
         self._recorded = RecordedLayers()
-        self._last: _Step | None = None
+        self._last: Step | None = None
         self._stood_aside: str | None = None
         self._too_large: Account | None = None
 
@@ -72,6 +51,13 @@ class Fit(ModelCallFix):
         headroom.providers.append(self._before_logits)
         self.patcher.on_undo(lambda: headroom.providers.remove(self._before_logits))
 
+    @patch("transformers.modeling_utils")
+    def patch_linear_layers(self, _: ModuleType) -> None:
+        from mpsfix.hooks.head import patch_linear_layers
+
+        if "loss" in self.settings.skip:  # or that fix has
+            patch_linear_layers(self.patcher)
+
     def summary(self) -> str | None:
         if calls := self.figures.get("calls_recomputed"):
             return (
@@ -80,7 +66,7 @@ class Fit(ModelCallFix):
             )
         if self._stood_aside and self.figures.get("most_bytes_short"):
             return f"layers could not be recomputed, because {self._stood_aside}"
-        return None
+        return "frozen layers kept no inputs" if self.figures.get("frozen_inputs_freed") else None
 
     def advice(self) -> str | None:
         remedies = self._too_large.remedies() if self._too_large else []
@@ -88,7 +74,7 @@ class Fit(ModelCallFix):
 
     def last_account(self, model: nn.Module) -> Account | None:
         """What this model's latest training call needed, with every layer recomputed that can be."""
-        return self._account(self._last, model) if self._last and self._last.model() is model else None
+        return self._last.account(model) if self._last and self._last.model() is model else None
 
     def on_model_call(self, call: ModelCall) -> object:
         torch = sys.modules["torch"]
@@ -101,14 +87,14 @@ class Fit(ModelCallFix):
             with self._layer_calls.passing_to(functools.partial(self._on_layer, step, call.model, found), found):
                 output = call.proceed()
             logits = output.get("logits") if isinstance(output, Mapping) else None
-            if type(logits) is torch.Tensor and (size := logits.numel() * headroom.BYTES_PER_LOGIT) > _LARGE_LOGITS:
+            if type(logits) is torch.Tensor and (size := logits.numel() * headroom.BYTES_PER_LOGIT) > LARGE_LOGITS:
                 step.builds_logits = True
                 self._make_room(step, size - account.size_of([logits]))
             return output
         finally:
             call.recomputed_layers = step.recomputed
 
-    def _begin(self, call: ModelCall, found: list[nn.Module]) -> _Step:
+    def _begin(self, call: ModelCall, found: list[nn.Module]) -> Step:
         forecast = Forecast(
             budget.live_ceiling(self.settings.memory_limit),
             layers.expected_calls(call.model, found),
@@ -117,7 +103,7 @@ class Fit(ModelCallFix):
         shape = getattr(call.inputs.get("labels"), "shape", ())
         earlier = self._last if self._last and self._last.model() is call.model else None
         chunks_loss = any(peer.name == "loss" and peer.is_on() for peer in self.peers)
-        step = _Step(
+        step = Step(
             weakref.ref(call.model),
             forecast,
             fixed=mps.live_bytes() - self._recorded.size(),
@@ -131,20 +117,22 @@ class Fit(ModelCallFix):
         self._warn_if_too_large(step, call.model)
         return step
 
-    def _on_layer(self, step: _Step, model: nn.Module, found: list[nn.Module], call: Call) -> object:
+    def _on_layer(self, step: Step, model: nn.Module, found: list[nn.Module], call: Call) -> object:
+        from mpsfix.hooks.head import handling_linear_layers
+
         hidden = next(iter(tree.tensors([call.args, call.kwargs])), None)
         if hidden is None or hidden.dim() < 2 or not hidden.is_mps or not sys.modules["torch"].is_grad_enabled():
             return call.proceed()
         forecast = step.forecast
         step.rows, step.layer_input = hidden.shape[0], account.size_of([hidden])
-        forecast.loss = _loss_bytes(step, step.labels or hidden.shape[:-1].numel())
+        forecast.loss = step.loss_bytes(hidden)
         self._make_room(step, (forecast.layer or 0) + forecast.after_layers)
 
         before = mps.live_bytes()
         recording = None
-        if forecast.should_record(before, _generous_guess(model, hidden)):
+        if forecast.should_record(before, layers.generous_guess(model, hidden)):
             recording = self._recording_for(step, call.instance, hidden)
-        with recording.record() if recording else contextlib.nullcontext():
+        with recording.record() if recording else contextlib.nullcontext(), handling_linear_layers(self._on_linear):
             output = call.proceed()
         kept = max(0, mps.live_bytes() - before)
 
@@ -158,7 +146,14 @@ class Fit(ModelCallFix):
             self._make_room(step, forecast.after_layers)
         return output
 
-    def _recording_for(self, step: _Step, layer: nn.Module, hidden: Tensor) -> Recording | None:
+    def _on_linear(self, layer: nn.Linear, hidden: Tensor) -> Tensor | None:
+        from mpsfix.rewrites import frozen_linear
+
+        if (output := frozen_linear.forward(layer, hidden)) is not None:
+            self.figures["frozen_inputs_freed"] = self.figures.get("frozen_inputs_freed", 0) + 1
+        return output
+
+    def _recording_for(self, step: Step, layer: nn.Module, hidden: Tensor) -> Recording | None:
         from mpsfix.rewrites import recomputation
 
         if not (hidden.requires_grad or any(weight.requires_grad for weight in layer.parameters())):
@@ -173,10 +168,10 @@ class Fit(ModelCallFix):
     def _before_logits(self, size: int) -> None:
         with self.contained():
             if self._last and self.is_on():
-                self._last.builds_logits |= size > _LARGE_LOGITS
+                self._last.builds_logits |= size > LARGE_LOGITS
                 self._make_room(self._last, size + self._last.forecast.first_gradients)
 
-    def _make_room(self, step: _Step, size: int) -> None:
+    def _make_room(self, step: Step, size: int) -> None:
         figures, most_live = self.figures, step.forecast.ceiling - size
         freed = self._recorded.drop_until(most_live) if step.forecast.recomputing_pays else []
         if (short := mps.live_bytes() - most_live) > figures.get("most_bytes_short", 0):
@@ -197,12 +192,12 @@ class Fit(ModelCallFix):
         size = sizes.describe(budget.budget_bytes(self.settings.memory_limit))
         return f"the {size} of MPSFIX_MEMORY_LIMIT" if self.settings.memory_limit else f"this Mac's budget of {size}"
 
-    def _warn_if_too_large(self, step: _Step, model: nn.Module) -> None:
+    def _warn_if_too_large(self, step: Step, model: nn.Module) -> None:
         allowed = budget.budget_bytes(self.settings.memory_limit)
         # Gradients and Adam's state are at most thrice the weights. This bound saves most calls a walk over them.
-        if self._too_large or 4 * step.fixed + _least_activations(step) + step.forecast.loss <= allowed:
+        if self._too_large or 4 * step.fixed + step.least_activations + step.forecast.loss <= allowed:
             return
-        if (needs := self._account(step, model)).total > allowed and (model.training or needs.weights.optimizer_state):
+        if (needs := step.account(model)).total > allowed and (model.training or needs.weights.optimizer_state):
             self._too_large = needs
             outcome = "may run out of memory" if self.settings.memory_limit else "is likely to make the Mac swap"
             amount = "at least" if step.forecast.layer is None else "about"
@@ -213,32 +208,7 @@ class Fit(ModelCallFix):
             ]
             log.once("step too large", "\n".join(lines))
 
-    def _account(self, step: _Step, model: nn.Module) -> Account:
-        weights = Weights.of(model)
-        other = max(0, step.fixed - weights.allocated)
-        return Account(weights, _least_activations(step), step.forecast.loss, other, step.rows)
-
 
 def remember_optimizer(call: Call) -> None:
     call.proceed()
     account.optimizers.add(call.instance)
-
-
-def _loss_bytes(step: _Step, positions: int) -> int:
-    from mpsfix.rewrites.loss import chunks
-
-    whole = positions * step.vocabulary * headroom.BYTES_PER_LOGIT
-    if step.builds_logits or whole <= _LARGE_LOGITS:
-        return whole
-    return 3 * 4 * chunks.full_chunk(step.vocabulary) * step.vocabulary  # two float32 tiles, and one to spare
-
-
-def _least_activations(step: _Step) -> int:
-    layer, count = step.forecast.layer or 0, step.forecast.layers
-    recomputed = count * step.layer_input + layer + step.forecast.backward_workspace
-    return min(recomputed, count * layer) if step.can_recompute else count * layer
-
-
-def _generous_guess(model: nn.Module, hidden: Tensor) -> int:
-    """What a layer keeps, before one has run: some dozens of float32 copies of its input, and eager attention."""
-    return 64 * 4 * hidden.numel() + 16 * layers.attention_heads(model) * hidden.shape[:-1].numel() * hidden.shape[-2]

@@ -48,8 +48,10 @@ def expected_calls(model: nn.Module, layers: list[nn.Module]) -> int:
     return max(len(layers), _configured(model, "num_hidden_layers"))
 
 
-def attention_heads(model: nn.Module) -> int:
-    return _configured(model, "num_attention_heads") or 16
+def generous_guess(model: nn.Module, hidden: Tensor) -> int:
+    """The bytes that a layer keeps, before one has run: dozens of float32 copies of its input, and eager attention."""
+    scores = (_configured(model, "num_attention_heads") or 16) * hidden.shape[:-1].numel() * hidden.shape[-2]
+    return 4 * (64 * hidden.numel() + 4 * scores)
 
 
 def vocabulary_of_head(model: nn.Module) -> int:

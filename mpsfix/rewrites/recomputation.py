@@ -45,6 +45,12 @@ def why_not_recordable() -> str | None:
         return "the program checkpoints or offloads already"
 
 
+def is_recording() -> bool:
+    """Whether a tensor that is saved now goes to a recording. Always false where torch cannot tell, before 2.8."""
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(False)
+    return hooks is not None and hooks[1] is _Saved.unpack
+
+
 class _Saved:
     """What autograd keeps in the place of a tensor."""
 

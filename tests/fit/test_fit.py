@@ -14,7 +14,7 @@ import mpsfix
 import mpssim
 import support
 from mpsfix.memory import budget
-from mpsfix.rewrites import recomputation_tape
+from mpsfix.rewrites import frozen_linear, recomputation_tape
 from support import MIB
 
 LAYERS = 6
@@ -241,6 +241,35 @@ def test_adapters_and_mode_change_before_backward_under_autocast(ceiling):
         return gradients(model)
 
     assert_same(program)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("how", ["plain", "without loss", "autocast", "recorded", "penalty", "checkpointed"])
+def test_frozen_linear_layers_keep_no_input(ceiling, monkeypatch, how):
+    monkeypatch.setattr(frozen_linear, "SMALLEST_INPUT", 0)
+    ceiling(1 if how == "recorded" else 2**40)
+
+    def program():
+        mpssim.reset()
+        model = llama(num_hidden_layers=3, mlp_bias=True, use_cache=False).requires_grad_(False)
+        learning = model.model.layers[0].input_layernorm.weight.requires_grad_()
+        model.model.layers[1].mlp.up_proj.register_forward_hook(lambda _, i, output: output.mul_(2))
+        if how == "checkpointed":
+            model.activation_checkpointing_enable({"use_reentrant": False})
+        with torch.autocast("mps", torch.bfloat16, enabled=how == "autocast"):
+            loss = model(**batch(rows=4)).loss
+        held = mpssim.stats().live
+        if how == "penalty":
+            loss = torch.autograd.grad(loss, learning, create_graph=True)[0].norm()
+        loss.backward()
+        return learning.grad.cpu(), held, mpssim.stats().flops
+
+    (expected, whole, flops), (found, held, our_flops) = off_and_on(
+        program, ("loss",) if "loss" in how else ("padding",)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-7)
+    assert held == whole if how == "checkpointed" else held < 0.8 * whole
+    assert our_flops <= flops or how == "recorded"
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
