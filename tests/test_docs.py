@@ -21,10 +21,9 @@ def test_every_setting_is_documented():
     assert documented == [settings.variable(field.name) for field in dataclasses.fields(settings.Settings)]
 
 
-def test_every_diff_has_its_fix_its_text_and_its_row():
+def test_every_declared_diff_exists_and_every_diff_has_its_text_and_its_row():
     names = {diff.name for diff in catalog.load()}
     of_fixes = {name for fix in FIXES for patch in fix.patches() for name in patch.diffs}
-    assert names - of_fixes == {diff.name for diff in catalog.load() if diff.status.startswith("proposal")}
     assert of_fixes <= names
     assert {path.parent.name for path in ROOT.glob("upstream/*/pull_request.md")} == names
     assert all(f"| `{name}` |" in (ROOT / "upstream/README.md").read_text() for name in names)

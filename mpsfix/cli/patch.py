@@ -8,15 +8,17 @@ from pathlib import Path
 
 from mpsfix.diffs import catalog, target
 from mpsfix.diffs.catalog import Diff
-from mpsfix.diffs.change import Change
+from mpsfix.diffs.change import APPLIED, APPLIES, EARLIER, Change, MismatchError
 from mpsfix.diffs.target import Target
 from mpsfix.errors import PatchError, SettingError
 
 _ACTIONS = {
     "check": "say whether each diff applies, is applied, or does not match",
-    "apply": "apply the diffs, all or none",
+    "apply": "apply the diffs, or upgrade their earlier revisions, all or none",
     "revert": "take the diffs out again, all or none",
 }
+_AFTER_APPLY = {APPLIES: "applied", EARLIER: "upgraded", APPLIED: "already applied"}
+_AFTER_REVERT = {APPLIES: "was not applied", EARLIER: "reverted", APPLIED: "reverted"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
             "names", nargs="*", metavar="DIFF", help="default: those made for the release that is found"
         )
         place = action.add_mutually_exclusive_group(required=True)
-        place.add_argument("--path", type=Path, help="a source checkout of accelerate, transformers or torch")
+        place.add_argument("--path", type=Path, help="a source checkout of a project that has diffs")
         place.add_argument("--installed", action="store_true", help="the packages installed beside mpsfix")
 
 
@@ -38,41 +40,57 @@ def execute(options: argparse.Namespace) -> int:
         for diff in diffs:
             print(f"{diff.name}\n  {diff.subject}\n  for {diff.project} {diff.base}; {diff.status}")
         return 0
-    chosen = _choose(options, diffs)
+    chosen, change = _choose(options, diffs), Change()
     if options.action == "check":
-        return _check(chosen)
-
-    change, reverse = Change(), options.action == "revert"
+        return _check(options, change, chosen)
     try:
-        changed = [change.add(diff, place, reverse) for diff, place in chosen]
+        lines = [f"{diff.name}: {_act(options, change, diff, place)}\n" for diff, place in chosen]
         change.commit()
     except PatchError as error:
         print(f"mpsfix: {error} Nothing was changed; `mpsfix patch check` shows which diffs fit.", file=sys.stderr)
         return 1
-    words = ("was not applied", "reverted") if reverse else ("already applied", "applied")
-    for (diff, _), done in zip(chosen, changed, strict=True):
-        print(f"{diff.name}: {words[done]}")
+    print("".join(lines), end="")
     return 0
 
 
-def _check(chosen: list[tuple[Diff, Target]]) -> int:
-    change, status = Change(), 0
+def _check(options: argparse.Namespace, change: Change, chosen: list[tuple[Diff, Target]]) -> int:
+    status = 0
     for diff, place in chosen:
         try:
-            print(f"{diff.name}: {change.state(diff, place)}")
+            print(f"{diff.name}: {_act(options, change, diff, place)}")
         except PatchError as error:
-            print(f"{diff.name}: {error}")
+            print(f"{diff.name}: {error}".encode(errors="backslashreplace").decode())  # a path need not be text
             status = 1
     return status
 
 
+def _act(options: argparse.Namespace, change: Change, diff: Diff, place: Target) -> str:
+    """Adds the action on one diff to `change`, and returns what to say of it."""
+    try:
+        if options.action == "apply":
+            return _AFTER_APPLY[change.apply(diff, place)]
+        if options.action == "revert":
+            return _AFTER_REVERT[change.revert(diff, place)]
+        return change.state(diff, place)
+    except MismatchError:
+        if options.names or not diff.optional_elsewhere or place.version == diff.base:
+            raise
+        return f"left out: it is for {diff.project} {diff.base}, and does not match this release ({place.version})"
+
+
+def _targets(options: argparse.Namespace, projects: list[str]) -> list[Target | None]:
+    if not options.path:
+        return [target.installed(name) for name in projects]
+    try:
+        top = options.path.expanduser()
+    except RuntimeError:
+        raise SettingError(f"--path {options.path}: {options.path.parts[0]} is no user's home folder.") from None
+    return [target.in_checkout(top, name) for name in projects]
+
+
 def _choose(options: argparse.Namespace, diffs: list[Diff]) -> list[tuple[Diff, Target]]:
     projects = sorted({diff.project for diff in diffs})
-    found = (
-        target.in_checkout(options.path.expanduser(), name) if options.path else target.installed(name)
-        for name in projects
-    )
-    targets = {place.project: place for place in found if place}
+    targets = {place.project: place for place in _targets(options, projects) if place}
     where = f"--path {options.path}" if options.path else "this environment"
     if not targets:
         raise SettingError(f"{where} holds none of {', '.join(projects)}. --path takes the top folder of a checkout.")

@@ -21,6 +21,10 @@ class Diff:
     status: str
     #: For a backport, the release that made it needless.
     needless_since: str | None
+    #: The revisions that earlier releases of mpsfix had, which users may have applied.
+    earlier: tuple[Path, ...] = ()
+    #: Whether it may be left out on a release other than its base, if it does not match.
+    optional_elsewhere: bool = False
 
     @property
     def name(self) -> str:
@@ -34,10 +38,24 @@ def load() -> list[Diff]:
     ]
 
 
+def files_of(revision: Path) -> dict[str, bool]:
+    """The files that a diff changes, and whether it creates each."""
+    headers = re.findall(r"^diff --git a/(\S+) .*\n(new file)?", revision.read_text("utf-8"), re.MULTILINE)
+    return {name: bool(new) for name, new in headers}
+
+
 def _read(path: Path) -> Diff:
-    mail = email.message_from_bytes(path.read_bytes())
+    mail = email.message_from_string(path.read_text("utf-8"))
     message = str(mail.get_payload()).partition("\n---\n")[0]
     trailers = dict(re.findall(r"^([\w-]+): (.+)$", message, re.MULTILINE))
     project, base = trailers["Base"].split()
-    subject = " ".join(mail["Subject"].split()).removeprefix("[PATCH] ")
-    return Diff(path, subject, project, base, trailers["Upstream-Status"], trailers.get("Needless-Since"))
+    return Diff(
+        path,
+        " ".join(mail["Subject"].split()).removeprefix("[PATCH] "),
+        project,
+        base,
+        trailers["Upstream-Status"],
+        trailers.get("Needless-Since"),
+        earlier=tuple(sorted(path.parent.glob(f"earlier/{path.stem}.*.patch"), reverse=True)),
+        optional_elsewhere=trailers.get("Other-Releases") == "optional",
+    )

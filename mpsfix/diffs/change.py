@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
+from mpsfix.diffs import catalog, files
 from mpsfix.diffs.catalog import Diff
 from mpsfix.diffs.target import Target
 from mpsfix.errors import PatchError, SettingError
 
 APPLIED, APPLIES = "applied", "applies"
+EARLIER = "an earlier revision is applied; `mpsfix patch apply` upgrades it"
+
+#: None stands for a file that does not exist.
+_Contents = dict[Path, bytes | None]
+
+
+class MismatchError(PatchError):
+    """A file is not as a diff expects it."""
 
 
 class Change:
@@ -23,80 +32,87 @@ class Change:
         # A Mac without the developer tools has a `git` that only offers to install them.
         if not shutil.which("git") or subprocess.run(["git", "--version"], capture_output=True).returncode:
             raise SettingError("mpsfix patch needs git. On a Mac, `xcode-select --install` brings it.")
-        self._contents: dict[Path, bytes] = {}
+        self._contents: _Contents = {}
 
     def state(self, diff: Diff, target: Target) -> str:
-        """APPLIED or APPLIES. Raises, naming the file, where the diff does neither."""
-        return APPLIED if self._toggled(diff, target)[0] else APPLIES
+        """APPLIED, EARLIER or APPLIES. Raises, naming the file, where `apply` would."""
+        return self._with(diff, target)[0]
 
-    def add(self, diff: Diff, target: Target, reverse: bool) -> bool:
-        """False where there is nothing to do."""
-        is_applied, contents = self._toggled(diff, target)
-        if is_applied != reverse:
-            return False
-        self._contents.update(contents)
-        return True
+    def apply(self, diff: Diff, target: Target) -> str:
+        """Returns the state before."""
+        state, self._contents = self._with(diff, target)
+        return state
+
+    def revert(self, diff: Diff, target: Target) -> str:
+        """Takes out whichever revision is applied, and returns the state before."""
+        state, self._contents = self._without(diff, target)
+        if state == APPLIES and not any(self._fits(diff, revision, target) for revision in diff.earlier):
+            _patched(self._contents, diff, diff.path, target)  # raises if the files were edited after all
+        return state
 
     def commit(self) -> None:
-        before = {path: path.read_bytes() for path in self._contents}
-        done: list[Path] = []
+        files.replace_all(self._contents)
+
+    def _with(self, diff: Diff, target: Target) -> tuple[str, _Contents]:
+        state, contents = self._without(diff, target)
+        return state, self._contents if state == APPLIED else _patched(contents, diff, diff.path, target)
+
+    def _without(self, diff: Diff, target: Target) -> tuple[str, _Contents]:
+        for revision in (diff.path, *diff.earlier):
+            with contextlib.suppress(MismatchError):
+                contents = _patched(self._contents, diff, revision, target, reverse=True)
+                return APPLIED if revision == diff.path else EARLIER, contents
+        return APPLIES, self._contents
+
+    def _fits(self, diff: Diff, revision: Path, target: Target) -> bool:
         try:
-            for path, content in self._contents.items():
-                done.append(path)
-                _replace(path, content)
-        except BaseException as error:
-            for path in done:
-                if path.read_bytes() != before[path]:
-                    _replace(path, before[path])
-            if isinstance(error, OSError):
-                raise PatchError(f"{done[-1]} cannot be replaced: {error.strerror}.") from None
-            raise
+            _patched(self._contents, diff, revision, target)
+        except MismatchError:
+            return False
+        return True
 
-    def _toggled(self, diff: Diff, target: Target) -> tuple[bool, Mapping[Path, bytes]]:
-        """Whether the diff is applied, and the files as they would be the other way."""
+
+def _patched(contents: _Contents, diff: Diff, revision: Path, target: Target, reverse: bool = False) -> _Contents:
+    """`contents`, with one revision of a diff applied or taken out."""
+    options = ["--reverse"] if reverse else []
+    if reverse and revision != diff.path:
+        options.append("-C2")  # a later diff may have changed the edge of an earlier revision's context
+    contents, end = dict(contents), b"\n"
+    for name, is_new in sorted(catalog.files_of(revision).items(), key=lambda file: file[1]):
+        if (path := target.locate(name, is_new)) is None:
+            continue
+        before = contents[path] if path in contents else files.read(path)
+        if before is not None:  # new files come last, and get the line ends of the others
+            end = files.line_end(before) or b"\n"
         try:
-            return True, self._try(diff, target, reverse=True)
-        except PatchError:
-            return False, self._try(diff, target, reverse=False)
-
-    def _try(self, diff: Diff, target: Target, reverse: bool) -> Mapping[Path, bytes]:
-        results = {}
-        with tempfile.TemporaryDirectory() as folder:
-            for line in _git_apply(folder, "--numstat", diff.path).stdout.splitlines():
-                name = line.split("\t")[-1]
-                if (path := target.locate(name)) is None:
-                    continue
-                copy = Path(folder, name)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    copy.write_bytes(self._contents[path] if path in self._contents else path.read_bytes())
-                except OSError as error:
-                    raise PatchError(f"{path} cannot be read: {error.strerror}.") from None
-                if _git_apply(folder, f"--include={name}", *["--reverse"] * reverse, diff.path).returncode:
-                    raise PatchError(
-                        f"{path} does not match {diff.name}, which is for {diff.project} {diff.base} "
-                        f"(this is {target.version})."
-                    )
-                results[path] = copy.read_bytes()
-        return results
+            after = _git_apply(revision, name, before and before.replace(end, b"\n"), options)
+        except subprocess.CalledProcessError:
+            raise _mismatch(path, before, diff, target) from None
+        contents[path] = after and after.replace(b"\n", end)
+    return contents
 
 
-def _git_apply(folder: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
-    # No repository and no configuration, so that line endings and white space stay byte for byte.
+def _mismatch(path: Path, content: bytes | None, diff: Diff, target: Target) -> MismatchError:
+    if content is not None:
+        files.decode(path, content)
+        if files.line_end(content) is None:
+            return MismatchError(f"{path} does not match {diff.name}: it mixes line ends. Make them all LF or CRLF.")
+    return MismatchError(
+        f"{path} {'is missing, so it ' if content is None else ''}does not match {diff.name}, "
+        f"which is for {diff.project} {diff.base} (this is {target.version})."
+    )
+
+
+def _git_apply(revision: Path, name: str, content: bytes | None, options: list[str]) -> bytes | None:
+    # No repository and no configuration, so that white space stays byte for byte.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     environment |= {"GIT_DIR": os.devnull, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
-    return subprocess.run(["git", "apply", *arguments], cwd=folder, env=environment, capture_output=True, text=True)
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """A new file takes the name, because installers link the old one to their cache."""
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-        shutil.copymode(path, temporary)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
-    for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):  # installers may mark these as never stale
-        compiled.unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, name)
+        if content is not None:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
+        text = revision.read_text("utf-8").encode()  # with LF, however mpsfix itself was checked out
+        command = ["git", "apply", f"--include={name}", *options]
+        subprocess.run(command, input=text, cwd=folder, env=environment, capture_output=True, check=True)
+        return copy.read_bytes() if copy.exists() else None

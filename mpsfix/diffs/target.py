@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from mpsfix.diffs import files
 from mpsfix.diffs.catalog import Diff
 
 
@@ -21,12 +23,15 @@ class Target:
     #: The top of the checkout; None for an installed package, which has no tests to change.
     checkout: Path | None = None
 
-    def locate(self, name: str) -> Path | None:
-        """Where a file of a diff is. None for a test file that this copy does not have."""
+    def locate(self, name: str, is_new: bool = False) -> Path | None:
+        """Where a file of a diff is. None for a test whose file, or for a new file whose folder, this copy lacks."""
         folder, _, rest = name.removeprefix("src/").partition("/")
-        if folder == self.project:
+        if folder == _module(self.project):
             return self.package / rest
-        return self.checkout / name if self.checkout and (self.checkout / name).is_file() else None
+        if self.checkout is None:
+            return None
+        path = self.checkout / name
+        return path if (os.path.isdir(path.parent) if is_new else os.path.isfile(path)) else None
 
     def usual_diffs(self, diffs: Iterable[Diff]) -> list[Diff]:
         """Those made for this release; for any other, those made for the newest."""
@@ -35,18 +40,31 @@ class Target:
 
 
 def in_checkout(top: Path, project: str) -> Target | None:
-    for package in (top / "src" / project, top / project):
-        if (package / "__init__.py").is_file():
-            texts = (
-                file.read_text("utf-8") for name in ("version.py", "__init__.py") if (file := package / name).is_file()
-            )
-            version = re.search(r"""^__version__ = ["']([^"'+]+)""", "\n".join(texts), re.MULTILINE)
-            return Target(project, version[1] if version else "unknown", package, top)
+    for package in (top / "src" / _module(project), top / _module(project)):
+        if files.read(package / "__init__.py") is not None:
+            return Target(project, _version_in(package, top), package, top)
     return None
 
 
 def installed(project: str) -> Target | None:
-    spec = importlib.util.find_spec(project)
-    if spec is None or spec.origin is None:
+    spec = importlib.util.find_spec(_module(project))
+    if spec is None or spec.origin is None or not spec.submodule_search_locations:
         return None
-    return Target(project, metadata.version(project).partition("+")[0], Path(spec.origin).parent)
+    package = Path(spec.origin).parent
+    try:
+        return Target(project, metadata.version(project).partition("+")[0], package)
+    except metadata.PackageNotFoundError:  # a checkout on PYTHONPATH
+        return Target(project, _version_in(package, package.parent), package)
+
+
+def _module(project: str) -> str:
+    return project.replace("-", "_")
+
+
+def _version_in(package: Path, top: Path) -> str:
+    assignment = r"""^__version__ = ["']([^"'+]+)"""
+    places = {package / "version.py": assignment, package / "__init__.py": assignment, top / "VERSION": r"^\s*(\d\S*)"}
+    for path, pattern in places.items():
+        if found := re.search(pattern, files.decode(path, files.read(path) or b""), re.MULTILINE):
+            return found[1]
+    return "unknown"

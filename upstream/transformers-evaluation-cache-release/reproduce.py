@@ -1,6 +1,7 @@
 """eval_accumulation_steps and batch_eval_metrics empty only CUDA's cache.
 
 Fails with: the cache piles up
+Simulated as: torch 2.13
 """
 
 import tempfile
