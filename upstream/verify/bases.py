@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import os
 import re
 import shutil
@@ -70,9 +71,11 @@ def unpack(base: Base, folder: Path) -> None:
         variables = {"MACOSX_DEPLOYMENT_TARGET": base.wheel["macos"]}
         output(UV, "pip", "install", "--no-deps", *platform, *place, "-r", requirement, cwd=None, **variables)
         return
-    archive = folder.with_name(f"{base.project}-{base.version}.tar.gz")
-    only_source = ("--no-deps", "--no-binary", base.project)
-    output(sys.executable, "-m", "pip", "download", *only_source, "--dest", folder.parent, "-r", requirement)
+    archive = folder.with_name(f"{base.project.replace('-', '_')}-{base.version}.tar.gz")
+    if not archive.exists() or hashlib.sha256(archive.read_bytes()).hexdigest() != base.sha256:
+        # pip builds the metadata, for which the setuptools at hand will do.
+        only_source = ("--no-deps", "--no-build-isolation", "--no-binary", base.project)
+        output(sys.executable, "-m", "pip", "download", *only_source, "--dest", folder.parent, "-r", requirement)
     with tarfile.open(archive) as source, tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         source.extractall(scratch, filter="data")
         Path(scratch, archive.name.removesuffix(".tar.gz")).rename(folder)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 
+from mpsfix.diffs import catalog
 from mpsfix.diffs.catalog import Diff
-from mpsfix.patching.status import ACTIVE, NOT_NEEDED
+from mpsfix.fixes import FIXES
 from upstream.verify.bases import ROOT
-from upstream.verify.tree import Tree, files_of
+from upstream.verify.tree import Result, Tree
 
 #: The subject, the claim, and what raises RuntimeError unless the claim holds. It may return a remark.
 Check = tuple[str, str, Callable[[], str | None]]
+Results = Mapping[str, Result]
 
 
 class NotRun(Exception):
@@ -25,48 +27,84 @@ def _reproducer(diff: Diff) -> Path:
     return ROOT / "upstream" / diff.name / "reproduce.py"
 
 
-def _fails(tree: Tree, diff: Diff) -> None:
-    tree.apply_only()
-    result = tree.run(_reproducer(diff))
-    if result.returncode == 0:
+def _reproducer_module(diff: Diff) -> str:
+    return "test_reproduce_" + re.sub(r"\W", "_", diff.name)
+
+
+def _added_tests(diff: Diff) -> list[str]:
+    return re.findall(r"^\+ *def (test_\w+)", diff.path.read_text("utf-8"), re.MULTILINE)
+
+
+def _run(tree: Tree, diffs: Sequence[Diff], with_mpsfix: bool = False) -> Results:
+    """The reproducers and, without mpsfix, the tests that the diffs add: all in one process."""
+    folder = tree.folder / "reproducers"
+    folder.mkdir(exist_ok=True)
+    shutil.copy(Path(__file__).with_name("conftest.py"), folder)
+    paths, names = [], []
+    for diff in diffs:
+        paths.append(str(shutil.copy(_reproducer(diff), folder / f"{_reproducer_module(diff)}.py")))
+        names += [_reproducer_module(diff), *_added_tests(diff)]
+    if not with_mpsfix:
+        files = {name for diff in diffs for name in catalog.files_of(diff.path) if name.startswith("tests/")}
+        paths += [name for name in sorted(files) if (tree.folder / name).exists()]
+    return tree.test_results(paths, " or ".join(names), with_mpsfix)
+
+
+def _named(results: Results, name: str) -> list[Result]:
+    """Those of one module or function."""
+    found = [result for test, result in results.items() if name in test.partition("[")[0].split(".")]
+    if not found:
+        raise RuntimeError("\n".join([f"{name} did not run.", *(result.traceback for result in results.values())]))
+    return found
+
+
+def _require_passed(results: Results, names: Sequence[str]) -> None:
+    for name in names:
+        for result in _named(results, name):
+            if result.outcome != "passed":
+                raise RuntimeError(f"{result.traceback}\n{name} {result.outcome}: {result.message}")
+
+
+def _fails(on_stock: Callable[[], Results], diff: Diff) -> None:
+    failures = [result for result in _named(on_stock(), _reproducer_module(diff)) if result.outcome == "failed"]
+    if not failures:
         raise RuntimeError("It passes, so upstream has mended this: the diff is stale, and perhaps its fix.")
     (expected,) = re.findall(r"^Fails with: (.+)$", _reproducer(diff).read_text(), re.MULTILINE)
-    if not re.search(rf"^\w*Error: .*{re.escape(expected)}", result.stdout, re.MULTILINE | re.DOTALL):
-        raise RuntimeError(f"It fails, but not with {expected!r}:\n{result.stdout}")
+    for failure in failures:
+        if expected not in failure.message:
+            raise RuntimeError(f"{failure.traceback}\nIt fails, but not with {expected!r}.")
+    for name in _added_tests(diff):
+        if all(result.outcome != "failed" for result in _named(on_stock(), name)):
+            raise RuntimeError(f"{name} does not fail without the change.")
 
 
 def _passes(tree: Tree, diff: Diff) -> None:
     tree.apply_only(diff)
-    if (result := tree.run(_reproducer(diff))).returncode:
-        raise RuntimeError(result.stdout)
+    _require_passed(_run(tree, [diff]), [_reproducer_module(diff), *_added_tests(diff)])
 
 
-def _passes_under_mpsfix(tree: Tree, diffs: Sequence[Diff], patched: bool) -> None:
+def _pass_under_mpsfix(tree: Tree, diffs: Sequence[Diff], patched: bool) -> None:
     tree.apply_only(*diffs if patched else ())
-    result = tree.run(Path(__file__).with_name("with_status.py"), *map(_reproducer, diffs), with_mpsfix=True)
-    if result.returncode:
-        raise RuntimeError(result.stdout)
-    states = json.loads(result.stdout[result.stdout.rindex("\n{") :].splitlines()[1])
-    wanted = NOT_NEEDED if patched else ACTIVE
-    # A proposal is opt-in, so it cannot make a fix needless.
-    found = {diff.name: states.get(diff.name) for diff in diffs if not diff.status.startswith("proposal")}
-    if wrong := {name: state for name, state in found.items() if state != wanted}:
-        raise RuntimeError(f"mpsfix should report {wanted!r}, and reports {wrong}")
+    _require_passed(_run(tree, diffs, with_mpsfix=True), [_reproducer_module(diff) for diff in diffs])
 
 
 def _lints(tree: Tree, diff: Diff) -> None:
     tree.apply_only(diff)
-    tree.ruff(files_of([diff]))
+    tree.ruff(list(catalog.files_of(diff.path)))
 
 
 def _no_new_failure(tree: Tree, diffs: Sequence[Diff]) -> str:
-    tests = [test for test in tree.base.tests if (tree.folder / test.partition("::")[0]).exists()]
-    if not tests:
-        raise NotRun("the source distribution lacks them; see --transformers-tests")
+    tests = tree.base.tests
+    if missing := [test for test in tests if not (tree.folder / test.partition("::")[0]).exists()]:
+        raise NotRun(f"there is no {missing[0]}; see --transformers-tests")
+
+    def run(with_mpsfix: bool = False) -> dict[str, str]:
+        return {test: result.outcome for test, result in tree.test_results(tests, "", with_mpsfix).items()}
+
     tree.apply_only()
-    stock, monkeypatched = tree.test_results(tests), tree.test_results(tests, with_mpsfix=True)
+    stock, monkeypatched = run(), run(with_mpsfix=True)
     tree.apply_only(*diffs)
-    patched = tree.test_results(tests)
+    patched = run()
     for name, results in (("patched", patched), ("under MPSFIX=1", monkeypatched)):
         # A test that a diff adds has no stock result, and must pass.
         expected = [test for test in {*stock, *results} if stock.get(test, "passed") == "passed"]
@@ -80,12 +118,20 @@ def _no_new_failure(tree: Tree, diffs: Sequence[Diff]) -> str:
 
 
 def checks(tree: Tree, diffs: Sequence[Diff]) -> Iterator[Check]:
+    @cache
+    def on_stock() -> Results:
+        tree.apply_tests_only(*diffs)
+        return _run(tree, diffs)
+
     for diff in diffs:
         yield diff.name, "applies alone, and passes ruff", partial(_lints, tree, diff)
-        yield diff.name, "reproducer fails before", partial(_fails, tree, diff)
-        yield diff.name, "reproducer passes after", partial(_passes, tree, diff)
+        yield diff.name, "reproducer and tests fail before", partial(_fails, on_stock, diff)
+        yield diff.name, "reproducer and tests pass after", partial(_passes, tree, diff)
     subject = f"{tree.base}, all diffs"
-    yield subject, "reproducers pass under the monkeypatch", partial(_passes_under_mpsfix, tree, diffs, False)
-    yield subject, "apply together, and mpsfix says not needed", partial(_passes_under_mpsfix, tree, diffs, True)
+    declared = {name for fix in FIXES for patch in fix.patches() for name in patch.diffs}
+    if with_a_fix := [diff for diff in diffs if diff.name in declared]:
+        claim = f"the {len(with_a_fix)} of {len(diffs)} reproducers with a fix pass under mpsfix alone"
+        yield subject, claim, partial(_pass_under_mpsfix, tree, with_a_fix, False)
+    yield subject, "apply together, and pass under mpsfix too", partial(_pass_under_mpsfix, tree, diffs, True)
     if tree.base.tests:
         yield subject, "upstream's tests", partial(_no_new_failure, tree, diffs)
