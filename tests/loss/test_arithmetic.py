@@ -27,6 +27,8 @@ LOSSES = {
     "class weights": lambda z, y: cross_entropy(z, y, weight=ramp(z)),
     "another ignored label": lambda z, y: cross_entropy(z, y.clamp(min=3), ignore_index=3),
     "row by row": lambda z, y: sum(cross_entropy(z[row], y[row]) for row in range(len(y))),
+    "nll_loss": lambda z, y: F.nll_loss(z.log_softmax(-1).flatten(0, 1), y.flatten()),
+    "gathered": lambda z, y: z[:, 1:].log_softmax(2).gather(2, y[:, 1:, None].clamp(min=0)).sum(1).square().mean(),
     "nothing labelled": lambda z, y: cross_entropy(z, torch.full_like(y, -100)),
 }
 

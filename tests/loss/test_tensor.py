@@ -64,6 +64,19 @@ def gradient_penalty_on_the_logits(z, y):
 
 
 @program
+def gradient_of_the_log_probabilities(z, y):
+    log_probs = z.flatten(0, 1).log_softmax(1)
+    loss = F.nll_loss(log_probs, y.flatten())
+    gradients = torch.autograd.grad(loss, [log_probs, z], create_graph=True)
+    return [loss + 100 * gradients[1].square().sum(), *gradients]
+
+
+@program
+def entries_picked_without_a_softmax(z, y):
+    return [F.nll_loss(z.flatten(0, 1), y.flatten()), z.gather(2, y[..., None].clamp(min=0))]
+
+
+@program
 def gradient_retained_after_the_loss(z, y):
     loss = cross_entropy(z[:, 1:], y[:, :-1])
     z.retain_grad()
@@ -260,6 +273,7 @@ NOTED = [
     lambda z, draw: z + drawn(z, draw, z.shape[-1]),
     lambda z, draw: z[drawn(z, draw, z.shape[:-1]) < 0.9],
     lambda z, draw: z.detach(),
+    lambda z, draw: z.log_softmax(-1),
 ]
 OTHERS = [
     lambda z, draw: z.mul_(0.5),
@@ -267,7 +281,7 @@ OTHERS = [
     lambda z, draw: z.transpose(0, -1),
     lambda z, draw: z[..., : z.shape[-1] // 2 + 1],
     lambda z, draw: z.expand(2, *z.shape),
-    lambda z, draw: z.log_softmax(-1),
+    lambda z, draw: z.log_softmax(0),
     lambda z, draw: z - z.mean(),
     lambda z, draw: z * 0,
     lambda z, draw: Reversal.apply(z).clone(),
@@ -284,7 +298,11 @@ def random_program(seed, deferred):
             labels = (drawn(z, draw, z.shape[:-1]) * z.shape[-1]).long()
             labels[drawn(z, draw, labels.shape) < 0.3] = -100
             options = dict(reduction=draw.choice(["sum", "none"]), label_smoothing=draw.choice([0.0, 0.1]))
-            loss = cross_entropy(z, labels, **options)
+            if draw.random() < 0.25:
+                tensors.append(z.log_softmax(-1))
+                loss = torch.gather(tensors[-1], dim=-1, index=labels.clamp(min=0)[..., None])
+            else:
+                loss = cross_entropy(z, labels, **options)
             losses.append((loss * drawn(z, draw, loss.shape)).sum())
         elif z.numel():
             tensors.append(draw.choice(NOTED if draw.random() < 0.88 else OTHERS)(z, draw))

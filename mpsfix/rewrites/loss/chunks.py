@@ -72,6 +72,8 @@ class Request:
     statistics: tuple[str, ...] = ()
     #: Whether to keep the digits of a loss near zero, at the cost of one more pass over each tile.
     precise: bool = False
+    #: Whether the loss only picks entries of a log-softmax that the program took itself.
+    picks: bool = False
 
     def chunks(self, sizes: list[int], device: torch.device) -> Iterator[Chunk]:
         count, order = len(self.rows), torch.arange(sum(sizes), device="cpu")

@@ -200,6 +200,10 @@ def _gradient_of_logits(anchor: Tensor, projection: Projection, request: Request
     """Stock's gradient, at its full size, from operations that can be differentiated again."""
     device, vocabulary = anchor.device, anchor.shape[-1]
     rows, positions, targets = (index.to(device) for index in (request.rows, request.positions, request.targets))
+    if request.picks:
+        gradient = upstream.loss.new_zeros((request.size, vocabulary), dtype=anchor.dtype)
+        gradient[positions, targets] = -upstream.loss[positions, 0].to(anchor.dtype)
+        return gradient.view(anchor.shape)
     tile = apply_steps(request.steps, projection.logits(rows))[0]
     if torch.is_grad_enabled():
         tile = tile + anchor.reshape(-1, vocabulary)[positions]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,7 @@ class Scorer:
         smoothing: float = 0.0,
         statistics: tuple[str, ...] = (),
         precise: bool = False,
+        picks: bool = False,
     ) -> tuple[Tensor, ...] | None:
         """See `graph.score` and `Request`. `targets` and `labelled` are flat, and on the CPU."""
         if modes.transformed() or modes.saved_tensors_are_hooked():
@@ -51,9 +53,8 @@ class Scorer:
             rows, targets = rows.flatten()[positions], targets[positions]
             if ((targets < 0) | (targets >= vocabulary)).any():
                 return None
-            request = Request(
-                rows, positions, targets, len(labelled), self.buffer.steps, smoothing, summed, statistics, precise
-            )
+            options = smoothing, summed, statistics, precise, picks
+            request = Request(rows, positions, targets, len(labelled), self.buffer.steps, *options)
             results = score(logits, self.projection, request, self.source.shortcut)
         tallest = max(row_chunks(request, vocabulary), default=0)
         self.source.observer.scored(4 * vocabulary * tallest, logits.element_size())
@@ -69,6 +70,7 @@ class Scorer:
         reduce: bool | None = None,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
+        picks: bool = False,
         **unknown: object,
     ) -> Tensor | None:
         """`F.cross_entropy`. Every call that torch refuses is left to torch."""
@@ -89,7 +91,7 @@ class Scorer:
         labelled = targets != ignore_index
         words_last = logits if logits.dim() == 2 else logits.permute(0, *range(2, logits.dim()), 1)
         summed = reduction != "none" and weight is None
-        results = self.score(words_last, targets, labelled, summed=summed, smoothing=label_smoothing)
+        results = self.score(words_last, targets, labelled, summed=summed, smoothing=label_smoothing, picks=picks)
         if results is None:
             return None
         loss = results[0]
@@ -100,7 +102,22 @@ class Scorer:
                 loss = loss.sum() if reduction == "sum" else loss.sum() / shares.sum()
         elif reduction == "mean":
             loss = loss / int(labelled.sum())
-        return (loss.view(target.shape) if reduction == "none" else loss).to(_dtype_of_loss(logits))
+        return (loss.view(target.shape) if reduction == "none" else loss).to(_dtype_of_loss(logits, picks))
+
+    def nll_loss(self, log_probs: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+        return self.cross_entropy(log_probs, target, **options, picks=True) if self.buffer.normalized else None
+
+    def gather(self, log_probs: Tensor, dim: object = None, index: object = None, **unknown: object) -> Tensor | None:
+        """One word's log-probability at each position."""
+        if unknown or not self.buffer.normalized or dim not in (-1, log_probs.dim() - 1) or modes.transformed():
+            return None
+        if type(index) is not Tensor or (index.dtype, index.device) != (torch.int64, log_probs.device):
+            return None
+        if index.shape != (*log_probs.shape[:-1], 1):
+            return None
+        targets = index.cpu().flatten()
+        results = self.score(log_probs, targets, torch.ones_like(targets, dtype=torch.bool), picks=True)
+        return None if results is None else results[0].view(index.shape).neg().to(log_probs.dtype)
 
 
 def _are_class_weights(weight: Tensor, logits: Tensor) -> bool:
@@ -109,9 +126,10 @@ def _are_class_weights(weight: Tensor, logits: Tensor) -> bool:
     return (weight.shape, weight.dtype, weight.device) == (logits.shape[1:2], logits.dtype, logits.device)
 
 
-def _dtype_of_loss(logits: Tensor) -> torch.dtype:
+def _dtype_of_loss(logits: Tensor, picks: bool) -> torch.dtype:
     """Autocast may raise it, by rules that differ between releases."""
     if logits.dtype == torch.float32:
         return torch.float32
     sample = torch.zeros((1, 2), dtype=logits.dtype, device=logits.device)
-    return F.cross_entropy(sample, torch.zeros(1, dtype=torch.int64, device=logits.device)).dtype
+    loss = F.nll_loss if picks else F.cross_entropy
+    return loss(sample, torch.zeros(1, dtype=torch.int64, device=logits.device)).dtype

@@ -33,7 +33,10 @@ VIEWS = {
 }
 
 #: Autograd takes these apart into the others, except in inference mode.
-COMPOSITES = {aten.to, aten.type_as, aten.contiguous, aten.reshape, aten.flatten, aten.view_as, aten.narrow}
+COMPOSITES = {
+    *(aten.to, aten.type_as, aten.contiguous, aten.log_softmax),
+    *(aten.reshape, aten.flatten, aten.view_as, aten.narrow),
+}
 
 
 class Note(NamedTuple):
@@ -43,6 +46,7 @@ class Note(NamedTuple):
     steps: tuple[Step, ...]
     dtype: torch.dtype
     arguments: tuple[object, ...]
+    normalizes: bool = False
 
 
 def rows_of(buffer: Buffer, layout: Layout, vocabulary: int) -> Tensor | None:
@@ -69,6 +73,9 @@ def note(
         return None
     if operator is aten.clone.default:
         return Note(rows, (), dtype, ())
+    if operator is aten._log_softmax.default:
+        over_words = arguments[0] in (-1, logits.dim() - 1) and not arguments[1]
+        return Note(rows, (), dtype, tuple(arguments), normalizes=True) if over_words else None
     if operator is aten.tanh.default:
         return Note(rows, (Step("tanh", dtype),), dtype, ())
     if operator is aten._to_copy.default:

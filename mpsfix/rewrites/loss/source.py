@@ -49,6 +49,8 @@ class Buffer:
     steps: tuple[Step, ...]
     #: The function that computes it, and afterwards its result. The function keeps the buffer that it reads alive.
     content: Callable[[], Tensor] | Tensor
+    #: Whether a log-softmax follows the steps.
+    normalized: bool = False
 
     def view(self, layout: Layout) -> Tensor:
         assert isinstance(self.content, Tensor)

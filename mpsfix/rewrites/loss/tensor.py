@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,12 @@ from mpsfix.rewrites.loss.sweeps import Wanted
 _NEED_A_PLAIN_TENSOR = {
     *("numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__"),
     *("data_ptr", "const_data_ptr", "storage", "untyped_storage", "_typed_storage", "is_shared", "share_memory_"),
+}
+_LOSSES: dict[object, Callable[..., Tensor | None]] = {
+    F.cross_entropy: Scorer.cross_entropy,
+    F.nll_loss: Scorer.nll_loss,
+    torch.gather: Scorer.gather,
+    Tensor.gather: Scorer.gather,
 }
 _SHOW_THE_GRADIENT = {"retain_grad", "register_hook", "grad_fn", "grad"}
 
@@ -65,10 +71,10 @@ class DeferredLogits(Tensor):
         if assigns or name == "__get__":
             name = getattr(func.__self__, "__name__", "")
         with torch._C.DisableTorchFunctionSubclass():
-            if func is F.cross_entropy and isinstance(args[0], cls):
+            if func in _LOSSES and args:
                 if (scorer := scorer_of(args[0])) is not None:
                     with scorer.source.observer.contained():
-                        if (loss := scorer.cross_entropy(*args, **kwargs)) is not None:
+                        if (loss := _LOSSES[func](scorer, *args, **kwargs)) is not None:
                             return loss
             elif name in _NEED_A_PLAIN_TENSOR and isinstance(args[0], cls):
                 stand_in = plain(args[0], name)
@@ -121,12 +127,13 @@ class DeferredLogits(Tensor):
                 return DeferredLogits(source, buffer, layout, self.dtype, self.device)
         rows = notes.rows_of(buffer, layout, source.vocabulary)
         note = None if rows is None else notes.note(operator, self, rows, arguments, options)
-        if note is None:
+        if note is None or (buffer.normalized and note.steps):
             return None
         result = Buffer(
             note.rows.contiguous().view(-1).clone(),
             buffer.steps + note.steps,
             lambda: operator(buffer.view(layout), *note.arguments, **options),
+            buffer.normalized or note.normalizes,
         )
         size = (*note.rows.shape, source.vocabulary)
         return DeferredLogits(source, source.add(result), _contiguous(size), note.dtype, self.device)

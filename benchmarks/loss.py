@@ -1,0 +1,151 @@
+"""A head and its loss alone, forward and backward, on Linux with the simulated device."""
+
+import argparse
+import contextlib
+import statistics
+import time
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from trl.kernels import ChunkedLogProbFunction
+
+import mpsfix
+import mpssim
+from mpsfix.rewrites.loss import chunks
+from mpsfix.rewrites.loss.account import Account, Entry
+from mpsfix.rewrites.loss.head import Fate, linear
+from mpsfix.sizes import GIB, MIB
+
+IGNORED = -100
+QWEN = 151_936
+
+
+class Case(NamedTuple):
+    vocabulary: int
+    width: int
+    tokens: int
+    trained: bool
+    ignored_share: float = 1 / 3
+
+
+def stock(hidden, weight, labels):
+    return F.cross_entropy(F.linear(hidden, weight).float(), labels)
+
+
+def trl(hidden, weight, labels):
+    """As `add_fused_lm_head` calls it off CUDA, without the statistics that trainers log."""
+    log_probs = ChunkedLogProbFunction.apply(hidden, weight, None, labels.clamp(min=0), 1.0, 32768, None, 1.0, ())[0]
+    return -log_probs.masked_fill(labels == IGNORED, 0).sum() / (labels != IGNORED).sum()
+
+
+def torch_chunked(hidden, weight, labels):
+    return F.linear_cross_entropy(hidden, weight, labels, options=torch.nn.LinearCrossEntropyOptions())
+
+
+def in_trainer(hidden, weight, labels, fate=Fate.DROPPED):
+    entry = Entry(Account({}, lambda *_: None, contextlib.nullcontext, lambda _: None), "head", 0)
+    logits, source = linear(hidden, weight, None, fate, entry)
+    loss = F.cross_entropy(logits.float(), labels)
+    if fate is Fate.UNKNOWN:
+        source.protect(lambda: weight)
+        loss.outputs = logits  # the loop keeps its outputs through backward
+    return loss
+
+
+def in_own_loop(hidden, weight, labels):
+    return in_trainer(hidden, weight, labels, Fate.UNKNOWN)
+
+
+WAYS = {
+    "stock": stock,
+    "TRL's head": trl,
+    "`F.linear_cross_entropy`": torch_chunked,
+    "mpsfix": in_trainer,
+    "mpsfix, outputs kept": in_own_loop,
+}
+
+
+def operands(case, device):
+    torch.manual_seed(0)
+    hidden = torch.randn(case.tokens, case.width).to(device, torch.bfloat16).requires_grad_()
+    weight = (torch.randn(case.vocabulary, case.width) / case.width**0.5).to(device, torch.bfloat16)
+    labels = torch.randint(case.vocabulary, (case.tokens,))
+    labels[: round(case.tokens * case.ignored_share)] = IGNORED
+    return hidden, weight.requires_grad_(case.trained), labels.to(device)
+
+
+def count(case, way):
+    hidden, weight, labels = operands(case, "mps")
+    mpssim.reset()
+    held = mpssim.stats().live + case.trained * weight.nbytes
+    loss = WAYS[way](hidden, weight, labels)
+    loss.backward()
+    stats = mpssim.stats()
+    head = "trained" if case.trained else "frozen"
+    row(
+        *(f"{case.vocabulary:,}", head, f"{case.tokens:,}", way, f"{(stats.peak_live - held) / MIB:,.0f}"),
+        *(f"{stats.flops / 1e9:,.0f}", f"{stats.bytes_moved / GIB:,.1f}", f"{stats.launches:,}", f"{loss.item():.4f}"),
+    )
+
+
+def host_milliseconds(case, way):
+    """The same chunks and operators on the CPU, with a head so small that the arithmetic takes almost no time."""
+    with mock.patch.multiple(chunks, MOST_ROWS=chunks.full_chunk(case.vocabulary), FEWEST_ENTRIES=0):
+        tiny, times = operands(case._replace(vocabulary=16, width=2), "cpu"), []
+        for _ in range(21):
+            began = time.process_time()
+            WAYS[way](*tiny).backward()
+            times.append(time.process_time() - began)
+    return 1000 * statistics.median(times)
+
+
+def row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def table(title, *columns):
+    print(f"\n{title}\n")
+    columns = columns or ("Vocabulary", "Head", "Tokens", "Way", "Peak, MiB", "GFLOP", "GiB moved", "Launches", "Loss")
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def peers():
+    table("Hidden size 128")
+    for vocabulary in (32_000, QWEN, 262_144):
+        for trained in (False, True):
+            for way in list(WAYS)[:4]:
+                count(Case(vocabulary, 128, 1024, trained), way)
+    for trained in (False, True):
+        count(Case(262_144, 128, 10_240, trained), "mpsfix")
+
+
+def wide():
+    table("Hidden size 1,024")
+    for trained in (False, True):
+        for way in ("stock", "mpsfix", "mpsfix, outputs kept"):
+            count(Case(QWEN, 1024, 1152, trained), way)
+    table("Hidden size 128, no label ignored")
+    for trained in (False, True):
+        for way in ("stock", "mpsfix"):
+            count(Case(32_000, 128, 1024, trained, 0), way)
+
+
+def host():
+    table("The host's time for 4,096 tokens", "Vocabulary", "Head", "Stock, ms", "mpsfix, ms")
+    for vocabulary in (32_000, 262_144):
+        for trained in (False, True):
+            times = (host_milliseconds(Case(vocabulary, 128, 4096, trained), way) for way in ("stock", "mpsfix"))
+            row(f"{vocabulary:,}", "trained" if trained else "frozen", *(f"{one:.1f}" for one in times))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (peers, wide, host)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, help="one part of the three")
+    only = parser.parse_args().only
+    mpsfix.disable()  # the rewrite is called directly, and TRL's head must be its own
+    for name in [only] if only else parts:
+        parts[name]()
