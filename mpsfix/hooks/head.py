@@ -66,6 +66,6 @@ def patch_data_assignment(patcher: Patcher, before: Callable[[Tensor], object]) 
         before(other)
         return check.decompose(tensor, other)
 
-    libraries = [torch.library.Library("aten", "IMPL")]
-    libraries[0].impl(check, kernel, "PythonTLSSnapshot")
+    libraries = [torch.library.Library("aten", "IMPL")]  # type: ignore[no-untyped-call]
+    libraries[0].impl(check, kernel, "PythonTLSSnapshot")  # type: ignore[no-untyped-call]
     patcher.on_undo(libraries.clear)  # a library's kernels go with it

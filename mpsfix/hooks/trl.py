@@ -78,7 +78,7 @@ def _labelled(targets: Tensor) -> Tensor:
     """TRL turns ignored labels into word 0, and masks their results afterwards. The model's call still has them."""
     call = running_call()
     inputs = call.inputs if call is not None and call.kwargs.get("fused_lm_head") else {}
-    labels = inputs.get("shift_labels")
+    labels: Tensor | None = inputs.get("shift_labels")
     if labels is None and inputs.get("labels") is not None:
         labels = inputs["labels"].cpu()[:, 1:]
     if labels is not None:

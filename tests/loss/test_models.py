@@ -56,6 +56,17 @@ def test_evaluation_for_the_loss_alone(mode):
     compare(program).assert_lean()
 
 
+def test_mps_as_the_default_device():
+    def program():
+        model, inputs = llama(), batch()
+        with torch.device("mps"):
+            loss = model(**inputs).loss
+            loss.backward()
+        return [loss, model.lm_head.weight.grad]
+
+    compare(program).assert_lean()
+
+
 def test_accelerate_with_mixed_precision():
     from accelerate import Accelerator
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import mpssim
@@ -171,6 +172,12 @@ def made_into_other_classes(z, y):
     tagged = z.as_subclass(Tagged) + z
     assert type(tagged) is Tagged and isinstance(torch.nn.Parameter(z), torch.nn.Parameter)
     return [cross_entropy(z, y), early, tagged]
+
+
+@program
+def mixed_with_a_subclass_that_dispatches(z, y):
+    pair = TwoTensor(torch.ones_like(y[..., None]), 2 * torch.ones_like(y[..., None]))
+    return [cross_entropy(z, y), (z.detach() * pair).b]
 
 
 @program

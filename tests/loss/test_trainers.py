@@ -135,6 +135,20 @@ def test_trls_head_gives_every_field_and_gradient(entropy_bonus, dtype, toleranc
     assert result.figures["losses_in_chunks"] == 1 and result.peak <= result.stock_peak / 4
 
 
+@pytest.mark.simulated
+def test_trls_head_skips_ignored_labels():
+    from trl.trainer.utils import add_fused_lm_head
+
+    mpsfix.enable()
+    model, inputs, flops = llama(), batch(), []
+    add_fused_lm_head(model)
+    for labels in (inputs["input_ids"], inputs["labels"]):
+        mpssim.reset()
+        model(input_ids=inputs["input_ids"], labels=labels, fused_lm_head=True)
+        flops.append(mpssim.stats().flops)
+    assert flops[1] < 0.8 * flops[0]
+
+
 def test_trls_head_keeps_the_digits_of_a_confident_label():
     from trl.kernels import ChunkedLogProbFunction
 

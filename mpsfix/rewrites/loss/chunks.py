@@ -80,6 +80,6 @@ class Request:
         taken = order.clamp(max=count - 1)
         table = torch.stack([self.rows[taken], self.positions[taken], self.targets[taken], (order < count).long()])
         end = 0
-        for rows, positions, targets, counted in table.to(device).split(sizes, dim=1) if sizes else ():
+        for rows, positions, targets, counted in table.to(device).split_with_sizes(sizes, dim=1) if sizes else ():
             end += len(rows)
             yield Chunk(rows, positions, targets[:, None], counted[:, None].float() if end > count else None)

@@ -99,8 +99,8 @@ def score(logits: Tensor, projection: Projection, request: Request, shortcut: Sh
     """The loss, summed or for each position, then the statistics. All are float32, and 0 where there is no label."""
     wanted = shortcut.wanted if torch.is_grad_enabled() and logits.requires_grad else Wanted()
     with without_autocast():
-        results: tuple[Tensor, ...] = _Loss.apply(_Anchor.apply(logits), projection, request, shortcut, wanted)
-    return results
+        arguments = _Anchor.apply(logits), projection, request, shortcut, wanted  # type: ignore[no-untyped-call]
+        return tuple(_Loss.apply(*arguments))  # type: ignore[no-untyped-call]
 
 
 def _wanted_early(projection: Projection, request: Request, shortcut: Shortcut, wanted: Wanted) -> Wanted:

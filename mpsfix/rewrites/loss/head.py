@@ -50,8 +50,8 @@ def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None
 def _dtype_of_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """As autocast decides. None where torch refuses the operands' dtypes."""
     try:
-        samples = [None if one is None else one.new_zeros((1,) * min(2, one.dim())) for one in (hidden, weight, bias)]
-        return F.linear(*samples).dtype
+        offset = None if bias is None else bias.new_zeros(1)
+        return F.linear(hidden.new_zeros((1, 1)), weight.new_zeros((1, 1)), offset).dtype
     except RuntimeError:
         return None
 

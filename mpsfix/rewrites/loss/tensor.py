@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_flatten, tree_map_only
 from torch.utils.weak import TensorWeakRef
 
@@ -58,7 +59,7 @@ class DeferredLogits(Tensor):
         return plain(self).as_subclass(cls)
 
     @classmethod
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __torch_function__(
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
@@ -95,8 +96,8 @@ class DeferredLogits(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    @torch._disable_dynamo
-    def __torch_dispatch__(
+    @_disable_dynamo
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -112,7 +113,10 @@ class DeferredLogits(Tensor):
             for tensor in _deferred_among(args, kwargs):
                 tensor._fill(func.overloadpacket.__name__)
             with torch._C._DisableTorchDispatch():
-                return func(*args, **kwargs)
+                if all(kind is cls for kind in types):
+                    return func(*args, **kwargs)
+                args, kwargs = tree_map_only(cls, Tensor.detach, (args, kwargs))
+            return func(*args, **kwargs)  # another subclass must still get its turn
 
     def _note(self, operator: Any, arguments: Sequence[object], options: Mapping[str, object]) -> Tensor | None:
         source, buffer, layout = self._source, self._buffer, Layout.of(self)
@@ -156,8 +160,7 @@ class DeferredLogits(Tensor):
             with torch.inference_mode(self.is_inference()), torch.no_grad(), torch._C._DisableTorchDispatch():
                 assert isinstance(self._buffer.content, Tensor)
                 size, stride, offset = Layout.of(self)
-                memory = self.new_empty(0).set_(self._buffer.content.untyped_storage(), offset, size, stride)
-                self.data = memory
+                self.data = self.new_empty(0).set_(self._buffer.content.untyped_storage(), offset, size, stride)
             self._buffer = None
 
 
@@ -196,7 +199,7 @@ def defer(
     projection = Projection(flat.detach(), weight.detach(), None if bias is None else bias.detach())
     source = Source(projection, shortcut, observer)
     buffer = source.add(Buffer(torch.arange(len(flat), device="cpu"), (), source.take_product))
-    logits: Tensor = Head.apply(
+    logits: Tensor = Head.apply(  # type: ignore[no-untyped-call]
         flat, weight, bias, shortcut, lambda: DeferredLogits(source, buffer, _contiguous(size), dtype, flat.device)
     )
     return logits, source
