@@ -14,6 +14,7 @@ from mpsfix.hooks.callers import find_caller
 from mpsfix.hooks.error_notes import ErrorNoteFix, add_note
 from mpsfix.hooks.failed_operation import FailedOperationFix
 from mpsfix.hooks.model_call import Order
+from mpsfix.hooks.module_functions import wrap_without_aliases
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
 
@@ -66,7 +67,7 @@ class Float64(ErrorNoteFix, FailedOperationFix):
 
     @patch("torch._utils", "files")
     def narrow_in_torch_load(self, module: ModuleType) -> None:
-        self.patcher.wrap(module, "_rebuild_tensor", _rebuild_tensor, ask_device=False)
+        wrap_without_aliases(self.patcher, module, "_rebuild_tensor", _rebuild_tensor)
 
     @patch("transformers.modeling_utils", "loading", diffs=("transformers-ergo-rotary-angles",))
     def tell_requests_of_models_from_those_of_scripts(self, module: ModuleType) -> None:
@@ -180,7 +181,7 @@ def _rebuild_tensor(call: Call) -> object:
 
 
 def _announce() -> None:
-    caller = find_caller()
+    caller = find_caller(past_torch=True)
     log.once(
         f"float64 {caller.file}",
         f"MPS has no float64, so it becomes float32 at {caller}. MPSFIX_SKIP=float64 turns this off.",

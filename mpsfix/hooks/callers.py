@@ -42,10 +42,10 @@ class Caller:
         return any(kind.__name__ in _errors_handled_at(self.file, self.line) for kind in type(error).__mro__)
 
 
-def find_caller() -> Caller:
+def find_caller(past_torch: bool = False) -> Caller:
     """Past mpsfix, and past functions such as `Module.to`, which only pass a request on."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and _only_forwards(frame):
+    while frame.f_back and (_only_forwards(frame) or (past_torch and _module_of(frame).startswith("torch."))):
         frame = frame.f_back
     return Caller(_module_of(frame), frame.f_code.co_filename, frame.f_lineno)
 

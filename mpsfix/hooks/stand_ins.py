@@ -1,23 +1,21 @@
 """Stand-ins for the builtins of torch that place a tensor, such as `Tensor.to` and `torch.zeros`.
 
-`Patcher.wrap` cannot serve here. torch's compilers, its default device and tensor subclasses keep tables of these
-functions, so a stand-in is equal to its original and has its hash. Decoding calls them hundreds of times for each
-token, so the original runs first, and a fix is asked only after it has raised.
+Decoding calls these hundreds of times for each token. So, unlike under `Patcher.wrap`, the original runs first, and
+a fix is asked only after it has raised.
 """
 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from types import CodeType, MethodType
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple
 
 import torch
-import wrapt
 from torch.jit import _builtins as script_builtins
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from mpsfix.hooks.equal_proxy import EqualProxy
 from mpsfix.patching import wrapped
 
 _FACTORIES = """
@@ -104,23 +102,9 @@ def _first(handlers: Sequence[Callable[..., Substitute | None]], *arguments: obj
     return None
 
 
-class _StandIn(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
+class _StandIn(EqualProxy):
     def __init__(self, name: str, original: Callable[..., object]) -> None:
-        super().__init__(original)
-        self._self_call = _repairing(name, original)
-
-    def __call__(self, /, *args: object, **kwargs: object) -> object:
-        return self._self_call(*args, **kwargs)
-
-    def __copy__(self) -> _StandIn:
-        return self
-
-    def __deepcopy__(self, memo: object) -> _StandIn:
-        return self
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """A pickle holds the original, and so loads without mpsfix."""
-        return operator.getitem, ((self.__wrapped__,), 0)
+        super().__init__(original, _repairing(name, original))
 
 
 class _Method(_StandIn):

@@ -11,6 +11,7 @@ from mpsfix.backend.card import Card, CpuCard, MpsCard
 from mpsfix.fixes.compatibility.base import CudaFix
 from mpsfix.hooks.callers import Caller, find_caller
 from mpsfix.hooks.failed_operation import TORCH_IS_READY
+from mpsfix.hooks.module_functions import wrap_without_aliases
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
 from mpsfix.settings import Settings
@@ -79,7 +80,11 @@ class CudaCalls(CudaFix):
         self.check_no_cuda()
         module = sys.modules["torch.cuda"]
         for name in ANSWERS:
-            self.patcher.wrap(module, name, functools.partial(self._answer, name), ask_device=False)
+            answer = functools.partial(self._answer, name)
+            if "." in name:
+                self.patcher.wrap(module, name, answer, ask_device=False)
+            else:
+                wrap_without_aliases(self.patcher, module, name, answer)
         self.patcher.wrap(module, "device.__init__", self._select_no_card, ask_device=False)
 
     def on_redirect(self) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from mpsfix.backend import cuda
 from mpsfix.fixes.compatibility.base import CudaFix
 from mpsfix.hooks.failed_operation import FailedOperationFix
+from mpsfix.hooks.module_functions import wrap_without_aliases
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
 
@@ -48,8 +49,8 @@ class CudaDevice(CudaFix, FailedOperationFix):
     @patch("torch.serialization", "files")
     def redirect_torch_load(self, module: ModuleType) -> None:
         self.check_no_cuda()
-        self.patcher.wrap(
-            module, "default_restore_location", lambda call: self._with_device(call, "location"), ask_device=False
+        wrap_without_aliases(
+            self.patcher, module, "default_restore_location", lambda call: self._with_device(call, "location")
         )
 
     @patch("transformers.modeling_utils", "loading", optional=True)
@@ -92,6 +93,9 @@ class CudaDevice(CudaFix, FailedOperationFix):
             self._redirects_at_once = True
             self.patcher.on_undo(stand_ins.add_redirect(self._before_operation))
             self.patcher.on_undo(lambda: setattr(self, "_redirects_at_once", False))
+            # The tensor that torch.compile traces with has a `cuda` of its own, which asks CUDA for its index.
+            if module := sys.modules.get("torch._subclasses.functional_tensor"):
+                self.patcher.replace(module.FunctionalTensor, "cuda", sys.modules["torch"].Tensor.cuda)
         if self.redirected:
             return
         self.announce(f'there is no CUDA here, so "cuda" means {self.target_name}.')

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from mpsfix.fixes.compatibility.base import CudaFix
 from mpsfix.hooks.callers import Caller, find_caller
 from mpsfix.hooks.failed_operation import TORCH_IS_READY
 from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
+from mpsfix.hooks.module_functions import wrap_without_aliases
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
 
@@ -30,7 +32,7 @@ class IdleGpu(CudaFix, ModelCallFix):
 
     _asked_at: Caller | None = None
     _settled = False
-    _too_small = 0
+    _too_small: weakref.ref[object] | None = None
 
     def check_model_calls_needed(self) -> None:
         self.check_no_cuda()
@@ -40,7 +42,7 @@ class IdleGpu(CudaFix, ModelCallFix):
     @patch(TORCH_IS_READY, "question")
     def watch_the_question(self, _: ModuleType) -> None:
         self.check_model_calls_needed()
-        self.patcher.wrap(sys.modules["torch.cuda"], "is_available", self._is_available, ask_device=False)
+        wrap_without_aliases(self.patcher, sys.modules["torch.cuda"], "is_available", self._is_available)
         # Not OptimizerStepFix, which asks for the device: this program may yet fork.
         hook = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._after_step)
         self.patcher.on_undo(hook.remove)
@@ -61,7 +63,7 @@ class IdleGpu(CudaFix, ModelCallFix):
         return call.proceed()
 
     def _is_new(self, owner: object) -> bool:
-        return self._asked_at is not None and not self._settled and id(owner) != self._too_small
+        return bool(self._asked_at) and not self._settled and not (self._too_small and self._too_small() is owner)
 
     def _look_at(self, owner: object, weights: Iterable[torch.Tensor]) -> None:
         weights = list(weights)
@@ -69,7 +71,7 @@ class IdleGpu(CudaFix, ModelCallFix):
         if self.redirected or any(weight.is_mps for weight in weights) or _accelerate_was_told_cpu():
             self._settled = True
         elif count < _SIZEABLE:
-            self._too_small = id(owner)
+            self._too_small = weakref.ref(owner)
         else:
             self._settled = True
             self.announce(

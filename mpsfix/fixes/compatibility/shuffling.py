@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import sys
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from mpsfix import tree
 from mpsfix.fixes.compatibility.base import SubstitutingFix
-from mpsfix.hooks.failed_operation import FailedOperationFix
+from mpsfix.hooks.failed_operation import TORCH_IS_READY, FailedOperationFix
+from mpsfix.patching.fix import patch
 
 if TYPE_CHECKING:
     import torch
 
     from mpsfix.hooks.stand_ins import Operation, Substitute
+
+_REFUSAL = "Expected a 'mps' device type for generator but found 'cpu'"
 
 
 class Shuffling(SubstitutingFix, FailedOperationFix):
@@ -20,19 +24,16 @@ class Shuffling(SubstitutingFix, FailedOperationFix):
     purpose = 'samplers and random_split work under torch.set_default_device("mps")'
     reports = ("pytorch/pytorch#110820",)
 
+    @patch(TORCH_IS_READY, "random_split")
+    def reach_random_split(self, _: ModuleType) -> None:
+        """Its module took the name while torch was loading."""
+        self.patcher.replace(sys.modules["torch.utils.data.dataset"], "randperm", sys.modules["torch"].randperm)
+
     def concerns(self, operation: Operation, error: Exception) -> bool:
-        generator = operation.kwargs.get("generator")
-        default = getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None)
-        return (
-            default is not None
-            and default.type in ("mps", "cuda")
-            and "device type for generator" in str(error)
-            and generator is not None
-            and generator.device.type == "cpu"
-        )
+        return _REFUSAL in str(error) and "out" not in operation.kwargs
 
     def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
-        self.announce("under a default device, a CPU generator draws on the CPU, and the result is moved.")
+        self.announce("a CPU generator cannot draw on MPS, so it draws on the CPU and the result is moved.")
         return lambda: _draw_on_cpu(operation)
 
 

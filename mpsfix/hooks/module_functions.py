@@ -1,0 +1,22 @@
+"""Wraps a function of torch's that is always called through its module, such as `torch.cuda.synchronize`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+
+from mpsfix.hooks.equal_proxy import EqualProxy
+from mpsfix.patching.call import Call
+from mpsfix.patching.patcher import Patcher
+
+
+def wrap_without_aliases(patcher: Patcher, module: ModuleType, name: str, wrapper: Callable[[Call], object]) -> None:
+    """Saves the search of every module for copies of the name, which is slow for dozens. Never starts Metal."""
+    original = getattr(module, name)
+    holder = SimpleNamespace(**{name: original})
+    patcher.wrap(holder, name, wrapper, ask_device=False)
+    proxy = EqualProxy(original, getattr(holder, name))
+    # pickle looks for a function in the module that defines it.
+    for home in {module, sys.modules[original.__module__]}:
+        patcher.replace(home, name, proxy)
