@@ -34,7 +34,7 @@ def under_autocast(x):
 def compiles_whole():
     def step(x):
         with torch.autocast("mps", enabled=False):
-            return busy(x) + torch.Tensor.to(x, torch.float32) + (1 if torch.cuda.is_available() else 2)
+            return busy(x) + torch.Tensor.to(x, torch.float32) + torch.cuda.is_available()
 
     torch._dynamo.reset()
     return torch.compile(step, backend="aot_eager", fullgraph=True)(torch.ones(3, device="mps")).tolist()
@@ -93,7 +93,8 @@ def transforms():
 
 def pickles():
     things = torch.zeros, torch.Tensor.to, torch.ones(1).to, torch.Generator, torch.Generator().manual_seed(3)
-    assert b"mpsfix" not in pickle.dumps(things)
+    assert b"mpsfix" not in pickle.dumps((things, torch.cuda.empty_cache))
+    assert pickle.loads(pickle.dumps(torch.cuda.empty_cache)) is torch.cuda.empty_cache
     assert copy.deepcopy(things[:2]) == things[:2]
     zeros, to, bound, kind, generator = pickle.loads(pickle.dumps(things))
     return to(zeros(1), torch.int8).dtype, bound(torch.int8).dtype, kind().device, generator.initial_seed()

@@ -1,9 +1,12 @@
+import sys
+
 import accelerate
 import pytest
 import torch
 from accelerate import Accelerator
 
 import mpsfix
+import mpssim
 import support
 from support import ACCELERATE, MIB, stock_and_fixed
 
@@ -86,3 +89,51 @@ def test_a_release_that_has_the_fix_says_so():
     mpsfix.enable()
     state = mpsfix.status()["cache"].parts["release_memory"].state
     assert state == ("active" if ACCELERATE < (0, 32) else "not needed")
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("through", ["trainer", "decorator"])
+def test_a_command_that_the_gpu_had_no_memory_for_backs_off(through):
+    def fail_above_four(rows):
+        if rows > 4:
+            mpssim.fail_at_next_wait(out_of_memory=True)
+            torch.mps.synchronize()
+        return rows
+
+    def batch_size():
+        mpssim.reset("2.15")
+        model = support.classifier()
+        model.classifier.register_forward_hook(lambda _, x, y: y[: fail_above_four(len(y))])
+        run = support.trainer(model, auto_find_batch_size=True, per_device_train_batch_size=5, max_steps=1)
+        try:
+            if through == "decorator":
+                return accelerate.find_executable_batch_size(fail_above_four, 5)()
+            run.train()
+        except torch.OutOfMemoryError:
+            return "raised"
+        return run._train_batch_size
+
+    assert stock_and_fixed(batch_size) == ("raised", 4 if ACCELERATE >= (1, 9) else 2)
+
+
+@pytest.mark.parametrize(
+    ("action", "freed"), [("release_memory", True), ("free_memory", True), ("train", True), ("release_memory", False)]
+)
+def test_the_last_error_of_a_prompt_lets_go_of_its_tensors(action, freed, monkeypatch):
+    text = "MPS backend out of memory" if freed else "a bug, which the debugger may yet look into"
+
+    def cell():
+        activations = large_tensor()  # noqa: F841
+        raise RuntimeError(text)
+
+    def is_freed():
+        run = support.trainer(max_steps=1)
+        with pytest.raises(RuntimeError) as caught:
+            cell()
+        monkeypatch.setattr(sys, "last_value", caught.value, raising=False)
+        monkeypatch.setattr(sys, "last_traceback", caught.tb, raising=False)
+        before = torch.mps.current_allocated_memory()
+        getattr({"train": run, "free_memory": run.accelerator}.get(action, accelerate.utils), action)()
+        return before - torch.mps.current_allocated_memory() > 32 * MIB
+
+    assert stock_and_fixed(is_freed) == (False, freed)

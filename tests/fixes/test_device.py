@@ -111,3 +111,30 @@ def test_a_model_with_its_own_generate_and_its_own_cpu_argument():
     model = Custom(support.classifier().config).to("mps")
     assert model.generate(tokens(1, 4)) == "mps"
     assert model(tokens(1, 4).to("mps"), lengths=torch.tensor([4])) == "cpu"
+
+
+def test_an_own_model_gets_its_tensors_moved_only_where_an_operation_refuses_them():
+    class Packing(transformers.BertForSequenceClassification):
+        def forward(self, input_ids, lengths, scale):
+            hidden = self.bert(input_ids.to(self.device))[0] * scale
+            return torch.nn.utils.rnn.pack_padded_sequence(hidden, lengths, batch_first=True).data, lengths.device.type
+
+    model = Packing(support.classifier().config).eval()
+    inputs = {"input_ids": tokens(2, 4), "lengths": torch.tensor([4, 2]), "scale": torch.arange(16.0)}
+    expected = model(**inputs)[0]
+    with pytest.raises(RuntimeError):
+        model.to("mps")(**inputs)
+    mpsfix.enable()
+    packed, lengths_are_on = model(**inputs)
+    assert (packed.device.type, lengths_are_on) == ("mps", "cpu")
+    torch.testing.assert_close(packed.cpu(), expected)
+
+
+def test_a_write_to_a_cpu_tensor_is_not_lost_in_a_moved_copy():
+    class Summing(transformers.BertForSequenceClassification):
+        def forward(self, total):
+            total += self.classifier.bias + 1
+
+    mpsfix.enable()
+    with pytest.raises(RuntimeError):
+        Summing(support.classifier().config).to("mps")(torch.zeros(2))

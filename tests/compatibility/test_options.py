@@ -1,0 +1,105 @@
+import pytest
+import torch
+import transformers
+
+import mpsfix
+import support
+from support import TRANSFORMERS, tokens
+
+pytestmark = pytest.mark.every_stack
+FLASH = {"attn_implementation": "flash_attention_2"} if TRANSFORMERS >= (4, 36) else {"use_flash_attention_2": True}
+
+
+def needs(*version):
+    return pytest.mark.skipif(version > TRANSFORMERS, reason="this transformers has no such option")
+
+
+def with_flash_attention(model):
+    model.save_pretrained("saved")
+    mpsfix.enable()
+    return type(model).from_pretrained("saved", **FLASH).to("mps")
+
+
+@needs(4, 34)
+def test_flash_attention(said):
+    model, ids = support.language_model().eval(), tokens(2, 6)
+    loaded = with_flash_attention(model)
+    torch.testing.assert_close(loaded(ids).logits.cpu(), model(ids).logits)
+    assert len(said("flash attention")) == 1
+    mpsfix.configure(skip="flash_attention")
+    with pytest.raises((ImportError, ValueError), match=r"Flash ?Attention"):
+        type(model).from_pretrained("saved", **FLASH)
+
+
+@needs(4, 44)
+def test_flash_attention_keeps_a_cap_on_the_scores():
+    sizes = dict(vocab_size=50, hidden_size=16, intermediate_size=16, num_hidden_layers=1, head_dim=8)
+    config = transformers.Gemma2Config(num_attention_heads=2, num_key_value_heads=2, **sizes)
+    assert with_flash_attention(transformers.Gemma2Model(config)).config._attn_implementation == "eager"
+
+
+@needs(4, 44)
+def test_packed_examples_do_not_see_each_other():
+    model, ids = with_flash_attention(support.language_model(initializer_range=0.5)), tokens(1, 7)
+    packed = {"input_ids": ids, "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]])}
+    if TRANSFORMERS < (4, 53):
+        with pytest.raises(mpsfix.MpsfixError, match="pad the examples"):
+            model(**packed)
+    else:
+        torch.testing.assert_close(model(**packed).logits[:, 3:], model(ids[:, 3:]).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fix", "option"),
+    [
+        ("tf32", {"tf32": True}),
+        pytest.param("liger", {"use_liger_kernel": True}, marks=needs(4, 45)),
+        ("optimizers", {"optim": "adamw_bnb_8bit"}),
+        ("optimizers", {"optim": "paged_adamw_32bit"}),
+    ],
+)
+def test_an_option_trains_as_its_nearest_equal_does(fix, option, said):
+    def train(**options):
+        support.start_afresh()
+        run = support.trainer(**{"optim": "adamw_torch", "max_steps": 1, **options})
+        run.train()
+        return support.weights(run.model)
+
+    mpsfix.enable()
+    assert torch.equal(train(**option), train())
+    (notice,) = said(f"MPSFIX_SKIP={fix}")
+    assert ("4 times the memory" in notice) == ("8bit" in str(option))
+    mpsfix.configure(skip=fix)
+    with pytest.raises((ImportError, ValueError)):
+        train(**option)
+
+
+def test_an_optimizer_with_no_equal_raises_with_a_note():
+    mpsfix.enable()
+    with pytest.raises((ImportError, ValueError)) as caught:
+        support.trainer(optim="paged_lion_8bit").train()
+    assert "Install bitsandbytes" in caught.value.__notes__[0]
+
+
+@needs(4, 44)
+def test_an_offloaded_cache(said):
+    model, ids = support.language_model().to("mps").eval(), tokens(1, 4).to("mps")
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 4}
+    with pytest.raises((AssertionError, RuntimeError, ValueError)):
+        model.generate(ids, cache_implementation="offloaded", **options)
+    mpsfix.enable()
+    assert torch.equal(model.generate(ids, cache_implementation="offloaded", **options), model.generate(ids, **options))
+    assert len(said("not offloaded")) == 1
+
+
+@needs(5, 27)
+def test_offloaded_activations(said):
+    import trl
+
+    mpsfix.enable()
+    assert not trl.SFTConfig("out", activation_offloading=True).activation_offloading
+    model = support.language_model().to("mps").train()
+    model.activation_checkpointing_enable(offload=True)
+    model(tokens(1, 4), labels=tokens(1, 4)).loss.backward()
+    assert all(weight.grad.is_mps for weight in model.parameters())
+    assert len(said("not offloaded")) == 1
