@@ -33,11 +33,18 @@ def under_autocast(x):
 
 def compiles_whole():
     def step(x):
-        with torch.autocast("mps", enabled=False):
+        with torch.autocast("mps", enabled=False), torch.cuda.amp.autocast(enabled=False):
             return busy(x) + torch.Tensor.to(x, torch.float32) + torch.cuda.is_available()
 
     torch._dynamo.reset()
     return torch.compile(step, backend="aot_eager", fullgraph=True)(torch.ones(3, device="mps")).tolist()
+
+
+def compiles_a_model_with_its_cache():
+    torch._dynamo.reset()
+    model = torch.compile(support.language_model().to("mps").eval(), backend="eager", fullgraph=True)
+    with torch.no_grad():
+        return model(tokens(1, 4).to("mps")).logits.tolist()
 
 
 def compiles_as_many_graphs():
@@ -165,6 +172,7 @@ def gets_its_own_errors():
     "program",
     [
         compiles_whole,
+        compiles_a_model_with_its_cache,
         compiles_as_many_graphs,
         compiles_under_a_default_device,
         scripts,

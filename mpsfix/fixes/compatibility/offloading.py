@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+from collections.abc import Callable
 from types import ModuleType
 
 from mpsfix.fixes.compatibility.training_options import OptionFix
@@ -22,7 +24,7 @@ class Offloading(OptionFix):
     def keep_the_cache(self, module: ModuleType) -> None:
         self.check_no_cuda()
         if "offloading" in inspect.signature(module.Cache.__init__).parameters:
-            self.patcher.wrap(module, "Cache.__init__", self._set_up_cache)
+            self.patcher.replace(module.Cache, "__init__", self._without_offloading(module.Cache.__init__))
         elif hasattr(module, "OffloadedCache"):
             self.patcher.wrap(module, "OffloadedCache.__init__", lambda call: self._become(call, module.DynamicCache))
         else:
@@ -38,11 +40,21 @@ class Offloading(OptionFix):
                 return
         raise NotNeeded("this transformers does not offload activations")
 
-    def _set_up_cache(self, call: Call) -> object:
-        if call.get("offloading"):
-            call.set("offloading", False)
-            self._announce_cache()
-        return call.proceed()
+    def _without_offloading(self, original: Callable[..., None]) -> Callable[..., None]:
+        """Compiled models make a cache, and behind `super()` the compiler follows only closures of plain functions."""
+
+        def keeps_it() -> bool:
+            if is_on := self.is_on():
+                self._announce_cache()
+            return is_on
+
+        @functools.wraps(original)
+        def set_up(*args: object, **kwargs: object) -> None:
+            if kwargs.get("offloading") and keeps_it():
+                kwargs["offloading"] = False
+            original(*args, **kwargs)
+
+        return set_up
 
     def _become(self, call: Call, plain: type) -> None:
         call.instance.__class__ = plain
