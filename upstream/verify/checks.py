@@ -11,6 +11,7 @@ from pathlib import Path
 from mpsfix.diffs import catalog
 from mpsfix.diffs.catalog import Diff
 from mpsfix.fixes import FIXES
+from upstream.verify import conftest
 from upstream.verify.bases import ROOT
 from upstream.verify.tree import Result, Tree
 
@@ -35,19 +36,17 @@ def _added_tests(diff: Diff) -> list[str]:
     return re.findall(r"^\+ *def (test_\w+)", diff.path.read_text("utf-8"), re.MULTILINE)
 
 
-def _run(tree: Tree, diffs: Sequence[Diff], with_mpsfix: bool = False) -> Results:
-    """The reproducers and, without mpsfix, the tests that the diffs add: all in one process."""
+def _run(tree: Tree, plain: Sequence[Diff], under_mpsfix: Sequence[Diff]) -> Results:
+    """In one process: the reproducers and tests of `plain`, and then the reproducers of `under_mpsfix`."""
     folder = tree.folder / "reproducers"
     folder.mkdir(exist_ok=True)
-    shutil.copy(Path(__file__).with_name("conftest.py"), folder)
-    paths, names = [], []
-    for diff in diffs:
-        paths.append(str(shutil.copy(_reproducer(diff), folder / f"{_reproducer_module(diff)}.py")))
-        names += [_reproducer_module(diff), *_added_tests(diff)]
-    if not with_mpsfix:
-        files = {name for diff in diffs for name in catalog.files_of(diff.path) if name.startswith("tests/")}
-        paths += [name for name in sorted(files) if (tree.folder / name).exists()]
-    return tree.test_results(paths, " or ".join(names), with_mpsfix)
+    shutil.copy(conftest.__file__, folder)
+    modules = {_reproducer_module(diff): diff for diff in plain}
+    modules |= {_reproducer_module(diff) + conftest.UNDER_MPSFIX: diff for diff in under_mpsfix}
+    paths = [str(shutil.copy(_reproducer(diff), folder / f"{module}.py")) for module, diff in modules.items()]
+    files = {name for diff in plain for name in catalog.files_of(diff.path) if name.startswith("tests/")}
+    paths += [name for name in sorted(files) if (tree.folder / name).exists()]
+    return tree.test_results(paths, " or ".join([*modules, *(name for diff in plain for name in _added_tests(diff))]))
 
 
 def _named(results: Results, name: str) -> list[Result]:
@@ -78,14 +77,12 @@ def _fails(on_stock: Callable[[], Results], diff: Diff) -> None:
             raise RuntimeError(f"{name} does not fail without the change.")
 
 
-def _passes(tree: Tree, diff: Diff) -> None:
-    tree.apply_only(diff)
-    _require_passed(_run(tree, [diff]), [_reproducer_module(diff), *_added_tests(diff)])
+def _passes(alone: Callable[[Diff], Results], diff: Diff) -> None:
+    _require_passed(alone(diff), [_reproducer_module(diff), *_added_tests(diff)])
 
 
-def _pass_under_mpsfix(tree: Tree, diffs: Sequence[Diff], patched: bool) -> None:
-    tree.apply_only(*diffs if patched else ())
-    _require_passed(_run(tree, diffs, with_mpsfix=True), [_reproducer_module(diff) for diff in diffs])
+def _pass_under_mpsfix(run: Callable[[], Results], diffs: Sequence[Diff]) -> None:
+    _require_passed(run(), [_reproducer_module(diff) + conftest.UNDER_MPSFIX for diff in diffs])
 
 
 def _lints(tree: Tree, diff: Diff) -> None:
@@ -118,20 +115,33 @@ def _no_new_failure(tree: Tree, diffs: Sequence[Diff]) -> str:
 
 
 def checks(tree: Tree, diffs: Sequence[Diff]) -> Iterator[Check]:
+    declared = {name for fix in FIXES for patch in fix.patches() for name in patch.diffs}
+    with_a_fix = [diff for diff in diffs if diff.name in declared]
+
+    # Starting a process is the main cost, so each state of the tree gets one.
     @cache
     def on_stock() -> Results:
         tree.apply_tests_only(*diffs)
-        return _run(tree, diffs)
+        return _run(tree, diffs, with_a_fix)
+
+    @cache
+    def alone(diff: Diff) -> Results:
+        tree.apply_only(diff)
+        return _run(tree, [diff], diffs if len(diffs) == 1 else [])
+
+    def together() -> Results:
+        if len(diffs) == 1:
+            return alone(diffs[0])
+        tree.apply_only(*diffs)
+        return _run(tree, [], diffs)
 
     for diff in diffs:
         yield diff.name, "applies alone, and passes ruff", partial(_lints, tree, diff)
         yield diff.name, "reproducer and tests fail before", partial(_fails, on_stock, diff)
-        yield diff.name, "reproducer and tests pass after", partial(_passes, tree, diff)
+        yield diff.name, "reproducer and tests pass after", partial(_passes, alone, diff)
+        if diff in with_a_fix:
+            yield diff.name, "reproducer passes under mpsfix alone", partial(_pass_under_mpsfix, on_stock, [diff])
     subject = f"{tree.base}, all diffs"
-    declared = {name for fix in FIXES for patch in fix.patches() for name in patch.diffs}
-    if with_a_fix := [diff for diff in diffs if diff.name in declared]:
-        claim = f"the {len(with_a_fix)} of {len(diffs)} reproducers with a fix pass under mpsfix alone"
-        yield subject, claim, partial(_pass_under_mpsfix, tree, with_a_fix, False)
-    yield subject, "apply together, and pass under mpsfix too", partial(_pass_under_mpsfix, tree, diffs, True)
+    yield subject, "apply together, and pass under mpsfix too", partial(_pass_under_mpsfix, together, diffs)
     if tree.base.tests:
         yield subject, "upstream's tests", partial(_no_new_failure, tree, diffs)

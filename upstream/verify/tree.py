@@ -82,7 +82,7 @@ class Tree:
             if self.base.wheel:
                 source = self._over_installed(Path(scratch))
             environment = {name: value for name, value in os.environ.items() if not name.startswith("MPSFIX")}
-            environment |= {"MPSFIX": str(int(with_mpsfix)), "MPSFIX_STRICT": "1", "HF_HUB_OFFLINE": "1"}
+            environment |= {"MPSFIX_STRICT": "1", "HF_HUB_OFFLINE": "1"} | ({"MPSFIX": "1"} if with_mpsfix else {})
             environment |= {"TRANSFORMERS_TEST_DEVICE": "mps", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
             environment["PYTHONPATH"] = os.pathsep.join([str(source), *filter(None, [os.environ.get("PYTHONPATH")])])
             command = [self.base.python, *arguments]
