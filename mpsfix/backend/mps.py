@@ -20,6 +20,8 @@ LOW_WATERMARK = "PYTORCH_MPS_LOW_WATERMARK_RATIO"
 FALLBACK = "PYTORCH_ENABLE_MPS_FALLBACK"
 DEFAULT_HIGH_WATERMARK, DEFAULT_LOW_WATERMARK = 1.7, 1.4
 LARGEST_HEAP = GIB
+#: The functions of torch._C that every reading and reset of the peak comes to.
+READ_STATISTICS, RESET_PEAK = "_accelerator_getDeviceStats", "_accelerator_resetPeakStats"
 _STATE_BYTES_BEFORE_OFFSET, _OFFSET_BYTES = 36, 8
 
 

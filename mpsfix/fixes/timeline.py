@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import datetime
 import functools
+import sys
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, ClassVar
@@ -13,6 +14,7 @@ from mpsfix import sizes, tree
 from mpsfix.backend import execution, mps, system
 from mpsfix.hooks.model_call import GenerateCall, ModelCall, ModelCallFix, Order
 from mpsfix.hooks.optimizer_step import OptimizerStepFix
+from mpsfix.memory import budget
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import AT_ONCE, NotNeeded, patch
 
@@ -56,6 +58,7 @@ class Timeline(ModelCallFix, OptimizerStepFix):
             "skipped": sorted(self.settings.skip),
         }
         self._recorder = self._recorders.setdefault(path, Recorder(path, about))
+        self._recorder.budget = self._budget
         atexit.register(self._close)
         self.patcher.on_undo(lambda: atexit.unregister(self._close))
 
@@ -64,6 +67,16 @@ class Timeline(ModelCallFix, OptimizerStepFix):
         self.check_model_calls_needed()
         for module, drops_graphs in mps.release_functions() if mps.built() else ():
             self.patcher.wrap(module, "empty_cache", functools.partial(self._empty_cache, drops_graphs))
+
+    @patch("torch.mps")
+    def share_the_peak(self, _: ModuleType) -> None:
+        self.check_model_calls_needed()
+        if mps.built() and mps.has_device_allocator():
+            core, peaks = sys.modules["torch._C"], self._recorder.peaks
+            self.patcher.wrap(
+                core, mps.READ_STATISTICS, lambda call: peaks.as_the_caller_should_see(call.proceed()), parameters=()
+            )
+            self.patcher.wrap(core, mps.RESET_PEAK, self._reset_peak, parameters=())
 
     @patch("transformers.trainer", "logs", optional=True)
     def add_to_logs(self, module: ModuleType) -> None:
@@ -85,13 +98,20 @@ class Timeline(ModelCallFix, OptimizerStepFix):
         phase, shapes = call.phase, tree.shapes(call.inputs)
         self._recorder.begin()
         result = call.proceed()
-        self._recorder.add_call(phase, call.on_mps, shapes, call.padded_shapes)
+        self._recorder.add_call(phase, call.on_mps, shapes, call.padded_shapes, call.recomputed_layers)
         return result
 
     def _empty_cache(self, drops_graphs: bool, call: Call) -> None:
         before = mps.driver_bytes()
         call.proceed()
         self._recorder.add_release(before - mps.driver_bytes(), drops_graphs and mps.has_device_allocator())
+
+    def _reset_peak(self, call: Call) -> object:
+        self._recorder.peaks.before_reset()
+        return call.proceed()
+
+    def _budget(self) -> int:
+        return budget.budget_bytes(self.settings.memory_limit)
 
     def _close(self) -> None:
         with self.contained():

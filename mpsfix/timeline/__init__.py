@@ -1,4 +1,4 @@
 """Memory over a run: the file's writer, its reader, the verdict and the plot. docs/timeline.md has the format."""
 
 FORMAT = "mpsfix-timeline"
-VERSION = 1
+VERSION = 2

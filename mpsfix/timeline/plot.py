@@ -15,8 +15,14 @@ from mpsfix.sizes import GIB
 from mpsfix.timeline.reader import Column, Run
 
 _MOST_POINTS = 1500
-_STYLES: dict[str, LineStyleType] = {"driver": "solid", "footprint": "dashed", "live": "dotted"}
-_NAMES = {"driver": "driver", "footprint": "process footprint", "live": "live tensors"}
+#: By column: its name, its line's style and its width.
+_LINES: dict[str, tuple[str, LineStyleType, float]] = {
+    "peak": ("peak of tensors", "solid", 2.4),
+    "budget": ("budget", "dashdot", 1.3),
+    "driver": ("driver, at a step's end", "solid", 0.9),
+    "footprint": ("process footprint", "dashed", 0.9),
+    "live": ("tensors, at a step's end", "dotted", 1.3),
+}
 
 
 def _thinned(column: Column, summarise: Callable[..., Column]) -> tuple[np.ndarray, Column]:
@@ -30,13 +36,16 @@ def draw(runs: Sequence[Run], path: Path) -> None:
     handles = []
     for index, run in enumerate(run for run in runs if len(run)):
         colour = f"C{index}"
-        for figure_name, style in _STYLES.items():
-            memory.plot(
-                *_thinned(getattr(run, figure_name) / GIB, np.max), color=colour, linestyle=style, linewidth=1.3
-            )
+        for column, (_, style, width) in _LINES.items():
+            if (values := getattr(run, column)).any():
+                memory.plot(*_thinned(values / GIB, np.max), color=colour, linestyle=style, linewidth=width)
         time.plot(*_thinned(run.seconds, np.mean), color=colour, linewidth=1)
         handles.append((Line2D([], [], color=colour, linewidth=4), run.name + " (simulated)" * run.simulated))
-    handles += [(Line2D([], [], color="grey", linestyle=style), _NAMES[name]) for name, style in _STYLES.items()]
+    handles += [
+        (Line2D([], [], color="grey", linestyle=style, linewidth=width), name)
+        for column, (name, style, width) in _LINES.items()
+        if column == "live" or any(getattr(run, column).any() for run in runs)
+    ]
 
     legend = figure.legend(
         *zip(*handles, strict=True), loc="outside upper left", ncols=min(3, len(handles)), frameon=False

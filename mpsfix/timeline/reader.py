@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import array
+import functools
 import io
 import json
 import operator
+import os
+import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mpsfix.errors import TimelineError
+from mpsfix.sizes import GIB
 from mpsfix.timeline import FORMAT, VERSION
 
 PHASES = ("train", "eval", "generate")
 _NUMBERS = ("seconds", "live", "driver", "footprint", "swap")
+#: Version 1 has neither, and in version 2 either may be null. A column then has 0.
+_OPTIONAL_NUMBERS = ("peak", "budget")
+_LONGEST_LINE = 2**22
+_LARGEST_FILE = 2 * GIB
 Column = NDArray[np.float64]
 
 
@@ -33,6 +40,9 @@ class Run:
     driver: Column
     footprint: Column
     swap: Column
+    peak: Column
+    budget: Column
+    recomputed_layers: Column
     #: Indices into PHASES.
     phase: Column
     releases: Column
@@ -45,6 +55,10 @@ class Run:
 def read(path: Path) -> Run:
     try:
         with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > _LARGEST_FILE:
+                raise TimelineError(
+                    f"{path} is past the {_LARGEST_FILE // GIB} GiB that are read. Keep its first line and a part."
+                )
             # Editors and PowerShell add byte order marks.
             encoding = "utf-16" if file.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
             return _parse(str(path), io.TextIOWrapper(file, encoding, errors="replace"))
@@ -52,8 +66,8 @@ def read(path: Path) -> Run:
         raise TimelineError(f"{path} cannot be read: {error.strerror}. Name a file from MPSFIX_TIMELINE.") from None
 
 
-def _parse(name: str, file: Iterator[str]) -> Run:
-    lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
+def _parse(name: str, file: io.TextIOWrapper) -> Run:
+    lines = _lines(name, file)
     header = _header(name, *next(lines, (1, "")))
     values, cut_off = array.array("d"), False
     decode, numbers_of = json.JSONDecoder().decode, operator.itemgetter(*_NUMBERS)
@@ -62,37 +76,56 @@ def _parse(name: str, file: Iterator[str]) -> Run:
             step = decode(line)
             releases = step["releases"]
             freed = sum(release["freed"] for release in releases) if releases else 0
-            values.extend((*numbers_of(step), PHASES.index(step["phase"]), len(releases), freed, number))
-        except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+            peak, budget = step.get("peak") or 0, step.get("budget") or 0
+            recomputed = sum(call.get("recomputed_layers", 0) for call in step.get("calls", ()))
+            phase = PHASES.index(step["phase"])
+            values.extend((*numbers_of(step), peak, budget, recomputed, phase, len(releases), freed, number))
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             if not isinstance(error, json.JSONDecodeError) or line.endswith("\n"):
                 raise _damaged(name, number, error) from None
             cut_off = True
 
-    table = np.frombuffer(values).reshape(-1, len(_NUMBERS) + 4)
-    impossible = ~np.isfinite(table).all(axis=1) | (table[:, : len(_NUMBERS)] < 0).any(axis=1)
+    table = np.frombuffer(values).reshape(-1, len(_NUMBERS) + len(_OPTIONAL_NUMBERS) + 5)
+    impossible = ~np.isfinite(table).all(axis=1) | (table[:, : len(_NUMBERS) + len(_OPTIONAL_NUMBERS)] < 0).any(axis=1)
     if impossible.any():
         raise _damaged(name, int(table[impossible.argmax(), -1]), None)
     return Run(name, bool(header.get("simulated")), cut_off, *table.T[:-1])
 
 
-def _header(name: str, number: int, line: str) -> dict[str, Any]:
+def _lines(name: str, file: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(functools.partial(file.readline, _LONGEST_LINE + 1), ""), 1):
+        if len(line) > _LONGEST_LINE:
+            raise TimelineError(
+                f"{name}, line {number} is longer than a timeline's, which has up to {_LONGEST_LINE:,} characters. "
+                "Name a file from MPSFIX_TIMELINE."
+            )
+        if not line.isspace():
+            yield number, line
+
+
+def _header(name: str, number: int, line: str) -> dict[str, object]:
     try:
         header = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise TimelineError(f"{name}, line {number}: not a timeline's first line. Name a file from MPSFIX_TIMELINE.")
-    if header.get("version") != VERSION:
-        found = f"format version {header.get('version')!r}"
-        raise TimelineError(f"{name}, line {number}: {found}, and this mpsfix reads {VERSION}. Upgrade it.")
+    if header.get("version") not in range(1, VERSION + 1):
+        found = f"format version {reprlib.repr(header.get('version'))}"
+        raise TimelineError(f"{name}, line {number}: {found}, and this mpsfix reads up to {VERSION}. Upgrade it.")
     return header
 
 
 def _damaged(name: str, number: int, error: Exception | None) -> TimelineError:
     if isinstance(error, json.JSONDecodeError):
         fault = "it is not JSON"
+    elif isinstance(error, RecursionError):
+        fault = "it is nested more deeply than a timeline's line, which has 5 levels"
     elif isinstance(error, KeyError):
         fault = f"it has no {error}"
     else:
-        fault = f"{', '.join(_NUMBERS)} must be numbers from 0, phase one of {', '.join(PHASES)}, and releases a list"
+        fault = (
+            f"{', '.join(_NUMBERS + _OPTIONAL_NUMBERS)} must be numbers from 0, phase one of {', '.join(PHASES)}, "
+            "and calls and releases lists"
+        )
     return TimelineError(f"{name}, line {number} is damaged: {fault}. Mend or delete that line.")

@@ -7,12 +7,12 @@ import json
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from mpsfix import log
 from mpsfix.backend import mps, system
+from mpsfix.memory.step_peaks import StepPeaks
 from mpsfix.timeline import FORMAT, VERSION
 from mpsfix.tree import Shapes
 
@@ -35,13 +35,15 @@ class Recorder:
     def __init__(self, path: Path, about: Mapping[str, object]) -> None:
         self._wanted = path
         self.about = about
+        self.peaks = StepPeaks()
+        self.budget: Callable[[], int] = int
         self._descriptor = self._process = -1
         self._steps = 0
         self._origin: float | None = None
         self._step_began: float | None = None
         self._phase: str | None = None
         self._on_mps = False
-        self._calls: list[dict[str, Shapes]] = []
+        self._calls: list[dict[str, object]] = []
         self._releases: list[dict[str, object]] = []
 
     def begin(self) -> None:
@@ -49,10 +51,11 @@ class Recorder:
             self._step_began = time.perf_counter()
             self._origin = self._origin or self._step_began
 
-    def add_call(self, phase: str, on_mps: bool, shapes: Shapes, padded: Shapes | None) -> None:
+    def add_call(self, phase: str, on_mps: bool, shapes: Shapes, padded: Shapes | None, recomputed: int) -> None:
         self._phase = "train" if self._phase == "train" else phase
         self._on_mps |= on_mps
-        self._calls.append({"shapes": shapes, **({"padded": padded} if padded else {})})
+        rewritten = {"padded": padded, "recomputed_layers": recomputed}
+        self._calls.append({"shapes": shapes, **{name: value for name, value in rewritten.items() if value}})
         if self._phase != "train" or len(self._calls) >= _MOST_CALLS_IN_A_STEP:
             self.end_step()
 
@@ -77,6 +80,8 @@ class Recorder:
                 "time": round(now - self._origin, 4),
                 "seconds": round(now - (self._step_began or now), 5),
                 **readings(self._on_mps),
+                "peak": self.peaks.end_step() if self._on_mps and mps.has_device_allocator() else None,
+                "budget": self.budget() if self._on_mps else None,
                 "calls": self._calls,
                 "releases": self._releases,
             }
@@ -106,7 +111,7 @@ class Recorder:
         log.once(f"timeline {path}", f"recording memory in {path}{taken}.", logging.WARNING if taken else logging.INFO)
         self._write({"format": FORMAT, "version": VERSION, "simulated": mps.simulated(), **self.about})
 
-    def _write(self, record: Mapping[str, Any]) -> None:
+    def _write(self, record: Mapping[str, object]) -> None:
         # Unbuffered, so that a killed run keeps every finished step.
         line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
         while line:

@@ -59,6 +59,20 @@ def _rate(steps: np.ndarray, column: Column, smallest: int) -> float | None:
     return float((floors[-1] - floors[0]) / (middles[-1] - middles[0]))
 
 
+def _levels(run: Run) -> list[str]:
+    columns = {"tensors": run.live, "driver": run.driver, "footprint": run.footprint}
+    highest = ", ".join(f"{name} {sizes.describe(column.max())}" for name, column in columns.items())
+    if not run.peak.any():
+        return [f"Highest at the end of a step: {highest}. Use within a step, often far higher, was not recorded."]
+    step = int(run.peak.argmax())
+    peak, budget = sizes.describe(run.peak[step]), sizes.describe(run.budget[step])
+    lines = [f"Peak: tensors {peak} at step {step + 1:,}, of a budget of {budget}."]
+    lines.append(f"Highest at the end of a step: {highest}.")
+    if steps := np.count_nonzero(run.recomputed_layers):
+        lines.append(f"Recomputed: up to {run.recomputed_layers.max():,.0f} layers a step, in {steps:,} of the steps.")
+    return lines
+
+
 def describe(run: Run) -> str:
     counts = [
         f"{count:,} {phase}" for index, phase in enumerate(PHASES) if (count := np.count_nonzero(run.phase == index))
@@ -73,10 +87,7 @@ def describe(run: Run) -> str:
         lines.append(f"Memory is growing by {sizes.describe(growth.per_100_steps)} per 100 steps {growth.place}.")
         lines.append(textwrap.fill(_ADVICE[growth.place], 100, initial_indent="  ", subsequent_indent="  "))
     if len(run):
-        peaks = {"tensors": run.live, "driver": run.driver, "footprint": run.footprint}
-        lines.append(
-            "Peaks: " + ", ".join(f"{name} {sizes.describe(column.max())}" for name, column in peaks.items()) + "."
-        )
+        lines += _levels(run)
         if run.releases.any():
             lines.append(f"Releases: {run.releases.sum():,.0f}, which freed {sizes.describe(run.freed.sum())}.")
         if (swapped := run.swap.max() - run.swap[0]) >= SMALLEST_SWAP_GROWTH:

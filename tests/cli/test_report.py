@@ -4,10 +4,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from support import MIB, command
+from support import MIB, ROOT, command
 
 HEADER = '{"format": "mpsfix-timeline", "version": 1, "simulated": false}\n'
-STORED = Path(__file__).with_name("timeline-version-1.jsonl")
+STORED = ROOT / "tests/released/timeline-version-1.jsonl"
 
 
 def timeline(name="run.jsonl", steps=200, tensors=lambda step: 0, cache=lambda step: 0, outside=lambda step: 0):
@@ -90,6 +90,9 @@ def test_a_file_that_went_through_an_editor_is_read(encoding):
         lambda line: line.replace("driver", "diver"),
         lambda line: line.replace("train", "rain"),
         lambda line: HEADER,
+        lambda line: "[" * 100_000 + "\n",
+        lambda line: line.replace('"swap": 0', '"swap": 0, "peak": -1'),
+        lambda line: line.replace('"swap": 0', '"swap": 0, "calls": [3]'),
     ],
 )
 def test_other_damage_names_the_line(damage):
@@ -106,7 +109,7 @@ def test_other_damage_names_the_line(damage):
     [
         ("absent.jsonl", "absent.jsonl cannot be read"),
         ("empty.jsonl", "empty.jsonl, line 1"),
-        ("newer.jsonl", "version 2"),
+        ("newer.jsonl", "version 3"),
         ("run.jsonl -o run.jsonl", ".png or .svg"),
         ("run.jsonl -o absent/memory.png", "absent/memory.png cannot be written"),
     ],
@@ -114,12 +117,44 @@ def test_other_damage_names_the_line(damage):
 def test_bad_input_is_named(words, said):
     lines = timeline()
     Path("empty.jsonl").touch()
-    Path("newer.jsonl").write_text(HEADER.replace("1", "2"))
+    Path("newer.jsonl").write_text(HEADER.replace("1", "3"))
     result = command("report", *words.split(), check=False)
     assert result.returncode == 2
     assert said in result.stderr
     assert Path("run.jsonl").read_text() == "".join(lines)
 
 
-def test_a_stored_file_of_version_1_opens_whole():
-    assert "12 steps (12 train), on the simulated device" in command("report", STORED).stdout
+@pytest.mark.parametrize(
+    ("start", "size", "said"),
+    [
+        ("[" * 100_000, 0, "line 1: not a timeline's first line"),
+        (HEADER, 2**30, "line 2 is longer than a timeline's, which has up to 4,194,304 characters"),
+        (HEADER, 2**32, "past the 2 GiB that are read"),
+    ],
+    ids=["nested", "long line", "large file"],
+)
+def test_input_past_a_limit_is_refused(start, size, said):
+    with open("run.jsonl", "w") as file:
+        file.write(start)
+        file.truncate(max(size, len(start)))  # a hole, which takes no room
+    result = command("report", "run.jsonl", check=False)
+    assert result.returncode == 2 and said in result.stderr and "Traceback" not in result.stderr
+
+
+def test_peaks_and_recomputed_layers_are_told_and_drawn():
+    lines = timeline(steps=20)
+    more = '"swap": 0, "peak": {}, "budget": 4294967296, "calls": [{{"shapes": {{}}, "recomputed_layers": {}}}]'
+    steps = [
+        line.replace('"swap": 0', more.format((2 + (n == 6)) * 2**30, 5 * (n == 6))) for n, line in enumerate(lines)
+    ]
+    Path("run.jsonl").write_text("".join([HEADER.replace("1", "2"), *steps[1:]]))
+    text = command("report", "run.jsonl", "-o", "memory.svg").stdout
+    assert "Peak: tensors 3.0 GiB at step 6, of a budget of 4.0 GiB." in text
+    assert "Recomputed: up to 5 layers a step, in 1 of the steps." in text
+    assert all(f"<!-- {name} -->" in Path("memory.svg").read_text() for name in ("peak of tensors", "budget"))
+
+
+def test_a_stored_file_of_version_1_opens_whole_and_has_no_peaks():
+    text = command("report", STORED, "-o", "memory.svg").stdout
+    assert "12 steps (12 train), on the simulated device" in text and "Highest at the end of a step" in text
+    assert "eak" not in text + Path("memory.svg").read_text()

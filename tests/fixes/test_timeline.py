@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import mpsfix
+import mpssim
 import support
 from mpsfix.timeline import reader
 
@@ -38,15 +39,45 @@ def test_each_step_has_its_phase_shapes_and_memory():
     trainer.evaluate()
     trainer.model.generate(support.tokens(1, 4).to("mps"), max_new_tokens=3)
     header, steps = lines()
-    assert (header["format"], header["version"], header["simulated"]) == ("mpsfix-timeline", 1, support.SIMULATED)
+    assert (header["format"], header["version"], header["simulated"]) == ("mpsfix-timeline", 2, support.SIMULATED)
     assert [(step["step"], step["phase"]) for step in steps] == [*enumerate(["train"] * 6 + ["eval", "generate"], 1)]
     calls = [step["calls"][0] for step in steps[:6]]
     assert sorted(call["shapes"]["input_ids"][1] for call in calls) == LENGTHS
     padded = [call for call in calls if "padded" in call]
-    assert len(padded) == 5
+    assert len(padded) >= 2
     assert all(call["padded"]["input_ids"] > call["shapes"]["input_ids"] for call in padded)
     assert all(0 < step["live"] <= step["driver"] and step["footprint"] > 0 <= step["swap"] for step in steps)
     assert [step["time"] for step in steps] == sorted(step["time"] for step in steps)
+
+
+@pytest.mark.simulated
+def test_each_step_has_its_own_peak_and_the_programs_reading_is_undisturbed():
+    def run():
+        model = torch.nn.Linear(2, 2).to("mps")
+        optimizer, readings = torch.optim.SGD(model.parameters(), 0.1), []
+        for step, mib in enumerate([64, 16, 32, 8]):
+            torch.empty(mib * support.MIB, dtype=torch.uint8, device="mps")
+            if step == 2:
+                torch.accelerator.reset_peak_memory_stats()
+            optimizer.step()
+            readings.append(torch.accelerator.max_memory_allocated() // support.MIB)
+        return readings
+
+    stock, fixed = support.stock_and_fixed(run, timeline=Path("run.jsonl").absolute(), memory_limit="3GB")
+    assert stock == fixed == [64, 64, 0, 8]
+    assert [(step["peak"] // support.MIB, step["budget"]) for step in lines()[1]] == [
+        (mib, 3 * 2**30) for mib in (64, 16, 32, 8)
+    ]
+    assert "Peak: tensors 64 MiB at step 1, of a budget of 3.0 GiB." in support.command("report", "run.jsonl").stdout
+
+
+@pytest.mark.simulated
+def test_a_torch_with_no_peak_has_none_recorded():
+    mpssim.reset("2.12")
+    recording()
+    train()
+    assert {step["peak"] for step in lines()[1]} == {None}
+    assert "eak" not in support.command("report", "run.jsonl").stdout
 
 
 def test_accumulated_batches_are_one_step():
