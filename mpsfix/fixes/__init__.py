@@ -19,6 +19,7 @@ from mpsfix.fixes.padding import Padding
 from mpsfix.fixes.pin_memory import PinMemory
 from mpsfix.fixes.precision import Precision
 from mpsfix.fixes.resume import Resume
+from mpsfix.fixes.summary import Summary
 from mpsfix.fixes.timeline import Timeline
 from mpsfix.fixes.watermark import Watermark
 from mpsfix.patching.fix import Fix
@@ -44,6 +45,7 @@ FIXES: tuple[type[Fix], ...] = (
     Precision,
     *COMPATIBILITY_FIXES,
     Growth,
+    Summary,
     Timeline,
 )
 FIX_NAMES = tuple(fix.name for fix in FIXES)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import ModuleType
 
-from mpsfix import tree
+from mpsfix import sizes, tree
 from mpsfix.backend import execution, mps, system
 from mpsfix.fixes.memory_limit import MemoryLimit
 from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
@@ -31,13 +31,13 @@ class Governor(MemoryLimit, ModelCallFix, OptimizerStepFix):
     def on_model_call(self, call: ModelCall) -> object:
         if not execution.in_backward():
             shapes = None if call.generating else tree.shapes(call.inputs)
-            self._policy.before_call(shapes, (id(call.model), call.model.training), self.settings.memory_limit)
+            self._before_call(shapes, (id(call.model), call.model.training))
         return call.proceed()
 
     def on_optimizer_step(self, on_mps: bool) -> None:
         """For loops that have neither a transformers model nor a loader from accelerate."""
         if self._policy.calls == self._calls_at_last_step:
-            self._policy.before_call(None, None, self.settings.memory_limit)
+            self._before_call(None, None)
         self._calls_at_last_step = self._policy.calls
 
     @patch("accelerate.data_loader", "batches", optional=True)
@@ -45,6 +45,17 @@ class Governor(MemoryLimit, ModelCallFix, OptimizerStepFix):
         """For loops whose model is no transformers model, which may have no optimizer either."""
         for loader_class in ("DataLoaderShard", "DataLoaderDispatcher"):
             self.patcher.wrap(module, f"{loader_class}.__iter__", self._iterate)
+
+    def summary(self) -> str | None:
+        freed = self.figures.get("largest_release")
+        return (
+            f"freed up to {sizes.describe(freed)} at a time (releases: {self.figures['releases']:,})" if freed else None
+        )
+
+    def _before_call(self, shapes: tree.Shapes | None, phase: Hashable) -> None:
+        if (freed := self._policy.before_call(shapes, phase, self.settings.memory_limit)) is not None:
+            self.figures["releases"] = self.figures.get("releases", 0) + 1
+            self.figures["largest_release"] = max(self.figures.get("largest_release", 0), freed)
 
     def _iterate(self, call: Call) -> Iterator[object]:
         return self._governed(id(call.instance), call.proceed())
@@ -61,4 +72,4 @@ class Governor(MemoryLimit, ModelCallFix, OptimizerStepFix):
     def _before_batch(self, loader: int, batch: object) -> None:
         if any(tensor.is_mps for tensor in tree.tensors(batch)):
             named = {str(path): leaf for path, leaf in tree.leaves(batch).items()}
-            self._policy.before_call(tree.shapes(named), loader, self.settings.memory_limit)
+            self._before_call(tree.shapes(named), loader)

@@ -39,8 +39,16 @@ class Growth(ModelCallFix, OptimizerStepFix):
             self._watch_swap()
         self._model_was_called = False
 
+    def advice(self) -> str | None:
+        if swapped := self.figures.get("swapped"):
+            return f"The machine swapped {sizes.describe(swapped)}: lower the batch size, or close other programs."
+        if "leak_per_100" in self.figures:
+            return "Tensors kept growing: look for a list or a running total that holds them."
+        return None
+
     def _watch_tensors(self, unit: str) -> None:
         if growth := self._leaks[unit].add(mps.live_bytes()):
+            self.figures["leak_per_100"] = int(growth * 100)
             log.once(
                 "leak",
                 f"live tensors grow by {sizes.describe(growth * 100)} per 100 {unit}, which no release can "
@@ -52,6 +60,7 @@ class Growth(ModelCallFix, OptimizerStepFix):
             return
         self._next_swap_reading = time.monotonic() + _SECONDS_BETWEEN_SWAP_READINGS
         if swapped := self._swapping.add(system.swap_bytes()):
+            self.figures["swapped"] = swapped
             log.once(
                 "swap",
                 f"this machine has swapped {sizes.describe(swapped)} since the run began, and steps may slow "

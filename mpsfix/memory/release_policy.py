@@ -52,14 +52,19 @@ class ReleasePolicy:
         self._calls_since_release = 0
         self._largest_since_release = 0
         self._cache_grows = False
+        self._useless_releases = 0
         self._pinned: int | None = None  # the least, beside live tensors, that a release has left in the driver
         self._baseline: _Baseline | None = None
         self._next_relief = 0
         self._relief_interval = _CALLS_BETWEEN_HOST_CHECKS
 
-    def before_call(self, shapes: Shapes | None, phase: Hashable = None, limit: int | None = None) -> None:
-        """`shapes` is None where the work to come is unknown, or grows out of sight as a generation cache does."""
+    def before_call(self, shapes: Shapes | None, phase: Hashable = None, limit: int | None = None) -> int | None:
+        """The bytes freed, if it has released.
+
+        `shapes` is None where the work to come is unknown, or grows out of sight as a generation cache does.
+        """
         self.calls += 1
+        freed = None
         self._shapes_vary = self._shapes_vary or shapes is None or self._is_one_too_many(shapes, phase)
         size = max(map(math.prod, shapes.values()), default=0) if shapes else 0
         if self._shapes_vary or self._calls_since_release == 1:
@@ -68,8 +73,10 @@ class ReleasePolicy:
                 self._need, self._live_at_need = driver, live
             if self._shapes_vary and self._calls_since_release and self._released(size, live, driver, limit):
                 self._calls_since_release = self._largest_since_release = 0
+                freed = driver - self._device.driver_bytes()
         self._calls_since_release += 1
         self._largest_since_release = max(self._largest_since_release, size)
+        return freed
 
     def _is_one_too_many(self, shapes: Shapes, phase: Hashable) -> bool:
         seen = self._seen.setdefault(phase, set())
@@ -105,7 +112,8 @@ class ReleasePolicy:
         return True
 
     def _released_buffers(self, size: int, live: int, driver: int, limit: int | None) -> bool:
-        margin = self._margin()
+        # Growth that two releases in a row did not cure is graphs, and the next waits until they are worth dropping.
+        margin = self._margin() if self._useless_releases < 2 else max(self._margin(), self._most_for_graphs(limit))
         overgrown = driver > self._need + margin
         self._cache_grows |= overgrown
         # No cached buffer fits the largest batch yet, so a full cache would only sit under the new ones.
@@ -121,6 +129,7 @@ class ReleasePolicy:
         left = self._device.driver_bytes()
         # A cache that live tensors pin is not worth releasing ahead of time.
         self._cache_grows = left < driver
+        self._useless_releases = 0 if driver - left >= _SMALLEST_MARGIN else self._useless_releases + overgrown
         # What a release leaves is pinned heaps and graphs. This torch cannot tell them apart, until the graphs go.
         self._pinned = left - live if self._pinned is None else min(self._pinned, left - live)
         if left - live - self._pinned > self._most_for_graphs(limit) and self._device.release().has_device_allocator:

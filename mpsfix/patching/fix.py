@@ -80,6 +80,10 @@ class Fix:
         """Whether the settings ask for this fix on any machine."""
         return False
 
+    def begin_run(self) -> None:
+        """Another run follows one that has had its account."""
+        self.figures.clear()
+
     def summary(self) -> str | None:
         """A clause for the closing account: what the fix saved, or why it stood aside."""
         return None

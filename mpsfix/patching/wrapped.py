@@ -98,8 +98,11 @@ class WrappedFunction:
         return operator.getitem, ((self._function,), 0)
 
 
-def _plain_function(function: Function, handle: Function, only_if: ArgumentTest | None) -> Function:
+def _plain_function(function: Function, wrapped: WrappedFunction, only_if: ArgumentTest | None) -> Function:
     """torch.compile traces through this to the original, which it cannot do through a proxy object."""
+
+    def handle(*args: object, **kwargs: object) -> object:  # nor can it take one in the wrapper's own closure
+        return wrapped(*args, **kwargs)
 
     def wrapper(*args: object, **kwargs: object) -> object:
         if (only_if is not None and not only_if(args, kwargs)) or is_compiling():
@@ -147,10 +150,13 @@ def _rebind_aliases(parent: object, old: Function, new: Function) -> None:
     name = getattr(old, "__name__", None)
     if not isinstance(parent, ModuleType) or not name or inspect.isbuiltin(old) or inspect.isbuiltin(new):
         return
-    for module in list(sys.modules.values()):
-        # Not `vars`, which would load a lazy module.
-        if (
-            issubclass(type(module), ModuleType)
-            and (names := object.__getattribute__(module, "__dict__")).get(name) is old
-        ):
+    for names in _namespaces(tuple(map(id, list(sys.modules.values())))):
+        if names.get(name) is old:
             names[name] = new
+
+
+@functools.lru_cache(maxsize=1)
+def _namespaces(_: tuple[int, ...]) -> list[dict[str, object]]:
+    """Of every module, kept until the modules change. Not by `vars`, which would load a lazy module."""
+    modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
+    return [object.__getattribute__(module, "__dict__") for module in modules]

@@ -41,6 +41,19 @@ def test_a_transformers_model():
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
+def test_each_step_draws_new_masks_and_replays_them_on_every_release(release, reentrant):
+    mpsfix.enable()
+    masks = []
+    for _ in range(3):
+        x = torch.ones(64, device="mps", requires_grad=True)
+        y = checkpoint(lambda x: torch.nn.functional.dropout(x).square() / 2, x, use_reentrant=reentrant)
+        y.sum().backward()
+        assert torch.equal(x.grad, 2 * y)
+        masks.append(tuple(y.tolist()))
+    assert len(set(masks)) == 3
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
 def test_lora_dropout(reentrant):
     from peft import LoraConfig, get_peft_model
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 from pathlib import Path
@@ -121,8 +122,10 @@ def test_every_allocator_stays_flat_without_losing_its_graphs(allocator):
 def test_graphs_that_hold_driver_memory_are_dropped(release):
     def train():
         model = support.classifier().to("mps")
-        for length in range(200, 260):  # the graph of this loss's backward keeps a tensor of its input's size
+        weights = torch.empty(16 * MIB, device="mps")  # noqa: F841 (as a real model's would, they keep a heap)
+        for length in random.Random(0).sample(range(200, 260), 60):
             model(support.tokens(1, length).to("mps"))
+            # The graph of this loss's backward keeps a tensor of its input's size.
             scores = torch.empty(length, 2**16, device="mps", requires_grad=True)
             torch.nn.functional.nll_loss(scores, support.tokens(length).to("mps")).backward()
         return mpssim.stats()
@@ -137,8 +140,8 @@ def test_graphs_that_hold_driver_memory_are_dropped(release):
 def test_heaps_that_the_next_batch_needs_are_not_made_again():
     def train():
         model = support.language_model().to("mps")
-        make_hungry(model.get_input_embeddings(), mib_per_position=0.5)
-        for length in [9, 40, 10, 41, 11, 42, 12, 43] * 2:  # only the long ones take a heap of 1 GiB
+        make_hungry(model.get_input_embeddings(), mib_per_position=1)
+        for length in [5, 40, 6, 41, 7, 42, 4, 43] * 2:  # only the long ones take a heap of 1 GiB
             model(support.tokens(1, length).to("mps"))
         return mpssim.stats().bytes_created
 
@@ -193,6 +196,9 @@ def test_a_run_that_cannot_fit_ends_in_a_clear_error():
 
 
 def test_a_limit_below_one_heap_is_usable_and_disable_lifts_it():
+    assert mpssim.stats().live == 0, gc.get_referrers(
+        *[o for o in gc.get_objects() if torch.is_tensor(o) and o.is_mps][:1]
+    )
     mpsfix.configure(memory_limit="300MB")
     mpsfix.enable()
     held = [torch.empty(16 * MIB, dtype=torch.uint8, device="mps") for _ in range(8)]

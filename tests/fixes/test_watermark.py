@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 import mpsfix
 from support import python
 
@@ -10,6 +12,17 @@ SET_LATE = f"import os, torch; os.environ['{HIGH}'] = '0.7'; print(torch.ones(1,
 def test_the_high_watermark_alone_is_enough():
     assert "invalid low watermark ratio" in python(SET_LATE, check=False).stderr
     assert python(SET_LATE, MPSFIX="1").stdout == "1.0\n"
+
+
+@pytest.mark.simulated
+def test_setting_a_variable_does_not_start_metal():
+    code = f"""
+        import os, torch, mpssim
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        os.environ["{HIGH}"] = "0.85"
+        print(os.environ["{LOW}"], mpssim.metal_started())
+    """
+    assert python(code, MPSFIX="1").stdout == "0.7 False\n"
 
 
 def test_a_variable_from_the_shell_is_matched_and_disable_takes_that_back():

@@ -1,0 +1,84 @@
+import pytest
+import torch
+
+import mpsfix
+import mpssim
+import support
+from mpsfix import sizes
+from support import MIB
+
+pytestmark = pytest.mark.simulated
+LARGE = dict(vocab_size=64000)
+
+
+def train(model, lengths=(256, 256), **arguments):
+    support.trainer(model, support.text_rows(lengths), per_device_train_batch_size=2, max_steps=1, **arguments).train()
+
+
+def account(said):
+    return [line for line in said() if "active on" not in line]
+
+
+@pytest.mark.every_stack
+def test_train_ends_with_the_true_peak_and_what_was_saved(said):
+    mpsfix.configure(memory_limit="8GB")
+    mpsfix.enable()
+    train(support.language_model(**LARGE))
+    peak, logits = mpssim.stats().peak_live, 2 * 256 * 64000 * 4
+    first, second = account(said)
+    assert first == f"mpsfix: tensors peaked at {sizes.describe(peak)} of a budget of 8.0 GiB (simulated device)."
+    assert second.startswith("mpsfix: loss ") and sizes.describe(logits) in second
+    assert mpsfix.status()["summary"].figures == {"peak": peak, "budget": 8 * 2**30}
+    assert logits in mpsfix.status()["loss"].figures.values()
+    assert [f"mpsfix: {note}" for note in mpsfix.status()["summary"].notes] == [first, second]
+
+
+def test_a_rewrite_that_stood_aside_says_why(said):
+    mpsfix.enable()
+    model = support.language_model(**LARGE)
+    model.lm_head.register_forward_hook(lambda *_: None)
+    train(model)
+    assert "hook" in account(said)[1]
+
+
+def test_a_run_in_which_mpsfix_did_nothing_is_silent_even_after_one_that_was_not(said):
+    mpsfix.enable()
+    train(support.language_model(**LARGE))
+    before = account(said)
+    support.trainer().train()
+    assert account(said) == before != []
+    assert "no more than" in mpsfix.status()["summary"].notes[0]
+
+
+def test_a_reset_of_torchs_peak_does_not_lower_the_runs():
+    mpsfix.enable()
+    model = torch.nn.Linear(2, 2).to("mps")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for mib in (64, 8):
+        torch.empty(mib * MIB, dtype=torch.uint8, device="mps")
+        optimizer.step()
+        torch.accelerator.reset_peak_memory_stats()
+    assert torch.accelerator.max_memory_allocated() < MIB
+    assert mpsfix.status()["summary"].figures["peak"] // MIB == 64
+
+
+def test_a_torch_with_no_peak_claims_none(said):
+    mpssim.reset("2.12")
+    mpsfix.enable()
+    train(support.language_model(**LARGE))
+    assert "this torch keeps no peak" in account(said)[0]
+    assert "peak" not in mpsfix.status()["summary"].figures
+
+
+def test_a_program_that_trained_without_transformers_ends_with_its_account(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "model, kept = torch.nn.Linear(2, 2).to('mps'), []\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "for _ in range(90):\n"
+        "    kept.append(torch.empty(2**18, device='mps'))\n"
+        "    optimizer.step()\n"
+    )
+    *_, peak, advice = support.command("run", "train.py").stderr.splitlines()
+    assert peak.startswith("mpsfix: tensors peaked at 90 MiB of a budget of ")
+    assert advice.startswith("mpsfix: Tensors kept growing")
