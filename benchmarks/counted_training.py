@@ -1,6 +1,6 @@
-"""A trial that also reports the simulated device's counters, for each allocator."""
+"""A trial that also reports the simulated device's counters."""
 
 import mpssim
 from mpsfix.bench import training
 
-training.main(lambda: {allocator: mpssim.stats(allocator)._asdict() for allocator in mpssim.ALLOCATORS})
+training.main(lambda: mpssim.stats()._asdict())

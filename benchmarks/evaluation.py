@@ -15,7 +15,7 @@ from mpsfix.bench import trials
 from mpsfix.sizes import MIB
 
 COLUMNS = ("Examples", "Run", "Logits, MiB", "Memory growth, MiB", "Peak reserved, MiB", "Host seconds", "Checksum")
-WAYS = {"stock": {}, "mpsfix, no padding": {"MPSFIX": "1", "MPSFIX_PAD": "off"}, "mpsfix": {"MPSFIX": "1"}}
+WAYS = {"stock": {}, "mpsfix": {"MPSFIX": "1"}}
 
 
 def evaluate(examples, cap_mib):
@@ -77,10 +77,10 @@ def print_row(examples, way, repeats=1, cap_mib=0):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="*", default=[8, 40, 100, 400], help="sizes to run every way")
-    parser.add_argument("--large", type=int, default=1000, help="a size for mpsfix alone, also run under the cap")
+    parser.add_argument("--sizes", type=int, nargs="*", default=[8, 40, 400], help="sizes to run every way")
+    parser.add_argument("--large", type=int, default=1000, help="a size to run under the cap")
     parser.add_argument("--cap", type=int, default=1900, help="MiB of private memory (RLIMIT_DATA) for the capped runs")
-    parser.add_argument("--repeats", type=int, default=5, help="runs to take the median of")
+    parser.add_argument("--repeats", type=int, default=1, help="runs to take the median of")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -90,7 +90,6 @@ def main():
     for examples in options.sizes:
         for way in WAYS:
             print_row(examples, way, options.repeats)
-    print_row(options.large, "mpsfix", options.repeats)
     print_row(options.large, "stock", cap_mib=options.cap)
     return print_row(options.large, "mpsfix", cap_mib=options.cap)
 

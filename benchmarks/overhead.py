@@ -13,21 +13,18 @@ import transformers
 import mpsfix
 
 
-class Idle(transformers.BertModel):
-    """Twelve layers to look at, and no work to hide the overhead in."""
-
-    def forward(self, input_ids, attention_mask, labels):
-        return {"logits": input_ids}
-
-
 def microseconds(lengths):
-    config = transformers.BertConfig(vocab_size=50, hidden_size=12, intermediate_size=12)
-    model = Idle(config).to("mps")
+    """Of the last length's calls. Twelve layers to look at, and a model that runs none, to hide no overhead."""
+    config = transformers.LlamaConfig(
+        vocab_size=50, hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=12
+    )
+    model = transformers.LlamaModel(config).to("mps")
+    model.config.num_hidden_layers = 0
     for length in lengths:
         ones = torch.ones(4, length, dtype=torch.long, device="mps")
-        batch = {"input_ids": ones, "attention_mask": ones, "labels": ones}
+        batch = {"input_ids": ones, "attention_mask": ones, "use_cache": False}
         model(**batch)
-    return min(timeit.repeat(lambda: model(**batch), number=500, repeat=20, timer=time.thread_time)) / 500 * 1e6
+    return min(timeit.repeat(lambda: model(**batch), number=50, repeat=20, timer=time.thread_time)) / 50 * 1e6
 
 
 def start_up_milliseconds(environment):
@@ -40,12 +37,12 @@ def start_up_milliseconds(environment):
 
 
 CASES = {
-    "fixed shapes": [100],
+    "fixed shapes": [128],
     "varying shapes, on a rung": [100, 110, 120, 128],
-    "varying shapes, padded": [100, 110, 120],
+    "varying shapes, padded": [100, 110, 128, 120],
 }
 mpsfix.disable()
-stock = microseconds([100])
+stock = microseconds([128])
 mpsfix.enable()
 print("| Case | Added by mpsfix, on this host's CPU |\n| --- | --- |")
 for name, lengths in CASES.items():

@@ -1,15 +1,14 @@
-"""Tiny models, each with its batches and with what mpsfix should do about each of their lengths."""
+"""Tiny models, each with its batches and with what padding should do about them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import transformers
 
 from support import tokens
 
-PADDED, ALONE = "padded", "left alone"
-LENGTHS = (9, 13, 21, 11, 27, 18)
+LENGTHS = (27, 9, 13, 21, 11, 18)
 SMALL = dict(
     vocab_size=50, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32, pad_token_id=0
 )
@@ -80,7 +79,7 @@ def square_mask(length):
 
 
 def pair(length):
-    return text(length) | {"labels": per_token(36 - length)["labels"]}
+    return text(length) | {"labels": per_token(length - 2)["labels"]}
 
 
 def waves(*shape):
@@ -109,8 +108,8 @@ class Architecture:
     model_class: str
     config: dict
     batch: Callable
-    #: By input, the words of each note that `status()` must have; it must have no other.
-    expected: dict = field(default_factory=lambda: {"input_ids": {PADDED}})
+    #: Words of the reason why it is left alone; None where it is padded.
+    objection: str | None = None
     adapter: dict | None = None
 
     def build(self):
@@ -128,9 +127,7 @@ class Architecture:
         return model.to("mps").train()
 
 
-LEFT_ALONE = {"input_ids": {ALONE}}
-IN_PART = {"input_ids": {PADDED, ALONE}}
-BOTH = {"input_ids": {PADDED}, "labels": {PADDED}}
+UNLISTED = "not on the list"
 DYNAMIC_ROPE = {
     "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
     "max_position_embeddings": 14,
@@ -142,53 +139,64 @@ ARCHITECTURES = {
     "llama past its declared positions": Architecture(
         "LlamaForCausalLM", DECODER | {"max_position_embeddings": 8}, per_token
     ),
-    "llama with dynamic rotary scaling": Architecture("LlamaForCausalLM", DECODER | DYNAMIC_ROPE, per_token, IN_PART),
+    "llama with dynamic rotary scaling": Architecture(
+        "LlamaForCausalLM", DECODER | DYNAMIC_ROPE, per_token, "rescales"
+    ),
     "llama without a mask": Architecture("LlamaForCausalLM", DECODER, without("attention_mask", per_token)),
     "llama on packed sequences": Architecture("LlamaForCausalLM", DECODER, packed),
-    "llama with a 4-D mask": Architecture("LlamaForCausalLM", DECODER, square_mask),
+    "llama with a 4-D mask": Architecture("LlamaForCausalLM", DECODER, square_mask, "4 dimensions"),
     "llama padded on the left": Architecture(
-        "LlamaForCausalLM", DECODER | {"attn_implementation": "eager"}, left_padded, LEFT_ALONE
+        "LlamaForCausalLM", DECODER | {"attn_implementation": "eager"}, left_padded, "on the left"
     ),
-    "llama classifier": Architecture("LlamaForSequenceClassification", DECODER | {"pad_token_id": 0}, per_row),
-    "gpt2 to the end of its position table": Architecture("GPT2LMHeadModel", GPT2 | {"n_positions": 29}, per_token),
+    "llama made bidirectional": Architecture(
+        "LlamaForCausalLM", DECODER | {"is_causal": False}, per_token, "is_causal=False"
+    ),
+    "llama classifier": Architecture("LlamaForSequenceClassification", DECODER, per_row),
+    "llama keeping its last logits": Architecture(
+        "LlamaForCausalLM", DECODER, lambda n: text(n) | {"logits_to_keep": 9, "labels": tokens(2, 9)}
+    ),
+    "gpt2 to the end of its position table": Architecture("GPT2LMHeadModel", GPT2 | {"n_positions": 27}, per_token),
     "gpt2 classifier with no pad id": Architecture(
         "GPT2ForSequenceClassification",
         GPT2 | {"pad_token_id": None},
         lambda length: {name: tensor[:1] for name, tensor in per_row(length).items()},
-        LEFT_ALONE,
     ),
-    "qwen2": Architecture("Qwen2ForCausalLM", DECODER, per_token),
     "opt": Architecture(
         "OPTForCausalLM", dict(SMALL, ffn_dim=32, word_embed_proj_dim=16, max_position_embeddings=28), per_token
     ),
     "bloom": Architecture("BloomForCausalLM", dict(vocab_size=50, hidden_size=16, n_layer=2, n_head=2), per_token),
     "mistral with a sliding cache": Architecture(
-        "MistralForCausalLM", DECODER | {"sliding_window": 16}, per_token, IN_PART
+        "MistralForCausalLM", DECODER | {"sliding_window": 16}, per_token, "its cache"
     ),
-    "mixtral with router logits": Architecture("MixtralForCausalLM", DECODER | MIXTURE, per_token),
+    "mistral with a window": Architecture(
+        "MistralForCausalLM", DECODER | {"sliding_window": 16, "use_cache": False}, per_token
+    ),
+    "mixtral with router logits": Architecture(
+        "MixtralForCausalLM", DECODER | MIXTURE, per_token, "output_router_logits"
+    ),
     "mamba returning its state": Architecture(
-        "MambaForCausalLM", dict(SMALL, state_size=4), lambda n: per_token(n) | {"use_cache": True}, LEFT_ALONE
+        "MambaForCausalLM", dict(SMALL, state_size=4), lambda n: per_token(n) | {"use_cache": True}, "use_cache"
     ),
     "bert masked": Architecture("BertForMaskedLM", SMALL, with_types),
     "bert without a mask": Architecture("BertForSequenceClassification", SMALL, without("attention_mask", per_row)),
     "bert with as many labels as positions": Architecture(
-        "BertForSequenceClassification", SMALL | {"num_labels": 13}, multi_label, IN_PART
+        "BertForSequenceClassification", SMALL | {"num_labels": 13}, multi_label
     ),
     "bert multiple choice": Architecture("BertForMultipleChoice", SMALL, choices),
-    "bert question answering": Architecture("BertForQuestionAnswering", SMALL, spans, LEFT_ALONE),
+    "bert question answering": Architecture("BertForQuestionAnswering", SMALL, spans),
+    "bert giving its hidden states": Architecture(
+        "BertForMaskedLM", SMALL, lambda n: per_token(n) | {"output_hidden_states": True}, "output_hidden_states"
+    ),
     "roberta tagger": Architecture(
-        "RobertaForTokenClassification", SMALL | {"max_position_embeddings": 30}, lambda n: per_token(n, 2)
+        "RobertaForTokenClassification", SMALL | {"max_position_embeddings": 28}, lambda n: per_token(n, 2)
     ),
-    "distilbert": Architecture(
-        "DistilBertForSequenceClassification",
-        dict(vocab_size=50, dim=16, n_layers=2, n_heads=2, hidden_dim=32),
-        per_row,
+    "deberta with a convolution": Architecture(
+        "DebertaV2ForSequenceClassification", SMALL | {"pooler_hidden_size": 16, "conv_kernel_size": 3}, per_row, ""
     ),
-    "deberta": Architecture("DebertaV2ForSequenceClassification", SMALL | {"pooler_hidden_size": 16}, per_row),
-    "fnet": Architecture("FNetForSequenceClassification", SMALL, without("attention_mask", per_row), LEFT_ALONE),
-    "convbert": Architecture("ConvBertForMaskedLM", SMALL | {"embedding_size": 16}, per_token, LEFT_ALONE),
-    "t5": Architecture("T5ForConditionalGeneration", T5, pair, BOTH),
-    "bart": Architecture("BartForConditionalGeneration", BART, pair, BOTH),
+    "fnet": Architecture("FNetForSequenceClassification", SMALL, without("attention_mask", per_row), UNLISTED),
+    "convbert": Architecture("ConvBertForMaskedLM", SMALL | {"embedding_size": 16}, per_token, UNLISTED),
+    "t5": Architecture("T5ForConditionalGeneration", T5, pair),
+    "bart": Architecture("BartForConditionalGeneration", BART, pair),
     "switch experts": Architecture(
         "SwitchTransformersForConditionalGeneration",
         T5
@@ -200,32 +208,29 @@ ARCHITECTURES = {
             router_jitter_noise=0.0,
         ),
         pair,
-        {"input_ids": {ALONE}, "labels": {ALONE}},
+        "",
     ),
     "whisper": Architecture(
         "WhisperForConditionalGeneration",
         BART | dict(num_mel_bins=8, max_source_positions=10, max_target_positions=30, bos_token_id=1, eos_token_id=2),
         spectrogram,
-        {"labels": {PADDED}},
     ),
-    "wav2vec2 base": Architecture(
-        "Wav2Vec2ForCTC", WAV2VEC2, without("attention_mask", audio), {"input_values": {ALONE}, "labels": {PADDED}}
+    "wav2vec2": Architecture(
+        "Wav2Vec2ForCTC", WAV2VEC2 | dict(feat_extract_norm="layer", do_stable_layer_norm=True), audio, UNLISTED
     ),
-    "wav2vec2 large": Architecture(
-        "Wav2Vec2ForCTC",
-        WAV2VEC2 | dict(feat_extract_norm="layer", do_stable_layer_norm=True),
-        audio,
-        {"input_values": {PADDED}, "labels": {PADDED}},
-    ),
-    "speecht5": Architecture("SpeechT5ForTextToSpeech", SPEECHT5, speech, {"input_ids": {PADDED}, "labels": {ALONE}}),
+    "speecht5": Architecture("SpeechT5ForTextToSpeech", SPEECHT5, speech),
     "lora": Architecture("LlamaForCausalLM", DECODER, per_token, adapter={"peft_type": "LORA"}),
     "prompt tuning": Architecture(
         "GPT2LMHeadModel",
-        GPT2 | {"n_positions": 32},
+        GPT2 | {"n_positions": 30},
         per_token,
         adapter={"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 3},
     ),
     "prefix tuning": Architecture(
-        "LlamaForCausalLM", DECODER, per_token, adapter={"peft_type": "PREFIX_TUNING", "num_virtual_tokens": 3}
+        "LlamaForCausalLM",
+        DECODER,
+        per_token,
+        "",
+        {"peft_type": "PREFIX_TUNING", "num_virtual_tokens": 3},
     ),
 }

@@ -51,6 +51,8 @@ def stock(tmp_path, monkeypatch):
     variables = dict(os.environ)
     monkeypatch.chdir(tmp_path)
     support.start_afresh()
+    if SIMULATED and mpssim.stats().live == 0:
+        gc.freeze()  # what the last test imported; it holds nothing on the device
     yield
     mpsfix.disable()
     _activation._keywords.clear()

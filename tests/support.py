@@ -34,6 +34,11 @@ def start_afresh():
     mpssim.reset() if SIMULATED else torch.mps.empty_cache()
 
 
+def use_release(release):
+    if SIMULATED:
+        mpssim.reset(release)
+
+
 def stock_and_fixed(run, **settings):
     """The results of one run without mpsfix and one with it."""
     mpsfix.disable()
@@ -105,6 +110,10 @@ def weights(model):
 
 def notes(fix):
     return "\n".join(mpsfix.status()[fix].notes)
+
+
+def padded_positions():
+    return mpsfix.status()["padding"].figures.get("padded_positions", 0)
 
 
 def run(*command, check=True, without_mps=False, **variables):

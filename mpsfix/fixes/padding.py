@@ -1,9 +1,203 @@
-"""The padding fix."""
+"""Rounds a backbone's lengths up to a short ladder, so that MPS compiles a few graphs and reuses its buffers."""
 
-from mpsfix.hooks.model_call import ModelCallFix, Order
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from mpsfix import tree
+from mpsfix.backend import execution, mps
+from mpsfix.hooks.backbone_call import BackboneCallFix
+from mpsfix.hooks.checkpoint_files import CheckpointFileFix
+from mpsfix.hooks.model_call import ModelCall, Order, running_call
+from mpsfix.hooks.optimizer_step import OptimizerStepFix
+from mpsfix.models import origin
+from mpsfix.patching import probes
+from mpsfix.patching.call import Call, passes_through
+from mpsfix.patching.fix import NotNeeded, patch
+from mpsfix.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from mpsfix.models.checked_backbones import Checked
+    from mpsfix.rewrites.padding.padded_call import Shape, Stretch
+    from mpsfix.rewrites.padding.padder import Padder
 
 
-class Padding(ModelCallFix):
+_SHAPES_WORTH_A_WORD = 20
+
+
+class Padding(BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
     name = "padding"
     purpose = "rounds varying lengths up to a few, in backbones where that changes nothing"
+    reports = ("huggingface/transformers#33717",)
+    patches_depend_on = ("pad",)
     order = Order.PADDING
+    file_name, file_version = "mpsfix_padding.json", 2
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._padders: weakref.WeakKeyDictionary[nn.Module, Padder] = weakref.WeakKeyDictionary()
+        self._reported: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._shapes: set[tuple[str, Shape]] = set()
+        self._shapes_run: set[tuple[str, Shape]] = set()
+
+    def check_model_calls_needed(self) -> None:
+        if self.settings.pad == "off":
+            raise NotNeeded("MPSFIX_PAD=off")
+
+    check_optimizer_steps_needed = check_model_calls_needed
+
+    @patch("transformers.trainer", "trainer", optional=True)
+    def patch_trainer(self, module: ModuleType) -> None:
+        self.check_model_calls_needed()
+        self.keep_file_with_trainer(module)
+        if hasattr(module.Trainer, "_get_num_items_in_batch") and mps.release().compiles_sums:
+            self.patcher.wrap(module, "Trainer._get_num_items_in_batch", self._count_labels)
+
+    @patch("accelerate.accelerator", "accelerate", optional=True)
+    def patch_accelerator(self, module: ModuleType) -> None:
+        self.check_model_calls_needed()
+        self.keep_file_with_accelerator(module)
+
+    def backbone_names(self) -> Mapping[str, Checked]:
+        from mpsfix.models import checked_backbones
+
+        return checked_backbones.for_release(probes.version_of("transformers"))
+
+    def wants_backbone(self, backbone: nn.Module) -> bool:
+        if self._padder(backbone).checked or self.settings.pad == "always":
+            return True
+        self._report(backbone, "left alone, because it is not on the list of checked backbones")
+        return False
+
+    def on_backbone_call(self, call: Call) -> object:
+        from mpsfix.rewrites.padding.padded_call import shape_of
+
+        backbone, inputs, model_call = call.instance, call.named_arguments(), running_call()
+        if (model_call and model_call.generating) or execution.is_transformed() or not (shape := shape_of(inputs)):
+            return call.proceed()
+        padder, always = self._padder(backbone), self.settings.pad == "always"
+        stretch = padder.stretch(backbone, inputs, shape, always)
+        if stretch and not always and (asked := _outputs_the_user_asks_for(backbone, inputs, model_call)):
+            stretch, padder.objection = None, f"the loss would have no gradient by the cut copies that {asked} gives"
+
+        if stretch is None:
+            output = call.proceed()
+            if padder.objection:
+                self._report(backbone, f"left alone, because {padder.objection}")
+            elif backbone not in self._reported:
+                self._report(backbone, "no length has needed padding")
+        else:
+            though = f" by MPSFIX_PAD=always, though {padder.objection}" if padder.objection else ""
+            self._report(backbone, f"padded{though}")
+            output = self._run_padded(call, stretch, model_call)
+        padder.record_call(shape, stretch.padded if stretch else shape, output)
+        self._count(backbone, shape, stretch.padded if stretch else shape)
+        return output
+
+    def _run_padded(self, call: Call, stretch: Stretch, model_call: ModelCall | None) -> object:
+        from mpsfix.rewrites.padding.padded_call import run_padded
+
+        inputs, args, kwargs = call.named_arguments(), call.args, call.kwargs
+
+        def forward(**padded: object) -> object:
+            call.args, call.kwargs = (), padded
+            if model_call:
+                model_call.padded_shapes = tree.shapes(padded) | (model_call.padded_shapes or {})
+            return call.proceed()
+
+        as_dict = inputs.get("return_dict")
+        returns_tuple = not (getattr(call.instance.config, "return_dict", True) if as_dict is None else as_dict)
+        try:
+            return run_padded(forward, inputs, stretch, returns_tuple)
+        except Exception as error:
+            if passes_through(error):
+                raise
+            failure = error.with_traceback(error.__traceback__ if self.settings.strict else None)
+        # If the fault is the caller's, this raises it with the real shapes.
+        call.args, call.kwargs = args, kwargs
+        output = call.proceed()
+        self.fail(failure)
+        return output
+
+    def on_optimizer_step(self, on_mps: bool) -> None:
+        for padder in list(self._padders.values()):
+            padder.end_step()
+
+    def summary(self) -> str | None:
+        shapes, shapes_run = self.figures.get("shapes", 0), self.figures.get("shapes_run", 0)
+        if shapes_run < shapes:
+            return f"ran {shapes:,} shapes as {shapes_run:,}, with {self.figures['padded_positions']:,} more positions"
+        reasons = [reason for note in self.status().notes if (reason := note.partition("left alone, ")[2])]
+        return f"stood aside, {reasons[0]}" if reasons and shapes >= _SHAPES_WORTH_A_WORD else None
+
+    def begin_run(self) -> None:
+        super().begin_run()
+        self._shapes.clear()
+        self._shapes_run.clear()
+
+    def state_to_save(self, models: Sequence[nn.Module]) -> dict[str, object] | None:
+        padders = {name: self._padders[module] for name, module in _named_modules(models) if module in self._padders}
+        return {name: padder.history.to_json() for name, padder in padders.items()} or None
+
+    def restore_state(self, models: Sequence[nn.Module], state: dict[str, Any], version: int) -> None:
+        from mpsfix.models.backbone import find_backbones
+        from mpsfix.rewrites.padding.history import History
+
+        for name, module in _named_modules(models):
+            if name in state and version > 1:
+                self._padder(module).history = History.from_json(state[name])
+            elif name in state:  # by whole model, whose decoder comes after its encoder
+                for index, backbone in enumerate(find_backbones(module, self.backbone_names())):
+                    self._padder(backbone).history = History.from_first_lengths(state[name], is_decoder=index > 0)
+
+    def _padder(self, backbone: nn.Module) -> Padder:
+        if (padder := self._padders.get(backbone)) is None:
+            from mpsfix.rewrites.padding.padder import Padder
+
+            is_stock = type(backbone).__module__.startswith("transformers.models.")
+            checked = self.backbone_names().get(type(backbone).__name__) if is_stock else None
+            padder = self._padders[backbone] = Padder(backbone, checked)
+        return padder
+
+    def _report(self, backbone: nn.Module, text: str) -> None:
+        self._reported.add(backbone)
+        # T5's two stacks are of one class.
+        role = " (decoder)" if vars(backbone).get("is_decoder") else ""
+        self.note((type(backbone).__name__, role), f"{type(backbone).__name__}{role}: {text}")
+
+    def _count(self, backbone: nn.Module, real: Shape, padded: Shape) -> None:
+        self._shapes.add((type(backbone).__name__, real))
+        self._shapes_run.add((type(backbone).__name__, padded))
+        added = self.figures.get("padded_positions", 0) + real.rows * (padded.length - real.length)
+        self.figures.update(shapes=len(self._shapes), shapes_run=len(self._shapes_run), padded_positions=added)
+
+    def _count_labels(self, call: Call) -> object:
+        """Trainer sums each batch's labels on the device, which would compile one graph for every length."""
+        if self.figures.get("padded_positions"):
+            from mpsfix.rewrites.padding.padded_call import with_labels_padded
+
+            call.set("batch_samples", list(map(with_labels_padded, call.get("batch_samples"))))
+        return call.proceed()
+
+
+def _outputs_the_user_asks_for(backbone: nn.Module, inputs: Mapping[str, object], call: ModelCall | None) -> str | None:
+    """Not those that a stock head asks for by itself, as SpeechT5's loss does."""
+    from mpsfix.models import coverage
+
+    asked = coverage.features_of(backbone, inputs)
+    if call and call.model is not backbone and origin.is_library_class(type(origin.without_adapters(call.model))):
+        asked &= coverage.features_of(backbone, call.inputs)
+    return min(asked.intersection(coverage.EXTRA_OUTPUTS), default=None)
+
+
+def _named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """By names that are the same with and without torch.compile."""
+    for index, model in enumerate(models):
+        for name, module in model.named_modules(prefix=str(index)):
+            if "_orig_mod" not in module._modules:
+                yield name.replace("._orig_mod", ""), module

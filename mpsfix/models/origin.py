@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import nn
 
-_LIBRARIES = frozenset(("accelerate", "mpsfix", "peft", "sentence_transformers", "torch", "transformers", "trl"))
+# transformers lets `kernels`, where it is installed, wrap the `forward` of its layers.
+_LIBRARIES = frozenset(
+    ("accelerate", "kernels", "mpsfix", "peft", "sentence_transformers", "torch", "transformers", "trl")
+)
 
 
 def is_library_code(function: object) -> bool:
@@ -19,6 +22,11 @@ def is_library_code(function: object) -> bool:
             return False
         function = getattr(function, "__wrapped__", None)
     return True
+
+
+def is_library_class(module_class: type[nn.Module]) -> bool:
+    """And its `forward` is still the library's."""
+    return module_class.__module__.partition(".")[0] in _LIBRARIES and is_library_code(module_class.forward)
 
 
 def without_adapters(model: nn.Module) -> nn.Module:

@@ -1,8 +1,6 @@
 import copy
 import inspect
-import os
 import pickle
-import sys
 
 import accelerate
 import pytest
@@ -11,44 +9,54 @@ import transformers
 from transformers import Trainer
 
 import mpsfix
+import snapshot
 import support
 
 pytestmark = pytest.mark.every_stack
 
 
-def everything_patchable():
-    prefixes = ("accelerate", "transformers", "peft", "torch.utils.checkpoint", "torch.mps", "torch.autograd")
-    modules = [module for name, module in sys.modules.items() if name.startswith(prefixes)]
-    classes = [value for module in modules for value in vars(module).values() if type(value) is type]
-    found = {(id(owner), name): value for owner in (*modules, *classes) for name, value in vars(owner).items()}
-    cached = {key: value for key, value in found.items() if type(value).__name__ == "cached_property"}
-    found |= {(key, "func"): value.func for key, value in cached.items() if hasattr(value, "func")}
-    return found | {"putenv": os.putenv, "excepthook": sys.excepthook}
+def test_disable_restores_every_original():
+    """In a process of its own, so that the first snapshot is from before any `enable`."""
+    code = f"""
+        import os, sys
+        sys.path.insert(0, {str(support.ROOT / "tests")!r})
+        os.environ["MPSFIX"] = "0"
+        import mpsfix, snapshot, support
+
+        def train():
+            rows = support.text_rows([21, 9, 13, 11])
+            support.trainer(support.language_model(), rows, per_device_train_batch_size=1, max_steps=4).train()
+
+        train()
+        before, variables = snapshot.take(), dict(os.environ)
+        assert snapshot.made_by_mpsfix() == []
+        mpsfix.configure(timeline="run.jsonl", log_memory=True, memory_limit="4GB")
+        mpsfix.enable()
+        train()
+        patched = snapshot.changed_since(before)
+        assert len(patched) > 30 and any("LlamaModel" in owner for owner, _ in patched)
+        mpsfix.configure(pad="always", memory_limit="5GB", skip="float64")
+        mpsfix.disable()
+        print(snapshot.changed_since(before), snapshot.made_by_mpsfix(), dict(os.environ) == variables)
+    """
+    assert support.python(code).stdout.splitlines()[-1] == "[] [] True"
 
 
-def changed_since(before):
-    now = everything_patchable()
-    changed = [key for key in now.keys() | before.keys() if now.get(key) is not before.get(key)]
-    return [key for key in changed if key[1] != "next_id"]  # torch's count of hooks ever registered
-
-
-def test_disable_restores_every_original(tmp_path):
-    mpsfix.configure(timeline=tmp_path / "run.jsonl", log_memory=True, memory_limit="4GB")
-    mpsfix.enable()  # whatever this imports for the first time must not count as a change
-    mpsfix.disable()
-    before, variables = everything_patchable(), dict(os.environ)
+def test_enabling_again_or_configuring_another_fix_changes_no_patch():
     mpsfix.enable()
-    assert len(changed_since(before)) > 30
-    mpsfix.disable()
-    assert changed_since(before) == []
-    assert dict(os.environ) == variables
+    before = snapshot.take()
+    mpsfix.enable()
+    mpsfix.configure(strict=False)
+    assert snapshot.changed_since(before) == []
 
 
-def test_enabling_twice_wraps_once():
+def test_configure_keeps_what_other_fixes_have_learned():
     mpsfix.enable()
-    before = everything_patchable()
-    mpsfix.enable()
-    assert changed_since(before) == []
+    model = support.language_model().to("mps")
+    model(support.tokens(1, 21).to("mps"))
+    mpsfix.configure(memory_limit="4GB", skip="growth")
+    model(support.tokens(1, 13).to("mps"))
+    assert support.padded_positions() == 3
 
 
 def test_a_name_taken_while_enabled_is_stock_after_disable():
@@ -92,6 +100,21 @@ def test_patched_things_pickle_copy_and_keep_their_signatures():
     model = support.classifier().to("mps").eval()
     ids = support.tokens(1, 5).to("mps")
     assert torch.equal(model(ids).logits, copy.deepcopy(model)(ids).logits)
+
+
+def test_compiled_code_can_reach_a_patched_method_through_super():
+    class Doubled(transformers.GPT2Model):
+        def forward(self, ids):
+            return 2 * super().forward(ids, use_cache=False)[0]
+
+    if support.TRANSFORMERS < (5,):
+        pytest.skip("one stack is enough")
+    mpsfix.enable()
+    config, ids = transformers.GPT2Config(vocab_size=50, n_embd=8, n_layer=0, n_head=2), support.tokens(1, 5).to("mps")
+    transformers.GPT2Model(config).to("mps")(ids)  # padding patches its class
+    model = Doubled(config).to("mps").eval()
+    torch._dynamo.reset()
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(ids), model(ids))
 
 
 def test_compiled_code_can_call_a_patched_function():

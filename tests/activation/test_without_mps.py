@@ -7,19 +7,13 @@ pytestmark = pytest.mark.simulated
 RUN = f"""
     import os, sys, numpy, torch, transformers
     sys.path.insert(0, {str(ROOT / "tests")!r})
-    import support
+    import snapshot, support
     rows = support.text_rows(range(5, 21))
     run = support.trainer(support.language_model(), rows, per_device_train_batch_size=2)
     run.train()
     print("@", support.weights(run.model).tolist(), run.predict(rows).predictions.sum())
     print("@", sorted(name for name in os.environ if name.startswith("PYTORCH")))
-    libraries = [module for name, module in sys.modules.items() if name.startswith(("accelerate", "transformers"))]
-    owners = [os, sys, torch.utils.checkpoint, *libraries]
-    owners += [value for module in libraries for value in vars(module).values() if type(value) is type]
-    def ours(value):
-        file = value.__code__.co_filename if type(value) is type(ours) else ""
-        return type(value).__module__.startswith("mpsfix") or f"{{os.sep}}mpsfix{{os.sep}}fixes" in file
-    print("@", [name for owner in owners for name, value in list(vars(owner).items()) if ours(value)])
+    print("@", snapshot.made_by_mpsfix())
 """
 
 

@@ -5,6 +5,7 @@ import torch
 from accelerate import Accelerator
 
 import mpsfix
+import mpssim
 import support
 from support import ACCELERATE, TRANSFORMERS, stock_and_fixed
 
@@ -31,11 +32,28 @@ def test_a_resumed_trainer_equals_the_unbroken_one():
 def test_a_resumed_run_pads_as_the_unbroken_one_does():
     def varying():
         model = support.translator(dropout_rate=0.3)
-        return dict(model=model, rows=support.translation_rows(8), per_device_train_batch_size=1)
+        return dict(model=model, rows=support.translation_rows(8), per_device_train_batch_size=1, seed=3)
 
     mpsfix.enable()
     assert torch.equal(train(**varying()), train("out/checkpoint-2", **varying()))
-    assert "input_ids: padded" in support.notes("padding")
+    assert support.padded_positions() > 0
+
+
+def test_the_generator_goes_on_where_it_was_on_every_release(release):
+    mpsfix.enable()
+    accelerator = Accelerator()
+    accelerator.prepare(torch.nn.Linear(2, 2))
+    torch.rand(4, device="mps")
+    accelerator.save_state("state")
+    first = torch.rand(4, device="mps")
+    accelerator.load_state("state")
+    assert torch.equal(first, torch.rand(4, device="mps"))
+
+
+@pytest.mark.simulated
+def test_a_trainer_resumes_on_a_torch_that_rewinds_its_generator():
+    mpssim.reset("2.4")
+    assert stock_and_fixed(lambda: torch.equal(train(), train("out/checkpoint-2"))) == (False, True)
 
 
 def test_accelerate_restores_the_generator():
@@ -62,7 +80,7 @@ def test_checkpoints_load_with_and_without_mpsfix(written_with_mpsfix, said):
     assert not said("cannot be used")
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"version": 2}', '{"version": 1, "state": "AAAA"}'])
+@pytest.mark.parametrize("content", ["", "[]", '{"version": 9}', '{"version": 1, "state": "AAAA"}'])
 def test_a_damaged_file_is_named_and_the_run_resumes(content, said):
     mpsfix.enable()
     train()

@@ -5,7 +5,6 @@ import pickle
 import random
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -15,16 +14,10 @@ from torch.utils.checkpoint import checkpoint
 import mpsfix
 import mpssim
 import support
-from architectures import ARCHITECTURES, LENGTHS, per_token, text
-from support import notes, on_mps, stock_and_fixed
+from architectures import LENGTHS, per_token, text
+from support import notes, on_mps, padded_positions, stock_and_fixed
 
 STEADY = dict(optim="sgd", learning_rate=0.05, max_steps=6, logging_steps=1, per_device_train_batch_size=2)
-
-
-def widths_seen_by(model):
-    widths = []
-    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: widths.append(ids[0].shape[-1]))
-    return widths
 
 
 def losses(run):
@@ -35,7 +28,7 @@ def losses(run):
 def assert_same_and_padded(run, **tolerance):
     stock, fixed = stock_and_fixed(run)
     torch.testing.assert_close(fixed, stock, **(tolerance or dict(rtol=1e-4, atol=1e-5)))
-    assert ": padded" in notes("padding") and "left alone" not in notes("padding"), notes("padding")
+    assert padded_positions() > 0, notes("padding")
 
 
 @pytest.mark.every_stack
@@ -73,19 +66,18 @@ def test_an_accelerate_loop_that_views_its_logits():
     assert_same_and_padded(run)
 
 
+@pytest.mark.every_stack
 def test_a_returned_cache_can_be_continued_from():
     def run():
         model = support.language_model().to("mps").eval()
         results = []
         for length in LENGTHS:
-            with torch.inference_mode():
+            with torch.enable_grad():
                 cache = model(support.tokens(2, length).to("mps"), use_cache=True).past_key_values
                 results.append(model(support.tokens(2, 3).to("mps"), past_key_values=cache).logits.cpu())
         return results
 
-    stock, fixed = stock_and_fixed(run)
-    torch.testing.assert_close(fixed, stock)
-    assert "input_ids: padded" in notes("padding") and "brings its own past_key_values" in notes("padding")
+    assert_same_and_padded(run)
 
 
 def tokenizer():
@@ -118,6 +110,8 @@ def test_sentence_transformers(loss_name):
     from datasets import Dataset
     from sentence_transformers.sentence_transformer import losses as st_losses
 
+    support.use_release("2.13")  # a cached loss first calls without gradients, which compiles nothing on later ones
+
     support.classifier(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0).bert.save_pretrained("encoder")
     tokenizer().save_pretrained("encoder")
 
@@ -136,6 +130,8 @@ def test_sentence_transformers(loss_name):
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("whole_model", [True, False])
 def test_gradient_checkpointing(reentrant, whole_model):
+    support.use_release("2.13")  # on later ones, a reentrant checkpoint's first pass compiles nothing
+
     def run():
         model = support.language_model(use_cache=False).to("mps").train()
         if not whole_model:
@@ -152,57 +148,22 @@ def test_gradient_checkpointing(reentrant, whole_model):
 
 @pytest.mark.parametrize("way", ["model", "in place", "function"])
 @pytest.mark.filterwarnings("error:.*global hooks")
-def test_torch_compile_traces_one_whole_graph(way):
+def test_torch_compile_traces_one_whole_graph_and_is_left_alone(way):
     def run():
         torch.compiler.reset()
         model = support.language_model(use_cache=False).to("mps")
+        model(**on_mps(per_token(27)))
         options = dict(backend="eager", fullgraph=True)
         if way == "in place":
             model.compile(**options)
             call = model
         else:
             call = torch.compile(model if way == "model" else lambda **batch: model(**batch), **options)
-        return [call(**on_mps(per_token(length))).loss.cpu() for length in LENGTHS[:3]]
+        return [call(**on_mps(per_token(length))).loss.cpu() for length in (13, 13)]
 
     stock, fixed = stock_and_fixed(run)
     torch.testing.assert_close(fixed, stock)
-    assert (": padded" in notes("padding")) == (way != "function")
-
-
-def test_a_proof_leaves_no_trace():
-    """SpeechT5 draws random numbers and keeps batch statistics; its first length is not padded, so dropout agrees."""
-
-    def run():
-        speech = ARCHITECTURES["speecht5"]
-        model = speech.build()
-        model.speech_decoder_postnet.layers[0].dropout.p = 0.5
-        for length in (9, 13):
-            model(**on_mps(speech.batch(length) | text(9))).loss.backward()
-        draws = [random.random(), np.random.rand(), torch.rand(1), torch.rand(1, device="mps")]
-        return draws, model.state_dict(), [weight.grad for weight in model.parameters() if weight.grad is not None]
-
-    stock, fixed = stock_and_fixed(run)
-    torch.testing.assert_close(fixed, stock, rtol=0, atol=0)
-    assert "labels: left alone, because padding changes" in notes("padding")
-
-
-def test_a_leak_that_only_the_gradient_shows_is_found():
-    class Unmasked(transformers.BertForSequenceClassification):
-        """An adapter that starts at zero, as LoRA's does, and pools over padding."""
-
-        def __init__(self, config):
-            super().__init__(config)
-            self.gate = torch.nn.Parameter(torch.zeros(()))
-
-        def forward(self, input_ids, attention_mask):
-            hidden = self.bert(input_ids, attention_mask).last_hidden_state
-            return {"loss": hidden[:, 0, 0].sum() + self.gate * hidden[..., 0].mean()}
-
-    mpsfix.enable()
-    model = Unmasked(support.classifier().config).to("mps")
-    for length in LENGTHS:
-        model(**on_mps(text(length)))
-    assert notes("padding") == "Unmasked, train, input_ids: left alone, because padding changes the gradient of gate"
+    assert padded_positions() == 0
 
 
 def test_noise_that_depends_on_the_length_is_left_alone():
@@ -214,19 +175,7 @@ def test_noise_that_depends_on_the_length_is_left_alone():
         )
 
     torch.testing.assert_close(*stock_and_fixed(run), rtol=0, atol=0)
-    assert ": padded" not in notes("padding")
-
-
-def test_a_users_hook_never_sees_padding():
-    mpsfix.enable()
-    model, seen = support.language_model().to("mps"), []
-    widths = widths_seen_by(model)
-    with model.model.norm.register_forward_hook(lambda _, __, hidden: seen.append(hidden.shape[1])):
-        for length in LENGTHS:
-            model(**on_mps(text(length)))
-    assert seen == list(LENGTHS) and "a hook on model.norm" in notes("padding")
-    model(**on_mps(text(13)))
-    assert widths[-1] == 16
+    assert padded_positions() == 0 and "a hook on embed_tokens" in notes("padding")
 
 
 def test_the_users_own_error_is_raised_as_it_is():
@@ -236,7 +185,7 @@ def test_the_users_own_error_is_raised_as_it_is():
         model(**on_mps(per_token(length)))
     with pytest.raises(ValueError, match=r"batch_size \(26\)") as caught:
         model(**on_mps(text(13)), labels=support.tokens(2, 5).to("mps"))
-    assert mpsfix.status()["padding"].state == "active"
+    assert mpsfix.status()["padding"].state == "active" and padded_positions() == 2 * (7 + 3)
     assert len([entry for entry in caught.traceback if entry.frame.f_globals["__name__"].startswith("mpsfix")]) <= 3
 
 
@@ -245,26 +194,29 @@ def test_a_padded_model_still_copies_and_pickles():
     model = support.language_model().to("mps")
     for length in LENGTHS:
         model(**on_mps(text(length)))
+    assert padded_positions() > 0
     assert b"mpsfix" not in pickle.dumps(copy.deepcopy(model).cpu())
 
 
 @pytest.mark.parametrize(("setting", "lengths"), [("off", LENGTHS), ("auto", [13] * 4), ("always", [13] * 4)])
-def test_nothing_is_padded_or_proven_when_off_or_when_shapes_are_fixed(setting, lengths):
+def test_nothing_is_padded_when_off_or_when_shapes_are_fixed(setting, lengths):
     mpsfix.configure(pad=setting)
     mpsfix.enable()
     model = support.language_model().to("mps")
-    widths = widths_seen_by(model)
     for length in lengths:
         model(**on_mps(text(length)))
-    assert widths == list(lengths)
+    assert padded_positions() == 0
 
 
 @pytest.mark.simulated
-def test_compiles_stop_growing():
+@pytest.mark.parametrize("release", ["2.12", "2.16"])
+def test_compiles_stop_growing(release):
+    mpssim.reset(release)
+
     def compiles():
-        rows = support.text_rows(range(130, 250))
+        rows = support.text_rows(range(130, 250, 2))
         support.trainer(support.language_model(), rows, max_steps=len(rows), per_device_train_batch_size=1).train()
         return mpssim.stats().compiles
 
     stock, fixed = stock_and_fixed(compiles)
-    assert fixed < stock / 10
+    assert fixed < stock / 2

@@ -10,7 +10,9 @@ from torch import Tensor
 from mpsfix.rewrites.loss.tensor import scorer_of
 
 
-def smoothed_loss(logits: object, labels: Tensor, smoothing: float, ignored: int, count: Tensor | int | None) -> Tensor | None:
+def smoothed_loss(
+    logits: object, labels: Tensor, smoothing: float, ignored: int, count: Tensor | int | None
+) -> Tensor | None:
     """transformers' `LabelSmoother`: the sum divided by `count`, or by the number of labels if that is None."""
     scorer = scorer_of(logits)
     if scorer is None or not isinstance(logits, Tensor) or labels.shape != logits.shape[:-1]:

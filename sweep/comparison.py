@@ -1,0 +1,127 @@
+"""Runs one call of a backbone as it is and padded, and compares all that comes of it."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+
+from mpsfix import tree
+from mpsfix.models import backbone as facts
+from mpsfix.models import coverage
+from mpsfix.rewrites.padding.padded_call import Inputs, Shape, Stretch, main_input, run_padded, shape_of
+from sweep.tiny_models import Sample
+
+_TOLERANCE = 2e-4
+# From an odd length to an even one, past a multiple of 8.
+_EXTRA_POSITIONS = 11
+Evidence = dict[tree.Path, object]
+
+
+def plain_call(sample: Sample) -> dict[str, object]:
+    """Its model's call, with no more outputs than a backbone must give."""
+    takes_switch = hasattr(sample.backbone.config, "use_cache") and (
+        "use_cache" in sample.inputs or "use_cache" in inspect.signature(sample.backbone.forward).parameters
+    )
+    return sample.inputs | ({"use_cache": False} if takes_switch else {})
+
+
+def usual_calls(sample: Sample) -> list[dict[str, object]]:
+    """With a cache and a collator's mask; and with neither, which a short window could not otherwise be tried with."""
+    mask = sample.inputs.get("attention_mask")
+    full = torch.ones_like(mask) if isinstance(mask, torch.Tensor) else None
+    return [sample.inputs, plain_call(sample) | {"attention_mask": full}]
+
+
+def other_calls(sample: Sample) -> Iterator[dict[str, object]]:
+    """The same call with one more feature, as other callers make it."""
+    plain, main = plain_call(sample), main_input(sample.inputs)
+    assert main
+    name, values = main
+    rows, length = values.shape[:2]
+    positions = torch.arange(length).repeat(rows, 1)
+    takes = inspect.signature(sample.backbone.forward).parameters
+    if "use_cache" in plain:
+        yield plain | {"use_cache": True}
+    yield sample.inputs
+    yield plain | {"attention_mask": None}
+    yield plain | {"attention_mask": (positions < length - 2).long()}
+    if "position_ids" in takes:
+        yield plain | {"position_ids": positions}
+        yield plain | {"position_ids": positions % 11, "attention_mask": None}
+    if "token_type_ids" in takes:
+        yield plain | {
+            "token_type_ids": (positions > 6).long() * (getattr(sample.backbone.config, "type_vocab_size", 2) > 1)
+        }
+    table = next((module for module in sample.backbone.modules() if isinstance(module, nn.Embedding)), None)
+    if "inputs_embeds" in takes and name == "input_ids" and table:
+        yield plain | {"input_ids": None, "inputs_embeds": table(values).detach().requires_grad_()}
+
+
+def is_neutral(backbone: nn.Module, inputs: Inputs, causal: bool) -> bool | None:
+    """None where stock cannot make the call, or mpsfix would leave it alone in any case."""
+    shape = shape_of(inputs)
+    if shape is None:
+        return False
+    try:
+        expected = _evidence(backbone, inputs, lambda: backbone(**_fresh(inputs)))
+    except Exception:
+        return None
+    if any(torch.is_tensor(value) and not value.isfinite().all() for value in expected.values()):
+        return None
+    has_source_mask = shape.source_length > 0 and "encoder_attention_mask" in inputs
+    padded = Shape(shape.rows, shape.length + _EXTRA_POSITIONS, shape.source_length + 6 * has_source_mask)
+    if coverage.mask_objection(backbone, inputs, facts.limits_of(backbone), padded.length):
+        return None
+    stretch = Stretch(shape, padded, causal, facts.pad_id_of(backbone))
+    try:
+        got = _evidence(backbone, inputs, lambda: run_padded(backbone, _fresh(inputs), stretch))
+    except Exception:
+        return False
+    return _agree(expected, got)
+
+
+def _fresh(inputs: Inputs) -> dict[str, object]:
+    """A call may fill a cache that its model made for it."""
+    return {name: value if torch.is_tensor(value) else copy.deepcopy(value) for name, value in inputs.items()}
+
+
+def _evidence(backbone: nn.Module, inputs: Inputs, run: Callable[[], object]) -> Evidence:
+    """Outputs, caches, gradients, and what the call leaves in buffers."""
+    saved = {name: buffer.clone() for name, buffer in backbone.named_buffers()}
+    torch.manual_seed(0)
+    evidence = dict(_contents(run(), ("output",)))
+    hidden = next(value for value in evidence.values() if isinstance(value, torch.Tensor))
+    direction = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0))
+    leaves = [tensor for tensor in (*backbone.parameters(), *tree.tensors(inputs)) if tensor.requires_grad]
+    gradients = torch.autograd.grad((hidden * direction).sum(), leaves, allow_unused=True)
+    flat = [
+        (torch.zeros_like(leaf) if one is None else one).flatten() for leaf, one in zip(leaves, gradients, strict=True)
+    ]
+    evidence["gradients",] = torch.cat(flat)
+    for name, buffer in backbone.named_buffers():
+        if name in saved and buffer.shape == saved[name].shape and not buffer.equal(saved[name]):
+            evidence["buffer", name] = buffer.clone()
+            buffer.copy_(saved[name])
+    return evidence
+
+
+def _contents(value: object, path: tree.Path) -> Iterator[tuple[tree.Path, object]]:
+    for inner, leaf in tree.leaves(value).items():
+        if isinstance(leaf, torch.Tensor | int):
+            yield (*path, *inner), leaf
+        elif hasattr(leaf, "__dict__") and not callable(leaf) and not hasattr(leaf, "to_json_string"):
+            yield from _contents(vars(leaf), (*path, *inner))
+
+
+def _agree(expected: Evidence, got: Evidence) -> bool:
+    def same(a: object, b: object) -> bool:
+        if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+            return a == b
+        a, b = a.detach().double(), b.detach().double()
+        return a.shape == b.shape and (not a.numel() or bool((a - b).abs().max() <= _TOLERANCE * a.abs().max()))
+
+    return expected.keys() == got.keys() and all(same(value, got[path]) for path, value in expected.items())
