@@ -41,7 +41,9 @@ def trl(hidden, weight, labels):
 
 
 def torch_chunked(hidden, weight, labels):
-    return F.linear_cross_entropy(hidden, weight, labels, options=torch.nn.LinearCrossEntropyOptions())
+    """Its default chunk follows the hidden size, and would be a few rows here."""
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=128, chunking_method=None)
+    return F.linear_cross_entropy(hidden, weight, labels, options=options)
 
 
 def in_trainer(hidden, weight, labels, fate=Fate.DROPPED):
@@ -118,15 +120,16 @@ def peers():
         for trained in (False, True):
             for way in list(WAYS)[:4]:
                 count(Case(vocabulary, 128, 1024, trained), way)
-    for trained in (False, True):
-        count(Case(262_144, 128, 10_240, trained), "mpsfix")
+    count(Case(32_000, 128, 10_240, trained=True), "mpsfix")
+    count(Case(262_144, 128, 10_240, trained=False), "mpsfix")
 
 
 def wide():
     table("Hidden size 1,024")
-    for trained in (False, True):
-        for way in ("stock", "mpsfix", "mpsfix, outputs kept"):
-            count(Case(QWEN, 1024, 1152, trained), way)
+    for way in ("stock", "mpsfix", "mpsfix, outputs kept"):
+        count(Case(QWEN, 1024, 1152, trained=False), way)
+    for way in ("stock", "mpsfix"):
+        count(Case(QWEN, 1024, 1152, trained=True), way)
     table("Hidden size 128, no label ignored")
     for trained in (False, True):
         for way in ("stock", "mpsfix"):

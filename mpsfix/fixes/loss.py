@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections import Counter
+from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -38,6 +40,12 @@ class Loss(ModelCallFix):
         self._account = Account(self.figures, self.note, self.contained, headroom.request_for_logits)
         self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
         self._program_compiles = False
+
+    def begin_run(self) -> None:
+        super().begin_run()
+        # Logits that are left from the last run report to its account, which no longer shows.
+        self._account, earlier = replace(self._account, unbuilt=Counter(), last_reason=None), self._account
+        earlier.figures = {}
 
     def summary(self) -> str | None:
         return self._account.summary()

@@ -332,3 +332,7 @@ def test_the_account_counts_only_logits_that_were_never_built():
     assert fix.summary() == "loss did without logits of up to 12 MiB"
     outputs.logits.argmax()
     assert fix.summary().endswith("but built them (the program called argmax on them)")
+    kept = llama()(**batch())
+    fix.begin_run()
+    kept.logits.argmax()
+    assert fix.summary() is None and fix.figures == {}
