@@ -180,7 +180,7 @@ def test_hooks_see_what_they_always_saw():
             with register():
                 seen.extend(step(model))
         assert len(seen) == 11
-        return seen
+        return [seen.pop() for _ in range(11)]  # or the graph, the hook and this list would keep each other
 
     compare(program)
 

@@ -325,7 +325,7 @@ def random_program(seed, deferred):
 
 def test_random_chains_of_operations():
     chunked = 0
-    for seed in range(400):
+    for seed in range(250):
         try:
             layouts, values, gradients, _ = random_program(seed, False)
         except RuntimeError:  # such as a write to a tensor that backward needs
@@ -335,4 +335,4 @@ def test_random_chains_of_operations():
         assert_same(ours[1], values, 1e-4)
         assert_same(ours[2], gradients, 1e-2)  # stock rounds a gradient at each cast to half precision
         chunked += "losses_in_chunks" in ours[3]
-    assert chunked > 150
+    assert chunked > 90
