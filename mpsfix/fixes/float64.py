@@ -27,12 +27,13 @@ ADVICE = (
     "MPS has no float64, and mpsfix does not overrule a script that asks for it. Ask for torch.float32, "
     "move the tensor to the CPU first, as in `tensor.cpu().double()`, or set MPSFIX_DEVICE=cpu."
 )
+_NARROWER = {"torch.float64": "float32", "<class 'float'>": "float32", "torch.complex128": "complex64"}
 # The position of the values, in the operations that copy some.
 _DATA_POSITIONS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "Tensor.new_tensor": 1}
 
 
 class _Loading(threading.local):
-    #: The script has asked `from_pretrained` for float64, so the library's requests are the script's.
+    #: The script has asked `from_pretrained` for float64, so what the library does is the script's request.
     in_float64 = False
 
 
@@ -84,17 +85,10 @@ class Float64(ErrorNoteFix, FailedOperationFix):
         if name == "Tensor.to" and args[0].is_mps and _destination(operation).type == "cpu":
             return lambda: args[0].cpu().to(*args[1:], **kwargs)
         asked = [_NARROWER[str(value)] for value in (*args, *kwargs.values()) if _is_wide(value)]
-        if (asked or name == "Tensor.double") and not self._asked_by_library():
+        if self._loading.in_float64 or ((asked or name == "Tensor.double") and not _asked_by_library()):
             add_note(error, ADVICE)
             return None
         return _in_float32(operation, asked[0] if asked else None)
-
-    def _asked_by_library(self) -> bool:
-        caller = find_caller()
-        # Elsewhere torch acts for its caller, or is about to give the tensor raw bytes.
-        if caller.package == "torch":
-            return caller.module.startswith("torch.utils.data.")
-        return not (caller.is_script or self._loading.in_float64)
 
     def _from_pretrained(self, call: Call) -> object:
         before = self._loading.in_float64
@@ -106,7 +100,10 @@ class Float64(ErrorNoteFix, FailedOperationFix):
             self._loading.in_float64 = before
 
 
-_NARROWER = {"torch.float64": "float32", "<class 'float'>": "float32", "torch.complex128": "complex64"}
+def _asked_by_library() -> bool:
+    caller = find_caller()
+    # Outside its samplers torch acts for its caller, or is about to give the tensor raw bytes.
+    return caller.module.startswith("torch.utils.data.") if caller.package == "torch" else not caller.is_script
 
 
 def _is_wide(value: object) -> bool:

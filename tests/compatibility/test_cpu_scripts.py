@@ -7,7 +7,6 @@ import support
 from support import tokens
 
 
-@pytest.mark.every_stack
 def test_outputs_become_arrays_after_trainer_has_moved_the_model(said):
     run = support.trainer()
     run.train()

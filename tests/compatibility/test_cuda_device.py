@@ -81,22 +81,14 @@ def test_cuda_means_the_target_with_one_notice(target, said):
 
 
 @pytest.mark.every_stack
-@pytest.mark.parametrize("places", ["cuda", "cuda:0", {"": 0}, {"model": CARD, "lm_head": "cuda:1"}], ids=str)
-def test_a_device_map(places):
+def test_device_maps():
     model, ids = support.language_model().eval(), tokens(1, 6)
     model.save_pretrained("saved")
     mpsfix.enable()
-    loaded = type(model).from_pretrained("saved", device_map=places)
-    assert {weight.device.type for weight in loaded.parameters()} == {"mps"}
-    torch.testing.assert_close(loaded(ids.cuda()).logits.cpu(), model(ids).logits)
-
-
-@pytest.mark.every_stack
-def test_a_memory_budget_for_card_zero():
-    support.language_model().save_pretrained("saved")
-    mpsfix.enable()
-    loaded = transformers.LlamaForCausalLM.from_pretrained("saved", device_map="auto", max_memory={0: "1GB"})
-    assert loaded.device.type == "mps"
+    for places in ("cuda", "cuda:0", {"": 0}, {"model": CARD, "lm_head": "cuda:1"}, "auto"):
+        loaded = type(model).from_pretrained("saved", device_map=places, max_memory={0: "1GB"})
+        assert {weight.device.type for weight in loaded.parameters()} == {"mps"}
+        torch.testing.assert_close(loaded(ids.cuda()).logits.cpu(), model(ids).logits)
 
 
 @pytest.mark.every_stack

@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 import transformers
+from safetensors import SafetensorError
 
 import mpsfix
 import support
@@ -83,6 +84,6 @@ def test_a_model_that_fits_goes_to_disk_because_little_memory_is_free(free, monk
     try:
         transformers.LlamaForCausalLM.from_pretrained("saved", device_map="auto", offload_folder="offloaded")
         (advice,) = said("fit the GPU")
-    except ValueError as error:
+    except (ValueError, SafetensorError) as error:
         (advice,) = error.__notes__
     assert 'device_map="mps"' in advice

@@ -3,7 +3,6 @@
 import textwrap
 
 import pytest
-from jupyter_client.manager import start_new_kernel
 
 from support import MIB, ROOT
 
@@ -24,6 +23,8 @@ SET_UP = f"""
 
 @pytest.fixture
 def cell():
+    from jupyter_client.manager import start_new_kernel  # the older stacks collect this file, and lack it
+
     manager, client = start_new_kernel(startup_timeout=120)
 
     def run(code):

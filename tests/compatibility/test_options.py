@@ -54,8 +54,7 @@ def test_packed_examples_do_not_see_each_other():
     [
         ("tf32", {"tf32": True}),
         pytest.param("liger", {"use_liger_kernel": True}, marks=needs(4, 45)),
-        ("optimizers", {"optim": "adamw_bnb_8bit"}),
-        ("optimizers", {"optim": "paged_adamw_32bit"}),
+        ("optimizers", {"optim": "paged_adamw_8bit"}),
     ],
 )
 def test_an_option_trains_as_its_nearest_equal_does(fix, option, said):

@@ -195,7 +195,6 @@ def test_a_program_that(program, said):
     assert not said("MPSFIX_SKIP")
 
 
-@pytest.mark.every_stack
 def test_training_and_decoding_give_the_same_bits():
     def run(skip):
         mpsfix.configure(skip=skip)

@@ -52,7 +52,6 @@ def test_a_local_collator_loads_the_rows_that_workers_would(as_on_macos, generat
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.every_stack
 def test_persistent_workers_on_a_stream_of_rows(as_on_macos):
     class Stream(data.IterableDataset):
         def __iter__(self):

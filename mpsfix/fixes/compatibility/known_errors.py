@@ -51,6 +51,7 @@ KNOWN_ERRORS = (
         (
             "You are trying to offload the whole model to the disk",
             "had weights offloaded to the disk",
+            "device disk is invalid",
             "to dispatch this model according to this",
             "Some modules are dispatched on the CPU or the disk",
         ),
@@ -65,7 +66,7 @@ KNOWN_ERRORS = (
         "This package needs CUDA, and has no equal on a Mac. Take out the import, and the option that needs it.",
     ),
     KnownError(
-        ("No module named 'bitsandbytes'", "requires…bitsandbytes", "bitsandbytes optimizers"),
+        ("No module named 'bitsandbytes'", "requires…bitsandbytes", "bitsandbytes optimizers", "bnb is not installed"),
         "Install bitsandbytes 0.50 or later, which has 4-bit and 8-bit weights and 32-bit optimizers for MPS. "
         'Or load the model in bfloat16 with no `quantization_config`, and use `optim="adamw_torch"`.',
     ),
