@@ -66,7 +66,12 @@ KNOWN_ERRORS = (
         "This package needs CUDA, and has no equal on a Mac. Take out the import, and the option that needs it.",
     ),
     KnownError(
-        ("No module named 'bitsandbytes'", "requires…bitsandbytes", "bitsandbytes optimizers", "bnb is not installed"),
+        (
+            "No module named 'bitsandbytes'",
+            "requires…bitsandbytes",
+            "bitsandbytes optimizers",
+            "tried to instantiate bnb",
+        ),
         "Install bitsandbytes 0.50 or later, which has 4-bit and 8-bit weights and 32-bit optimizers for MPS. "
         'Or load the model in bfloat16 with no `quantization_config`, and use `optim="adamw_torch"`.',
     ),
