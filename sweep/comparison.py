@@ -29,11 +29,11 @@ def plain_call(sample: Sample) -> dict[str, object]:
     return sample.inputs | ({"use_cache": False} if takes_switch else {})
 
 
-def usual_calls(sample: Sample) -> list[dict[str, object]]:
-    """With a cache and a collator's mask; and with neither, which a short window could not otherwise be tried with."""
+def usual_calls(sample: Sample, with_cache: bool) -> list[dict[str, object]]:
+    """With a collator's mask; and with a full one and no cache, as a short window can only be tried."""
     mask = sample.inputs.get("attention_mask")
     full = torch.ones_like(mask) if isinstance(mask, torch.Tensor) else None
-    return [sample.inputs, plain_call(sample) | {"attention_mask": full}]
+    return [sample.inputs if with_cache else plain_call(sample), plain_call(sample) | {"attention_mask": full}]
 
 
 def other_calls(sample: Sample) -> Iterator[dict[str, object]]:
@@ -61,13 +61,16 @@ def other_calls(sample: Sample) -> Iterator[dict[str, object]]:
         yield plain | {"input_ids": None, "inputs_embeds": table(values).detach().requires_grad_()}
 
 
-def is_neutral(backbone: nn.Module, inputs: Inputs, causal: bool) -> bool | None:
-    """None where stock cannot make the call, or mpsfix would leave it alone in any case."""
+def is_neutral(backbone: nn.Module, inputs: Inputs, causal: bool, pooled: bool = False) -> bool | None:
+    """None where stock cannot make the call, or mpsfix would leave it alone in any case.
+
+    With `pooled`, the hidden states of masked positions do not count.
+    """
     shape = shape_of(inputs)
     if shape is None:
         return False
     try:
-        expected = _evidence(backbone, inputs, lambda: backbone(**_fresh(inputs)))
+        expected = _evidence(backbone, inputs, pooled, lambda: backbone(**_fresh(inputs)))
     except Exception:
         return None
     if any(torch.is_tensor(value) and not value.isfinite().all() for value in expected.values()):
@@ -78,7 +81,7 @@ def is_neutral(backbone: nn.Module, inputs: Inputs, causal: bool) -> bool | None
         return None
     stretch = Stretch(shape, padded, causal, facts.pad_id_of(backbone))
     try:
-        got = _evidence(backbone, inputs, lambda: run_padded(backbone, _fresh(inputs), stretch))
+        got = _evidence(backbone, inputs, pooled, lambda: run_padded(backbone, _fresh(inputs), stretch))
     except Exception:
         return False
     return _agree(expected, got)
@@ -89,12 +92,14 @@ def _fresh(inputs: Inputs) -> dict[str, object]:
     return {name: value if torch.is_tensor(value) else copy.deepcopy(value) for name, value in inputs.items()}
 
 
-def _evidence(backbone: nn.Module, inputs: Inputs, run: Callable[[], object]) -> Evidence:
+def _evidence(backbone: nn.Module, inputs: Inputs, pooled: bool, run: Callable[[], object]) -> Evidence:
     """Outputs, caches, gradients, and what the call leaves in buffers."""
     saved = {name: buffer.clone() for name, buffer in backbone.named_buffers()}
     torch.manual_seed(0)
     evidence = dict(_contents(run(), ("output",)))
-    hidden = next(value for value in evidence.values() if isinstance(value, torch.Tensor))
+    path, hidden = next((path, value) for path, value in evidence.items() if isinstance(value, torch.Tensor))
+    if pooled and isinstance(mask := inputs.get("attention_mask"), torch.Tensor):
+        evidence[path] = hidden = hidden * mask[..., None]
     direction = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0))
     leaves = [tensor for tensor in (*backbone.parameters(), *tree.tensors(inputs)) if tensor.requires_grad]
     gradients = torch.autograd.grad((hidden * direction).sum(), leaves, allow_unused=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
 from mpsfix.models import coverage
@@ -15,7 +16,7 @@ def check(heads: Sequence[str]) -> dict[str, Checked | None]:
     """By the backbone's class; None where padding changes it. A family that cannot be shrunk gives nothing."""
     by_head = {head: _samples(head, {}) for head in heads}
     usual = [sample for samples in by_head.values() for sample in samples]
-    verdicts = {name: _check_calls(samples) for name, samples in _by_class(usual).items()}
+    verdicts = {name: _check_backbone(samples) for name, samples in _by_class(usual).items()}
     if any(verdicts.values()):
         head = max(by_head, key=lambda head: (len(by_head[head]), not head.endswith("ForCausalLM")))
         for change in tiny_models.changed_options(head):
@@ -39,13 +40,24 @@ def _by_class(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
     return groups
 
 
-def _check_calls(samples: Sequence[Sample]) -> Checked | None:
-    for causal in (True, False):
-        if causal and any(vars(m).get("is_causal") is False for one in samples for m in one.backbone.modules()):
-            continue
-        if all(comparison.is_neutral(one.backbone, comparison.plain_call(one), causal) for one in samples):
-            break
-    else:
+def _check_backbone(samples: Sequence[Sample]) -> Checked | None:
+    modules = [module for sample in samples for module in sample.backbone.modules()]
+    may_be_causal = not any(vars(module).get("is_causal") is False for module in modules)
+    causal = _check_calls(samples, causal=True) if may_be_causal else None
+    if causal and coverage.CACHE in causal.features:
+        return causal
+    masked = _check_calls(samples, causal=False)
+    if causal or masked:
+        return masked if masked and (not causal or coverage.CACHE in masked.features) else causal
+    # In some, padding changes only the positions that the caller has masked, which a pooling head never reads.
+    heads = {coverage.ONLY_UNDER + sample.pooling_head for sample in samples if sample.pooling_head}
+    pooled = _check_calls([sample for sample in samples if sample.pooling_head], False, True) if heads else None
+    return pooled and dataclasses.replace(pooled, features=pooled.features | heads)
+
+
+def _check_calls(samples: Sequence[Sample], causal: bool, pooled: bool = False) -> Checked | None:
+    is_neutral = functools.partial(comparison.is_neutral, causal=causal, pooled=pooled)
+    if not all(is_neutral(one.backbone, comparison.plain_call(one)) for one in samples):
         return None
     passed: set[str] = set()
     failed: set[str] = set()
@@ -53,12 +65,12 @@ def _check_calls(samples: Sequence[Sample]) -> Checked | None:
         passed_here = coverage.features_of(sample.backbone, comparison.plain_call(sample))
         for inputs in comparison.other_calls(sample):
             if features := coverage.features_of(sample.backbone, inputs) - passed_here - failed:
-                verdict = comparison.is_neutral(sample.backbone, inputs, causal)
+                verdict = is_neutral(sample.backbone, inputs)
                 if verdict is not None:
                     (passed_here if verdict else failed).update(features)
         passed |= passed_here
     if coverage.CACHE in failed and all(
-        comparison.is_neutral(one.backbone, one.inputs | {coverage.CACHE: None}, causal) for one in samples
+        is_neutral(one.backbone, one.inputs | {coverage.CACHE: None}) for one in samples
     ):
         passed.add(coverage.CACHE_BY_DEFAULT)
     modules = frozenset().union(*(coverage.module_names(sample.backbone) for sample in samples))
@@ -69,14 +81,17 @@ def _check_option(checked: Checked, samples: Sequence[Sample], change: Mapping[s
     modules = checked.modules.union(*(coverage.module_names(sample.backbone) for sample in samples))
     widened = dataclasses.replace(checked, modules=modules)
     verdicts = [
-        comparison.is_neutral(sample.backbone, inputs, checked.causal)
+        comparison.is_neutral(sample.backbone, inputs, checked.causal, bool(coverage.pooling_heads(checked)))
         for sample in samples
-        for inputs in comparison.usual_calls(sample)
-        if not coverage.objection(sample.backbone, widened, inputs)
+        for inputs in comparison.usual_calls(sample, coverage.CACHE in checked.features)
+        if not coverage.objection(sample.backbone, widened, inputs, 0)
     ]
     if False not in verdicts:
         return widened if True in verdicts else checked
-    if all(isinstance(value, bool | str) for value in change.values()) and "attn_implementation" not in change:
+    if all(isinstance(value, bool | str) for value in change.values()):
         return dataclasses.replace(checked, unsafe_options=(*checked.unsafe_options, *change.items()))
-    # No one value of a number can be ruled out. The layers that it brings can, or else the whole class.
-    return checked if modules != checked.modules and "attn_implementation" not in change else None
+    if all(map(tiny_models.is_window, change)):
+        limits = ((option, coverage.REACHED) for option in change)
+        return dataclasses.replace(checked, unsafe_options=(*checked.unsafe_options, *limits))
+    # No one value of another number can be ruled out. The layers that it brings can, or else the whole class.
+    return checked if modules != checked.modules else None

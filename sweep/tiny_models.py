@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,10 @@ _OWN_OPTIONS: dict[str, dict[str, object]] = {
     "gemma4_text": {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "global_head_dim": 16},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "hunyuan_v1_dense": {"head_dim": 16},
+    "ministral": {"head_dim": 16},
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen3_5_text": {"num_hidden_layers": 4},
+    "qwen3_next": {"num_hidden_layers": 4},
 }
 _MOST_WEIGHTS = 8e6
 
@@ -53,6 +57,8 @@ class Sample:
 
     backbone: nn.Module
     inputs: dict[str, object]
+    #: The model's class, if its result does not depend on the hidden states of masked positions.
+    pooling_head: str = ""
 
 
 def families() -> dict[str, list[str]]:
@@ -103,11 +109,24 @@ def samples(name: str, options: Mapping[str, object], length: int = 19) -> list[
     backbones = find_backbones(model, OUTER_BACKBONES)
     for backbone in backbones:
         backbone.forward = functools.partial(_record, found, backbone)
+    batch = _batch(name, config, length)
     with torch.no_grad():
-        model(**_batch(name, config, length))
-    for backbone in backbones:
-        del backbone.forward
-    return [sample for sample in found if sample.backbone is not model]
+        output = model(**batch)
+        for backbone in backbones:
+            del backbone.forward
+        pools = name.endswith("ForSequenceClassification") and _ignores_masked(model, backbones, batch, output.logits)
+    return [Sample(one.backbone, one.inputs, name * pools) for one in found if one.backbone is not model]
+
+
+def _ignores_masked(
+    model: nn.Module, backbones: Sequence[nn.Module], batch: Mapping[str, torch.Tensor], logits: torch.Tensor
+) -> bool:
+    def disturb(module: nn.Module, inputs: object, output: Sequence[torch.Tensor]) -> None:
+        if output[0].shape[:2] == batch["attention_mask"].shape:
+            output[0][batch["attention_mask"] == 0] = 100
+
+    with backbones[-1].register_forward_hook(disturb):
+        return len(backbones) == 1 and torch.equal(model(**batch).logits, logits)
 
 
 def _record(found: list[Sample], backbone: nn.Module, *args: object, **kwargs: object) -> object:
@@ -153,11 +172,11 @@ def changed_options(name: str) -> Iterator[dict[str, object]]:
         yield {"conv_kernel_size": 3}
     yield {"attn_implementation": "eager"}
     yield {"num_hidden_layers": 6}  # some mix kinds of layer in a longer pattern
-    if windows := [option for option, value in given.items() if type(value) is int and _is_window(option)]:
+    if windows := [option for option, value in given.items() if type(value) is int and is_window(option)]:
         yield dict.fromkeys(windows, 8)
 
 
-def _is_window(option: str) -> bool:
+def is_window(option: str) -> bool:
     return any(word in option for word in ("window", "chunk_size", "local_", "block_size", "index_topk")) and not any(
         word in option for word in ("layers", "feed_forward", "experts", "pattern")
     )

@@ -190,8 +190,12 @@ ARCHITECTURES = {
     "roberta tagger": Architecture(
         "RobertaForTokenClassification", SMALL | {"max_position_embeddings": 28}, lambda n: per_token(n, 2)
     ),
+    "deberta classifier": Architecture(
+        "DebertaV2ForSequenceClassification", SMALL | {"pooler_hidden_size": 16}, per_row
+    ),
+    "deberta masked": Architecture("DebertaV2ForMaskedLM", SMALL, per_token, "masked positions"),
     "deberta with a convolution": Architecture(
-        "DebertaV2ForSequenceClassification", SMALL | {"pooler_hidden_size": 16, "conv_kernel_size": 3}, per_row, ""
+        "DebertaV2ForSequenceClassification", SMALL | {"pooler_hidden_size": 16, "conv_kernel_size": 3}, per_row
     ),
     "fnet": Architecture("FNetForSequenceClassification", SMALL, without("attention_mask", per_row), UNLISTED),
     "convbert": Architecture("ConvBertForMaskedLM", SMALL | {"embedding_size": 16}, per_token, UNLISTED),

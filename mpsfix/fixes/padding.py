@@ -13,7 +13,6 @@ from mpsfix.hooks.backbone_call import BackboneCallFix
 from mpsfix.hooks.checkpoint_files import CheckpointFileFix
 from mpsfix.hooks.model_call import ModelCall, Order, running_call
 from mpsfix.hooks.optimizer_step import OptimizerStepFix
-from mpsfix.models import origin
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call, passes_through
 from mpsfix.patching.fix import NotNeeded, patch
@@ -80,11 +79,9 @@ class Padding(BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
         backbone, inputs, model_call = call.instance, call.named_arguments(), running_call()
         if (model_call and model_call.generating) or execution.is_transformed() or not (shape := shape_of(inputs)):
             return call.proceed()
-        padder, always = self._padder(backbone), self.settings.pad == "always"
-        stretch = padder.stretch(backbone, inputs, shape, always)
-        if stretch and not always and (asked := _outputs_the_user_asks_for(backbone, inputs, model_call)):
-            stretch, padder.objection = None, f"the loss would have no gradient by the cut copies that {asked} gives"
-
+        padder = self._padder(backbone)
+        caller = (model_call.model, model_call.inputs) if model_call else (backbone, inputs)
+        stretch = padder.stretch(backbone, inputs, shape, self.settings.pad == "always", caller)
         if stretch is None:
             output = call.proceed()
             if padder.objection:
@@ -183,16 +180,6 @@ class Padding(BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
 
             call.set("batch_samples", list(map(with_labels_padded, call.get("batch_samples"))))
         return call.proceed()
-
-
-def _outputs_the_user_asks_for(backbone: nn.Module, inputs: Mapping[str, object], call: ModelCall | None) -> str | None:
-    """Not those that a stock head asks for by itself, as SpeechT5's loss does."""
-    from mpsfix.models import coverage
-
-    asked = coverage.features_of(backbone, inputs)
-    if call and call.model is not backbone and origin.is_library_class(type(origin.without_adapters(call.model))):
-        asked &= coverage.features_of(backbone, call.inputs)
-    return min(asked.intersection(coverage.EXTRA_OUTPUTS), default=None)
 
 
 def _named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

@@ -14,6 +14,10 @@ from mpsfix.models.checked_backbones import Checked
 CACHE, NO_MASK, PACKED = "use_cache", "no_mask", "packed"
 #: The config asks for a cache and the call does not. Recurrent models then make none in training.
 CACHE_BY_DEFAULT = "cache_by_default_in_training"
+#: Before the name of a head: padding changes the hidden states of masked positions, which that head does not read.
+ONLY_UNDER = "only_under_"
+#: As the value of an unsafe option: the length must stay below the option.
+REACHED = "reached"
 EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 # They pass through a backbone's keywords to a loss, or to kernels for CUDA.
 _UNREAD_INPUTS = ("num_items_in_batch", "labels", "shift_labels", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
@@ -48,14 +52,39 @@ def module_names(backbone: nn.Module) -> set[str]:
     return {type(module).__name__ for module in backbone.modules() if not _is_plain(type(module))}
 
 
-def objection(backbone: nn.Module, checked: Checked, inputs: Mapping[str, object]) -> str | None:
+def objection(backbone: nn.Module, checked: Checked, inputs: Mapping[str, object], length: int) -> str | None:
     """Configs, modules and hooks change during a run, so this is asked at every padded call."""
     unchecked = features_of(backbone, inputs) - checked.features
     if CACHE_BY_DEFAULT in checked.features and backbone.training and inputs.get(CACHE) is None:
         unchecked.discard(CACHE)
     if unchecked:
         return f"the sweep has not passed it for calls with {min(unchecked)}"
+    for option, value in checked.unsafe_options:
+        if value == REACHED and length >= (getattr(backbone.config, option, None) or length + 1):
+            return f"its lengths reach its {option}"
     return next(_option_objections(backbone, checked, inputs), None) or _module_objection(backbone, checked)
+
+
+def pooling_heads(checked: Checked) -> list[str]:
+    """The only heads under which the backbone may be padded; none if there is no such limit."""
+    return [feature.removeprefix(ONLY_UNDER) for feature in checked.features if feature.startswith(ONLY_UNDER)]
+
+
+def caller_objection(
+    backbone: nn.Module, checked: Checked, inputs: Mapping[str, object], model: nn.Module, given: Mapping[str, object]
+) -> str | None:
+    """`model` is the outermost one, and `given` its inputs."""
+    head = type(origin.without_adapters(model))
+    is_stock_head = model is not backbone and origin.is_library_class(head)
+    if (heads := pooling_heads(checked)) and not (
+        is_stock_head and head.__name__ in heads and not backbone._forward_hooks
+    ):
+        return f"padding changes its masked positions, which only {heads[0]} is known to ignore"
+    # Not those that a stock head asks for by itself, as SpeechT5's loss does.
+    asked = features_of(backbone, inputs) & (features_of(backbone, given) if is_stock_head else set(EXTRA_OUTPUTS))
+    if extra := asked.intersection(EXTRA_OUTPUTS):
+        return f"the loss would have no gradient by the cut copies that {min(extra)} gives"
+    return None
 
 
 def mask_objection(backbone: nn.Module, inputs: Mapping[str, object], limits: Limits, length: int) -> str | None:
@@ -83,7 +112,11 @@ def mask_objection(backbone: nn.Module, inputs: Mapping[str, object], limits: Li
 def _option_objections(backbone: nn.Module, checked: Checked, inputs: Mapping[str, object]) -> Iterator[str]:
     if (attention := getattr(backbone.config, "_attn_implementation", None)) not in (None, "eager", "sdpa"):
         yield f"its attention is {attention}"
-    for name, value in (*options_of(backbone), ("is_causal", inputs.get("is_causal"))):
+    for name, value in (
+        *options_of(backbone),
+        ("attn_implementation", attention),
+        ("is_causal", inputs.get("is_causal")),
+    ):
         if not isinstance(value, bool | int | float | str):
             continue
         sees_ahead = (name == "is_causal" and not value) or ("bidirectional" in name and value)

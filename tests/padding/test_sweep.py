@@ -8,7 +8,7 @@ from sweep import family, tiny_models
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SAMPLE = [pytest.param(name, marks=pytest.mark.every_stack) for name in ("llama", "bert", "fnet")]
-SAMPLE += ["convbert", "gemma3_text", "mamba", "modernbert", "qwen3_moe", "speecht5", "t5"]
+SAMPLE += ["convbert", "deberta-v2", "gemma3_text", "mamba", "modernbert", "speecht5", "t5"]
 
 
 @pytest.mark.parametrize("name", SAMPLE)

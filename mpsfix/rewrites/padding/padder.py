@@ -22,6 +22,9 @@ _ELEMENT_LIMITS = (2**30, 2**31, 2**32)
 _MOST_OPEN_CALLS = 32
 _STATE_CARRIERS = ("cache", "cache_params", "mems", "past_key_values", "state")
 
+#: The outermost model, and its inputs.
+Caller = tuple[nn.Module, Inputs]
+
 
 class _Thread(threading.local):
     open_calls: tuple[OpenCall, ...] = ()
@@ -40,7 +43,9 @@ class Padder:
         self._weights = facts.weights_per_position(backbone)
         self._compiles_in_inference = facts.has_products_that_compile(backbone)
 
-    def stretch(self, backbone: nn.Module, inputs: Inputs, shape: Shape, always: bool) -> Stretch | None:
+    def stretch(
+        self, backbone: nn.Module, inputs: Inputs, shape: Shape, always: bool, caller: Caller
+    ) -> Stretch | None:
         """None where the call is to run as it is."""
         key, self.objection = (backbone.training, shape), None
         if not execution.in_backward():
@@ -53,7 +58,7 @@ class Padder:
             self.history.record(shape, with_gradients)
         if (padded := self.history.chosen.get(key, shape)) == shape:
             return None
-        self.objection = self._objection(backbone, inputs, padded)
+        self.objection = self._objection(backbone, inputs, padded, caller)
         is_neutral = self.objection is None
         if not is_neutral and not (always and _can_be_padded(inputs)):
             return None
@@ -82,11 +87,13 @@ class Padder:
     def _size(self, shape: Shape) -> int:
         return shape.rows * shape.length * self._weights
 
-    def _objection(self, backbone: nn.Module, inputs: Inputs, padded: Shape) -> str | None:
+    def _objection(self, backbone: nn.Module, inputs: Inputs, padded: Shape, caller: Caller) -> str | None:
         if self.checked is None:
             return "it is not on the list of checked backbones"
-        return coverage.objection(backbone, self.checked, inputs) or coverage.mask_objection(
-            backbone, inputs, facts.limits_of(backbone), padded.length
+        return (
+            coverage.caller_objection(backbone, self.checked, inputs, *caller)
+            or coverage.objection(backbone, self.checked, inputs, padded.length)
+            or coverage.mask_objection(backbone, inputs, facts.limits_of(backbone), padded.length)
         )
 
     def _shape_that_pays(self, backbone: nn.Module, shape: Shape, with_gradients: bool) -> Shape:
