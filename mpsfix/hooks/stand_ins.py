@@ -116,7 +116,8 @@ class _Function(_StandIn):
     def __init__(self, name: str, original: Callable[..., object], takes_tensor: bool) -> None:
         super().__init__(name, original)
         self._self_takes_tensor = takes_tensor
-        if operator_name := script_builtins._find_builtin(original):  # TorchScript goes by `id`
+        # TorchScript goes by `id`.
+        if operator_name := script_builtins._find_builtin(original):  # type: ignore[no-untyped-call]
             script_builtins._register_builtin(self, operator_name)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
@@ -131,7 +132,7 @@ class _Class(_StandIn):
     def __instancecheck__(self, instance: object) -> bool:
         return isinstance(instance, self.__wrapped__)
 
-    def __subclasscheck__(self, subclass: type) -> bool:
+    def __subclasscheck__(self, subclass: Any) -> bool:
         return subclass is self or issubclass(subclass, self.__wrapped__)
 
 
