@@ -147,12 +147,12 @@ def _batch(name: str, config: Any, length: int) -> dict[str, torch.Tensor]:
     if name == "WhisperForConditionalGeneration":
         sound = torch.randn(2, config.num_mel_bins, 2 * config.max_source_positions)
         return {"input_features": sound, "labels": ids}
-    if getattr(config, "is_encoder_decoder", False) and name.endswith(("Generation", "MTModel")):
+    if getattr(config, "is_encoder_decoder", False) and name.endswith(("Generation", "MTModel", "TextToText")):
         return batch | {"labels": ids[:, 2:].contiguous(), "decoder_attention_mask": mask[:, 2:]}
     return batch
 
 
-def changed_options(name: str) -> Iterator[dict[str, object]]:
+def changed_options(name: str) -> Iterator[Mapping[str, object]]:
     """The options to try one by one: every switch, and the choices known to bring other layers or other masks."""
     config = getattr(transformers, name).config_class()
     given, common = config.to_dict(), transformers.PretrainedConfig().to_dict()

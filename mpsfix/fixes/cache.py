@@ -9,6 +9,7 @@ import weakref
 from types import ModuleType, SimpleNamespace
 
 from mpsfix import log
+from mpsfix import log
 from mpsfix.backend import mps
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call
@@ -68,7 +69,14 @@ class Cache(Fix):
 
 
 def _reduce_when_out_of_memory(call: Call) -> bool:
-    return bool(call.proceed()) or mps.is_out_of_memory(call.get("exception"))
+    error = call.get("exception")
+    if mps.is_out_of_memory(error) and mps.FAILED_COMMAND in str(error):
+        log.once(
+            "retry after failed work",
+            "the GPU ran out of memory in work that was under way, so a smaller batch is tried. If that work was an "
+            "optimizer's step, the weights are damaged: give Trainer a model_init, or start again at the new size.",
+        )
+    return bool(call.proceed()) or mps.is_out_of_memory(error)
 
 
 def _clear_frames_when_reducing(call: Call) -> bool:

@@ -70,7 +70,7 @@ class Evaluation(Fix):
             undo.callback(replace(self._loop, "buffers", buffers))
             undo.callback(replace(self._loop, "batches", operator.length_hint(call.get("dataloader")) or None))
             # A notebook keeps the last traceback, and with it every buffer.
-            undo.callback(lambda: [buffer.close() for buffer in buffers])
+            undo.callback(_close, buffers)
             if not self._has_containers:  # a buffer does this setting's work, and can be ended only once
                 undo.callback(vars(trainer.args).update, eval_accumulation_steps=trainer.args.eval_accumulation_steps)
                 vars(trainer.args)["eval_accumulation_steps"] = None
@@ -162,3 +162,8 @@ class Evaluation(Fix):
             except Irregular as reason:
                 self.note("irregular", f"some predictions were left to transformers, because {reason}")
         return False
+
+
+def _close(buffers: list[PredictionBuffer]) -> None:
+    for buffer in buffers:
+        buffer.close()

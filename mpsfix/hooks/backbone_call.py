@@ -42,7 +42,8 @@ class BackboneCallFix(ModelCallFix):
         from mpsfix.models.backbone import find_backbones
 
         if not self._models:
-            self.patcher.on_undo(lambda: (self._models.clear(), self._backbones.clear(), self._classes.clear()))
+            for known in (self._models, self._backbones, self._classes):
+                self.patcher.on_undo(known.clear)
         self._models.add(model)
         for backbone in filter(self.wants_backbone, find_backbones(model, self.backbone_names())):
             self._backbones.add(backbone)

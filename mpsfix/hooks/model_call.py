@@ -9,7 +9,7 @@ import itertools
 import logging
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -74,7 +74,7 @@ class ModelCall(Call):
     def inputs(self) -> dict[str, Any]:
         """By the names of the parameters of `forward`."""
         if self.args and not self._positions:
-            self._positions = _forward_positions(type(origin.without_adapters(self.model)))
+            self._positions = _positions_of(type(origin.without_adapters(self.model)).forward)
         return self.named_arguments()
 
     def find_model(self) -> object:
@@ -217,8 +217,8 @@ def _family(model_class: type[object]) -> Iterator[type]:
 
 
 @functools.lru_cache(maxsize=64)
-def _forward_positions(model_class: type[nn.Module]) -> dict[str, int]:
-    return {name: position for position, name in enumerate(positional_parameters(model_class.forward)[1:])}
+def _positions_of(forward: Callable[..., object]) -> dict[str, int]:
+    return {name: position for position, name in enumerate(positional_parameters(forward)[1:])}
 
 
 def _hide_our_frames(error: BaseException) -> None:

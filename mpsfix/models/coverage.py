@@ -30,6 +30,7 @@ _PLAIN_LAYERS = {
     "peft.utils.other": "ModulesToSaveWrapper",
 }
 _HOOKS_FOR_ANY_SHAPE = ("make_inputs_require_grad", "make_inputs_require_grads", "output_capturing_hook")
+_SLIDING_CACHES = ("sliding_window", "attention_chunk_size")
 _ADAPTER_VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant")
 
 
@@ -60,7 +61,9 @@ def objection(backbone: nn.Module, checked: Checked, inputs: Mapping[str, object
     if unchecked:
         return f"the sweep has not passed it for calls with {min(unchecked)}"
     for option, value in checked.unsafe_options:
-        if value == REACHED and length >= (getattr(backbone.config, option, None) or length + 1):
+        if value == REACHED and any(
+            name == option and type(n) is int and length >= n for name, n in options_of(backbone)
+        ):
             return f"its lengths reach its {option}"
     return next(_option_objections(backbone, checked, inputs), None) or _module_objection(backbone, checked)
 
@@ -92,7 +95,7 @@ def mask_objection(backbone: nn.Module, inputs: Mapping[str, object], limits: Li
     if limits.rescales_after is not None and length > limits.rescales_after:
         return f"past {limits.rescales_after} positions it rescales them by the length"
     is_local = limits.window is not None and length >= limits.window
-    cache_slides = any(getattr(backbone.config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    cache_slides = any(value for name, value in options_of(backbone) if name in _SLIDING_CACHES)
     if is_local and cache_slides and CACHE in features_of(backbone, inputs):
         return "its cache would keep the padding in place of real positions"
     for name in ("attention_mask", "encoder_attention_mask"):
@@ -119,7 +122,7 @@ def _option_objections(backbone: nn.Module, checked: Checked, inputs: Mapping[st
     ):
         if not isinstance(value, bool | int | float | str):
             continue
-        sees_ahead = (name == "is_causal" and not value) or ("bidirectional" in name and value)
+        sees_ahead = (name == "is_causal" and not value) or ("bidirectional" in name and value and value != "vision")
         if (name, value) in checked.unsafe_options or ("capacity" in name and value) or (checked.causal and sees_ahead):
             yield f"its config has {name}={value!r}"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -42,7 +43,7 @@ class Registry:
                 elif name not in self._watched:
                     # wrapt cannot take a hook back, so each module gets one, which serves whatever is running then.
                     self._watched.add(name)
-                    wrapt.register_post_import_hook(lambda module, name=name: self._install(name, module), name)
+                    wrapt.register_post_import_hook(functools.partial(self._install, name), name)
         except BaseException:
             self.disable()
             raise

@@ -52,9 +52,8 @@ class WrappedFunction:
         if isinstance(target, functools.cached_property):
             parent, name, target = target, "func", target.func
         on_class = isinstance(target, staticmethod | classmethod | ClassMethodDescriptorType)
-        function = (
-            target.fget if isinstance(target, property) else getattr(target, "__func__", target) if on_class else target
-        )
+        function: Any = getattr(target, "__func__", target) if on_class else target
+        function = target.fget if isinstance(target, property) else function
         names = positional_parameters(function)[self._is_method :] if parameters is None else parameters
         self._positions = {parameter: position for position, parameter in enumerate(names)}
         self._function: Function = function

@@ -93,7 +93,7 @@ def test_a_release_that_has_the_fix_says_so():
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("through", ["trainer", "decorator"])
-def test_a_command_that_the_gpu_had_no_memory_for_backs_off(through):
+def test_a_command_that_the_gpu_had_no_memory_for_backs_off(through, said):
     def fail_above_four(rows):
         if rows > 4:
             mpssim.fail_at_next_wait(out_of_memory=True)
@@ -114,6 +114,7 @@ def test_a_command_that_the_gpu_had_no_memory_for_backs_off(through):
         return run._train_batch_size
 
     assert stock_and_fixed(batch_size) == ("raised", 4 if ACCELERATE >= (1, 9) else 2)
+    assert said("the weights are damaged")
 
 
 @pytest.mark.parametrize(
