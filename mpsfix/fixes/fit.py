@@ -43,7 +43,7 @@ class Fit(ModelCallFix):
         self._recorded = RecordedLayers()
         self._last: Step | None = None
         self._stood_aside: str | None = None
-        self._too_large: Account | None = None
+        self._remedies: list[str] = []
 
     @patch("torch.optim.optimizer")
     def patch_optimizers(self, module: ModuleType) -> None:
@@ -55,22 +55,23 @@ class Fit(ModelCallFix):
     def patch_linear_layers(self, _: ModuleType) -> None:
         from mpsfix.hooks.head import patch_linear_layers
 
-        if "loss" in self.settings.skip:  # or that fix has
+        if "loss" in self.settings.skip:  # otherwise that fix has made this patch
             patch_linear_layers(self.patcher)
 
     def summary(self) -> str | None:
         if calls := self.figures.get("calls_recomputed"):
             return (
                 f"recomputing up to {self.figures['most_layers_recomputed']} layers, in {calls:,} of "
-                f"{self.figures['calls']:,} batches, freed up to {sizes.describe(self.figures['most_bytes_freed'])}"
+                f"{self.figures.get('calls', calls):,} batches, freed up to {sizes.describe(self.figures['most_bytes_freed'])}"
             )
         if self._stood_aside and self.figures.get("most_bytes_short"):
             return f"layers could not be recomputed, because {self._stood_aside}"
         return "frozen layers kept no inputs" if self.figures.get("frozen_inputs_freed") else None
 
     def advice(self) -> str | None:
-        remedies = self._too_large.remedies() if self._too_large else []
-        return f"A step did not fit its budget. Most likely to help: {remedies[0]}." if remedies else None
+        if "bytes_needed" not in self.figures or not self._remedies:
+            return None
+        return f"A step did not fit its budget. Most likely to help: {self._remedies[0]}."
 
     def last_account(self, model: nn.Module) -> Account | None:
         """What this model's latest training call needed, with every layer recomputed that can be."""
@@ -87,8 +88,9 @@ class Fit(ModelCallFix):
             with self._layer_calls.passing_to(functools.partial(self._on_layer, step, call.model, found), found):
                 output = call.proceed()
             logits = output.get("logits") if isinstance(output, Mapping) else None
-            if type(logits) is torch.Tensor and (size := logits.numel() * headroom.BYTES_PER_LOGIT) > LARGE_LOGITS:
-                step.builds_logits = True
+            if logits is not None and type(logits) is torch.Tensor:  # real ones, which the program's loss may read
+                size = logits.numel() * headroom.BYTES_PER_LOGIT
+                step.builds_logits |= size > LARGE_LOGITS
                 self._make_room(step, size - account.size_of([logits]))
             return output
         finally:
@@ -195,16 +197,16 @@ class Fit(ModelCallFix):
     def _warn_if_too_large(self, step: Step, model: nn.Module) -> None:
         allowed = budget.budget_bytes(self.settings.memory_limit)
         # Gradients and Adam's state are at most thrice the weights. This bound saves most calls a walk over them.
-        if self._too_large or 4 * step.fixed + step.least_activations + step.forecast.loss <= allowed:
+        if "bytes_needed" in self.figures or 4 * step.fixed + step.least_activations + step.forecast.loss <= allowed:
             return
         if (needs := step.account(model)).total > allowed and (model.training or needs.weights.optimizer_state):
-            self._too_large = needs
+            self.figures["bytes_needed"], self._remedies = needs.total, needs.remedies()[:3]
             outcome = "may run out of memory" if self.settings.memory_limit else "is likely to make the Mac swap"
             amount = "at least" if step.forecast.layer is None else "about"
             lines = [
                 f"this training step needs {amount} {sizes.describe(needs.total)}, more than {self._budget()}, "
                 f"and {outcome}: {needs.describe()}. Most likely to help:",
-                *(f"- {remedy}" for remedy in needs.remedies()[:3]),
+                *(f"- {remedy}" for remedy in self._remedies),
             ]
             log.once("step too large", "\n".join(lines))
 

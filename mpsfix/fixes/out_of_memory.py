@@ -70,7 +70,7 @@ class OutOfMemory(ErrorNoteFix):
         if account and account.total > budget.live_ceiling(limit):
             remedies = account.remedies()[:3]
         else:  # the account does not explain the error: one tensor was too large, or this is no training step
-            remedies = self._general_remedies(account and account.checkpointing_setting)[:3]
+            remedies = self._general_remedies(account.checkpointing_setting if account else None)[:3]
         if limit:
             remedies.insert(0, f"a higher MPSFIX_MEMORY_LIMIT (now {sizes.describe(limit)})")
         return "\n".join([*lines, "Most likely to help:", *(f"- {remedy}" for remedy in remedies)])

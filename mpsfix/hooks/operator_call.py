@@ -35,7 +35,7 @@ def wrap(
         # Between its graphs torch.compile would trace any Python that it meets, a kernel too.
         return (hidden_kernel if "torch._dynamo" in sys.modules else kernel)(stock, *args, **kwargs)
 
-    hidden_kernel = torch._disable_dynamo(kernel)
+    hidden_kernel = torch._compile._disable_dynamo(kernel)
     keys = f"Autograd{device}", device  # inference_mode skips the first
     kernels = {key: functools.partial(uncompiled_kernel, _stock_kernel(operator, key)) for key in keys}
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]

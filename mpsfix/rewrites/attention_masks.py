@@ -21,7 +21,7 @@ class MaskReader:
     """A reading lasts until its mask is changed or freed, and no longer than one training step."""
 
     def __init__(self) -> None:
-        self._readings = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._readings = WeakIdKeyDictionary()
         self._step_has_ended = False
 
     def end_step(self) -> None:

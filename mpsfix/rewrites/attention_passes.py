@@ -71,7 +71,7 @@ def backward(
         del weights
 
     def unpadded(gradient: Tensor | None, like: Tensor) -> Tensor | None:
-        return None if gradient is None else gradient[:, : like.shape[2]].unflatten(0, like.shape[:2]).to(like.dtype)
+        return None if gradient is None else gradient[:, : like.shape[2]].view(like.shape).to(like.dtype)
 
     return [query_grad, unpadded(keys_grad, key), unpadded(values_grad, value), mask_grad]
 

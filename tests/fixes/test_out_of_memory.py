@@ -54,7 +54,7 @@ def test_checkpointing_is_advised_only_where_mpsfix_does_not_recompute(skip):
 def test_an_optimizers_state_that_passes_the_limit_is_named_with_its_remedy(skip):
     mpsfix.configure(skip=skip, memory_limit="128MB")
     mpsfix.enable()
-    model = support.language_model(hidden_size=256, intermediate_size=12000)
+    model = support.language_model(hidden_size=256, intermediate_size=12000, max_position_embeddings=16)
     with pytest.raises(RuntimeError, match="out of memory") as caught:
         support.trainer(model, support.text_rows([9] * 8), per_device_train_batch_size=1).train()
     note = caught.value.__notes__[0]
