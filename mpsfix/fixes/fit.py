@@ -60,10 +60,9 @@ class Fit(ModelCallFix):
 
     def summary(self) -> str | None:
         if calls := self.figures.get("calls_recomputed"):
-            return (
-                f"recomputing up to {self.figures['most_layers_recomputed']} layers, in {calls:,} of "
-                f"{self.figures.get('calls', calls):,} batches, freed up to {sizes.describe(self.figures['most_bytes_freed'])}"
-            )
+            most, freed = self.figures["most_layers_recomputed"], sizes.describe(self.figures["most_bytes_freed"])
+            batches = f"{calls:,} of {self.figures.get('calls', calls):,} batches"
+            return f"recomputing up to {most} layers, in {batches}, freed up to {freed}"
         if self._stood_aside and self.figures.get("most_bytes_short"):
             return f"layers could not be recomputed, because {self._stood_aside}"
         return "frozen layers kept no inputs" if self.figures.get("frozen_inputs_freed") else None
@@ -87,6 +86,8 @@ class Fit(ModelCallFix):
         try:
             with self._layer_calls.passing_to(functools.partial(self._on_layer, step, call.model, found), found):
                 output = call.proceed()
+            if step.forecast.layer is None:  # no layer was seen, but gradients and optimizer state are still to come
+                self._warn_if_too_large(step, call.model)
             logits = output.get("logits") if isinstance(output, Mapping) else None
             if logits is not None and type(logits) is torch.Tensor:  # real ones, which the program's loss may read
                 size = logits.numel() * headroom.BYTES_PER_LOGIT
@@ -116,7 +117,6 @@ class Fit(ModelCallFix):
         if self._last:  # an earlier call may still wait for its backward pass, and fill the memory
             self._make_room(step, 2 * self._last.forecast.backward_workspace)
         self._last = step
-        self._warn_if_too_large(step, call.model)
         return step
 
     def _on_layer(self, step: Step, model: nn.Module, found: list[nn.Module], call: Call) -> object:

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from mpsfix.backend import execution
 from mpsfix.patching.call import Call, Handler
 from mpsfix.patching.fix import Fix
 
@@ -32,6 +33,8 @@ def wrap(
         return Call(stock, None, args, kwargs, positions, handlers).start()
 
     def uncompiled_kernel(stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        if not execution.is_compiling() and not only_if(*args, **kwargs):
+            return stock(*args, **kwargs)
         # Between its graphs torch.compile would trace any Python that it meets, a kernel too.
         return (hidden_kernel if "torch._dynamo" in sys.modules else kernel)(stock, *args, **kwargs)
 

@@ -92,7 +92,9 @@ class Account:
 
     def describe(self) -> str:
         shown = [
-            (name, size) for at, (name, size) in enumerate(self.parts.items()) if at < 4 or size > self.total / 100
+            (name, size)
+            for at, (name, size) in enumerate(self.parts.items())
+            if size and (at < 4 or size > self.total / 100)
         ]
         return ", ".join(f"{name} {describe(size)}" for name, size in shown)
 

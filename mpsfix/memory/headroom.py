@@ -1,4 +1,4 @@
-"""Lets code that is about to build the logits ask for the memory first. The `fit` fix answers, by freeing activations."""
+"""Lets code that is about to build the logits ask for the memory first. `fit` answers by freeing activations."""
 
 from __future__ import annotations
 

@@ -27,7 +27,9 @@ def warning_of(said, monkeypatch, budget_mib, model, rows=1, length=8, optimizer
 
 def heavy_model():
     """24 MiB of weights."""
-    return support.language_model(hidden_size=256, intermediate_size=3755, num_hidden_layers=2, max_position_embeddings=16)
+    return support.language_model(
+        hidden_size=256, intermediate_size=3755, num_hidden_layers=2, max_position_embeddings=16
+    )
 
 
 @pytest.mark.every_stack

@@ -1,0 +1,154 @@
+"""Stock, checkpointing, TRL and mpsfix on a fine-tune of real proportions, on the simulated device. Prints Markdown."""
+
+import argparse
+import contextlib
+import gc
+import io
+import json
+import os
+import random
+import tempfile
+from pathlib import Path
+
+import datasets
+import tokenizers
+import transformers
+import trl
+from accelerate.state import AcceleratorState
+
+import mpsfix
+import mpssim
+from mpsfix.backend import mps
+from mpsfix.bench import workloads
+from mpsfix.sizes import GIB, MIB
+
+STEPS = 2  # the second has the optimizer's state
+STOCK, CHECKPOINTING, TRL, MPSFIX, LIMITED = "stock", "stock, checkpointing", "TRL", "mpsfix", "mpsfix, limit"
+COLUMNS = ("Run", "Live, MiB", "Driver, MiB", "Flops", "Bytes moved", "Launches", "Compiles", "Results differ by")
+
+
+def trainer_for(way, workload, folder):
+    settings = dict(workload.arguments, max_steps=STEPS, learning_rate=1e-4, logging_steps=1, label_names=["labels"])
+    settings |= dict(save_strategy="no", report_to=[], disable_tqdm=True)
+    if way != TRL:
+        settings |= workloads.checkpoint_every_layer(workload.model) if way == CHECKPOINTING else {}
+        arguments = transformers.TrainingArguments(folder, **settings)
+        return transformers.Trainer(workload.model, arguments, workload.collator(1), workload.rows)
+    # TRL as it comes, which checkpoints every layer, but in float32 like the others. It only asks for a tokenizer.
+    arguments = trl.SFTConfig(
+        folder, bf16=False, max_length=None, dataset_kwargs={"skip_prepare_dataset": True}, **settings
+    )
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, "<pad>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
+    rows = datasets.Dataset.from_list(workload.rows).with_format("torch")
+    return trl.SFTTrainer(workload.model, arguments, workload.collator(1), rows, processing_class=tokenizer)
+
+
+def train(way, release, tuning, limit, options):
+    mpsfix.disable()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    gc.collect()
+    mpssim.reset(release)
+    assert mpssim.stats().live < MIB, "the run before has left tensors on the device"
+    if way in (MPSFIX, LIMITED):
+        mpsfix.configure(strict=True, memory_limit=f"{limit}MB" if way == LIMITED else None)
+        mpsfix.enable()
+    transformers.set_seed(0)
+    workload = workloads.tuning(STEPS, random.Random(0), options.layers, options.length, lora=tuning == "lora")
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        trainer = trainer_for(way, workload, folder)
+        try:
+            trainer.train()
+        except RuntimeError as error:
+            if mps.is_out_of_memory(error):
+                return None
+            raise
+    results = [float(entry[name]) for entry in trainer.state.log_history[:STEPS] for name in ("loss", "grad_norm")]
+    return {**mpssim.stats()._asdict(), "results": results}
+
+
+def measure(way, release, tuning, limit, options):
+    """One run's figures; None if it runs out of memory. With --keep, a run that is on file is not repeated."""
+    name = f"{label(way, limit)} {release} {tuning} {options.layers} {options.length}".replace(",", "")
+    file = options.keep and options.keep / f"{name.replace(' ', '-')}.json"
+    if file and file.exists():
+        return json.loads(file.read_text())
+    figures = train(way, release, tuning, limit, options)
+    if file:
+        file.write_text(json.dumps(figures))
+    return figures
+
+
+def label(way, limit):
+    return f"mpsfix within {limit:,} MiB" if way == LIMITED else way
+
+
+def row(name, run, stock):
+    if run is None:
+        return name, "out of memory", *[""] * (len(COLUMNS) - 2)
+    difference = max(abs(ours / theirs - 1) for ours, theirs in zip(run["results"], stock["results"], strict=True))
+    return (
+        name,
+        *(f"{run[figure] // MIB:,}" for figure in ("peak_live", "peak_reserved")),
+        *(f"{run[figure] / stock[figure]:.2f}x" for figure in ("flops", "bytes_moved", "launches")),
+        f"{run['compiles']:,}",
+        f"{difference:.0g}",
+    )
+
+
+def draw(runs, title, path):
+    from matplotlib.figure import Figure
+
+    runs = {name: run for name, run in runs.items() if run}
+    figure = Figure(figsize=(7.5, 3), layout="constrained")
+    axes = figure.subplots()
+    peaks = [run["peak_live"] / GIB for run in runs.values()]
+    bars = axes.barh(list(runs), peaks, color=["tab:blue" if name.startswith(MPSFIX) else "0.7" for name in runs])
+    work = [run["flops"] / runs[STOCK]["flops"] for run in runs.values()]
+    axes.bar_label(
+        bars, [f"{gib:.1f} GiB, {ratio:.2f}x flops" for gib, ratio in zip(peaks, work, strict=True)], padding=4
+    )
+    axes.set(xlabel="peak of live tensors, GiB (simulated MPS device, not a Mac)", xlim=(0, max(peaks) * 1.35))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title, fontsize=11)
+    figure.savefig(path, dpi=120)
+
+
+def main():
+    ways = (STOCK, CHECKPOINTING, TRL, MPSFIX, LIMITED)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=6, help="the real model has 30 (default: %(default)s)")
+    parser.add_argument("--length", type=int, default=1000, help="of the longest chat (default: %(default)s)")
+    parser.add_argument(
+        "--releases", nargs="+", choices=mpssim.RELEASES, default=[mpssim.RELEASES[-1], mpssim.RELEASES[0]]
+    )
+    parser.add_argument("--tunings", nargs="+", choices=("lora", "full"), default=["lora", "full"])
+    parser.add_argument("--lora-limit", type=int, default=768, help="in MiB, for the last row (default: %(default)s)")
+    parser.add_argument("--full-limit", type=int, default=1408, help="the same for full fine-tuning")
+    parser.add_argument("--keep", type=Path, help="a folder for each run's raw figures; runs found there are reused")
+    parser.add_argument("--picture", type=Path, help="draw the first table into this file")
+    options = parser.parse_args()
+    if options.keep:
+        options.keep.mkdir(parents=True, exist_ok=True)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+    print(f"Simulated device; {options.layers} layers. Flops, bytes moved and launches are multiples of stock's.")
+    for release in options.releases:
+        for tuning in options.tunings:
+            limit = options.lora_limit if tuning == "lora" else options.full_limit
+            runs = {label(way, limit): measure(way, release, tuning, limit, options) for way in ways}
+            rows = [row(name, run, runs[STOCK]) for name, run in runs.items()]
+            kind = "LoRA" if tuning == "lora" else "Full fine-tuning"
+            print(f"\n### {kind}, torch {release}\n")
+            print(
+                "\n".join(f"| {' | '.join(cells)} |" for cells in (COLUMNS, ["---"] * len(COLUMNS), *rows)), flush=True
+            )
+            if options.picture:
+                size = f"SmolLM2-135M's proportions, {options.layers} layers, 2 x {options.length:,} tokens"
+                draw(runs, f"{kind} on torch {release}: {size}", options.picture)
+                options.picture = None
+
+
+if __name__ == "__main__":
+    main()
