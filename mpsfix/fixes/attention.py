@@ -42,7 +42,7 @@ class Attention(Fix):
     def summary(self) -> str | None:
         if largest := self.figures.get("largest_scores_bytes"):
             return f"attention in blocks avoided scores of up to {sizes.describe(largest)} a layer"
-        return self._stood_aside and f"long attention was left to torch, because {self._stood_aside}"
+        return self._stood_aside and f"left long calls to torch, because {self._stood_aside}"
 
     @functools.cached_property
     def _masks(self) -> MaskReader:

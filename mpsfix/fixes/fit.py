@@ -62,10 +62,10 @@ class Fit(ModelCallFix):
         if calls := self.figures.get("calls_recomputed"):
             most, freed = self.figures["most_layers_recomputed"], sizes.describe(self.figures["most_bytes_freed"])
             batches = f"{calls:,} of {self.figures.get('calls', calls):,} batches"
-            return f"recomputing up to {most} layers, in {batches}, freed up to {freed}"
+            return f"freed up to {freed} by recomputing up to {most} layers, in {batches}"
         if self._stood_aside and self.figures.get("most_bytes_short"):
-            return f"layers could not be recomputed, because {self._stood_aside}"
-        return "frozen layers kept no inputs" if self.figures.get("frozen_inputs_freed") else None
+            return f"could not recompute layers, because {self._stood_aside}"
+        return "freed the inputs of frozen layers" if self.figures.get("frozen_inputs_freed") else None
 
     def advice(self) -> str | None:
         if "bytes_needed" not in self.figures or not self._remedies:
