@@ -29,6 +29,11 @@ class Release:
     #: Attention ignores or refuses dropout where no gradient is wanted.
     breaks_attention_dropout: bool
 
+    def fuses_attention(self, query_size: int, value_size: int) -> bool:
+        """Whether heads of these sizes have a kernel that builds no scores, where no gradient is wanted."""
+        is_usual = query_size == value_size and query_size in (32, 64, 72, 80, 96, 128, 256)
+        return self.version >= ((2, 13) if is_usual else (2, 16))
+
 
 @functools.cache
 def named(text: str) -> Release:

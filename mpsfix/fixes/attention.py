@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 _SHORT_QUERIES, _SHORT_KEYS = 128, 256
 #: The smallest scores worth blocks: where each layer keeps them until backward, and where one holds them for a moment.
 _SMALLEST_KEPT, _SMALLEST_PASSING = 8 * MIB, 32 * MIB
-#: The head sizes that torch 2.13 to 2.15 have a fused kernel for.
-_FUSED_HEAD_SIZES = (32, 64, 72, 80, 96, 128, 256)
 
 
 class Attention(Fix):
@@ -106,8 +104,7 @@ def _is_fused(inputs: Inputs) -> bool:
     query, key, value = inputs.query, inputs.key, inputs.value
     if inputs.dropout_p or not (inputs.enable_gqa or query.shape[:-2] == key.shape[:-2]):
         return False
-    has_kernel = query.shape[-1] == value.shape[-1] and query.shape[-1] in _FUSED_HEAD_SIZES
-    return mps.release().version >= ((2, 13) if has_kernel else (2, 16))
+    return mps.release().fuses_attention(query.shape[-1], value.shape[-1])
 
 
 def _draw_seed(query: Tensor) -> int:

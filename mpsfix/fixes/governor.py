@@ -29,7 +29,7 @@ class Governor(MemoryLimit, ModelCallFix, OptimizerStepFix):
         self._calls_at_last_step = 0
 
     def on_model_call(self, call: ModelCall) -> object:
-        if not execution.in_backward():
+        if not (execution.in_backward() or execution.is_transformed()):
             shapes = None if call.generating else tree.shapes(call.inputs)
             self._before_call(shapes, (id(call.model), call.model.training))
         return call.proceed()
