@@ -17,6 +17,7 @@ class OptimizerStepFix(Fix):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._stepped: set[int] = set()
+        self._is_in_hook = False
 
     def check_optimizer_steps_needed(self) -> None:
         """May raise NotNeeded."""
@@ -28,16 +29,25 @@ class OptimizerStepFix(Fix):
     @patch("torch.optim.optimizer", "optimizer")
     def patch_optimizers(self, module: ModuleType) -> None:
         self.check_optimizer_steps_needed()
-        self.patcher.on_undo(module.register_optimizer_step_post_hook(self._after_step).remove)
+        handle = module.register_optimizer_step_post_hook(self._after_step)
+        # A fix that fails in its hook is undone while torch loops over the hooks, so that one stays, idle, until later.
+        self.patcher.on_undo(lambda: self.patcher.on_undo(handle.remove) if self._is_in_hook else handle.remove())
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if execution.is_compiling() or execution.in_backward():
             return
-        with self.contained():
-            on_mps = mps.holds_weights_of(optimizer)
-            if not (on_mps or self.runs_without_mps()):
-                return
-            begins_step = id(optimizer) in self._stepped or not self._stepped
-            self._stepped = {id(optimizer)} if begins_step else {*self._stepped, id(optimizer)}
-            if begins_step and self.is_on():
-                self.on_optimizer_step(on_mps)
+        self._is_in_hook = True
+        try:
+            with self.contained():
+                self._count_step(optimizer)
+        finally:
+            self._is_in_hook = False
+
+    def _count_step(self, optimizer: torch.optim.Optimizer) -> None:
+        on_mps = mps.holds_weights_of(optimizer)
+        if not (on_mps or self.runs_without_mps()):
+            return
+        begins_step = id(optimizer) in self._stepped or not self._stepped
+        self._stepped = {id(optimizer)} if begins_step else {*self._stepped, id(optimizer)}
+        if begins_step and self.is_on():
+            self.on_optimizer_step(on_mps)
