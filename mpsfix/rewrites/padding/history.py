@@ -64,9 +64,9 @@ class History:
             self.largest_step[index] = max(self.largest_step[index], sum(sizes[index:]))
 
     def step_has_room(self, sizes: Sequence[int]) -> bool:
-        """For these calls, and for the most that has ever followed as many."""
+        """For these calls, and for the most that has ever followed as many. A file of version 1 knows no steps."""
         following = self.largest_step[len(sizes) : len(sizes) + 1]
-        return sum(sizes) + sum(following) <= max(self.largest_step, default=0)
+        return not self.largest_step or sum(sizes) + sum(following) <= self.largest_step[0]
 
     def forget_padded_shapes(self) -> None:
         """Those that ran as they were have been compiled, and so stay unpadded."""
