@@ -7,8 +7,8 @@ from support import TRANSFORMERS
 from sweep import family, tiny_models
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SAMPLE = [pytest.param(name, marks=pytest.mark.every_stack) for name in ("llama", "bert", "fnet")]
-SAMPLE += ["convbert", "deberta-v2", "gemma3_text", "mamba", "modernbert", "speecht5", "t5"]
+SAMPLE = [pytest.param(name, marks=pytest.mark.every_stack) for name in ("llama", "bert", "convbert")]
+SAMPLE += ["deberta-v2", "fnet", "gemma3_text", "mamba", "modernbert", "speecht5", "t5"]
 
 
 @pytest.mark.parametrize("name", SAMPLE)

@@ -18,7 +18,8 @@ HERE = Path(__file__).parent
 
 def test_its_names_are_all_still_there():
     import transformers.feature_extraction_utils
-    import transformers.pipelines.base  # noqa: F401
+    import transformers.pipelines.base
+    import transformers.trainer  # noqa: F401
 
     mpsfix.enable()
     for fix, parts in json.loads((HERE / "parts.json").read_text()).items():
