@@ -9,7 +9,6 @@ import weakref
 from types import ModuleType, SimpleNamespace
 
 from mpsfix import log
-from mpsfix import log
 from mpsfix.backend import mps
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call
