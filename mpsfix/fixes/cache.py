@@ -69,13 +69,14 @@ class Cache(Fix):
 
 def _reduce_when_out_of_memory(call: Call) -> bool:
     error = call.get("exception")
-    if mps.is_out_of_memory(error) and mps.FAILED_COMMAND in str(error):
+    out_of_memory = mps.is_out_of_memory(error)
+    if out_of_memory and mps.FAILED_COMMAND in str(error):
         log.once(
             "retry after failed work",
             "the GPU ran out of memory in work that was under way, so a smaller batch is tried. If that work was an "
             "optimizer's step, the weights are damaged: give Trainer a model_init, or start again at the new size.",
         )
-    return bool(call.proceed()) or mps.is_out_of_memory(error)
+    return bool(call.proceed()) or out_of_memory
 
 
 def _clear_frames_when_reducing(call: Call) -> bool:

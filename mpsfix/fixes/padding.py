@@ -92,8 +92,9 @@ class Padding(BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
             though = f" by MPSFIX_PAD=always, though {padder.objection}" if padder.objection else ""
             self._report(backbone, f"padded{though}")
             output = self._run_padded(call, stretch, model_call)
-        padder.record_call(shape, stretch.padded if stretch else shape, output)
-        self._count(backbone, shape, stretch.padded if stretch else shape)
+        shape_run = stretch.padded if stretch else shape
+        padder.record_call(shape, shape_run, output)
+        self._count(backbone, shape, shape_run)
         return output
 
     def _run_padded(self, call: Call, stretch: Stretch, model_call: ModelCall | None) -> object:
