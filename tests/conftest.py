@@ -60,7 +60,7 @@ def stock(tmp_path, monkeypatch):
     os.environ.clear()
     os.environ.update(variables)
     if SIMULATED:
-        mpssim.reset(os.environ.get("MPSSIM_TORCH", mpssim.RELEASES[-1]))
+        mpssim.reset(os.environ.get("MPSSIM_TORCH", mpssim.RELEASES[-1]), os.environ.get("MPSSIM_CHIP", "M4"))
 
 
 @pytest.fixture(params=("2.12", "2.13", "2.16") if SIMULATED else ["installed"])

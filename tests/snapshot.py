@@ -38,7 +38,7 @@ def made_by_mpsfix():
         for part in ("fget", "__func__"):
             value = getattr(value, part, value) if type(value) in (property, classmethod, staticmethod) else value
         if type(value) is type(take):
-            return value.__globals__["__name__"].startswith("mpsfix.")
+            return value.__globals__.get("__name__", "").startswith("mpsfix.")
         return type(value).__module__.startswith("mpsfix.")
 
     return sorted(key for key, value in take().items() if is_ours(value))

@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import accelerate
+import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState, GradientState
@@ -25,6 +26,7 @@ USE_CPU = {"use_cpu": True} if TRANSFORMERS >= (4, 32) else {"no_cuda": True}
 # What stock 4.30 needs before it trains on MPS at all.
 USE_MPS = {"use_mps_device": True} if TRANSFORMERS < (4, 31) else {}
 EVAL_STRATEGY = "eval_strategy" if TRANSFORMERS >= (4, 41) else "evaluation_strategy"
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 
 
 def start_afresh():
@@ -34,9 +36,14 @@ def start_afresh():
     mpssim.reset() if SIMULATED else torch.mps.empty_cache()
 
 
-def use_release(release):
+def use_release(release, chip=None):
     if SIMULATED:
-        mpssim.reset(release)
+        mpssim.reset(release, chip)
+
+
+def cases(names, with_torchscript):
+    """Parameters, of which some need `torch.jit.script` or `torch.jit.trace`."""
+    return [pytest.param(name, marks=[needs_torchscript] * (name in with_torchscript)) for name in names]
 
 
 def stock_and_fixed(run, **settings):

@@ -36,6 +36,36 @@ def test_training_keeps_the_matrix_or_rebuilds_it(release, dropout, kept):
     assert mpssim.stats().peak_live - before > 3 * MATRIX
 
 
+def test_as_on_a_mac_the_device_has_no_kernel_of_its_own():
+    for key in ("MPS", "AutogradMPS"):
+        assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::scaled_dot_product_attention", key)
+
+
+def test_2_16_keeps_an_additive_mask_for_each_call():
+    mpssim.reset("2.16")
+    tensors, mask = inputs(grad=True), torch.ones(LENGTH, LENGTH, dtype=torch.bool, device="mps")
+    before = mpssim.stats().live
+    outputs = [attend(*tensors, mask) for _ in range(3)]
+    kept = mpssim.stats().live - before - sum(out.nbytes for out in outputs)
+    assert kept == pytest.approx(3 * 4 * mask.numel(), rel=0.01)
+
+
+def test_2_16_rebuilds_the_weights_from_the_saved_sums():
+    mpssim.reset("2.16")
+    total = attend(*inputs(grad=True)).sum()
+    mpssim.reset()
+    total.backward()
+    assert {"sub", "exp"} <= mpssim.operators() and "_softmax" not in mpssim.operators()
+
+
+@pytest.mark.parametrize(("release", "share"), [("2.12", 1), ("2.16", 0.5)])
+def test_a_fused_kernel_skips_what_is_causally_hidden(release, share):
+    tensors = inputs()
+    mpssim.reset(release)
+    attend(*tensors, is_causal=True)
+    assert mpssim.stats().flops == pytest.approx(share * 4 * HEADS * LENGTH * LENGTH * 32, rel=0.01)
+
+
 @pytest.mark.parametrize("release", mpssim.RELEASES)
 def test_dropout_where_no_gradient_is_wanted(release):
     mpssim.reset(release)

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 import mpssim
+import support
 
 pytestmark = pytest.mark.simulated
 
@@ -29,6 +30,44 @@ def test_the_cost_of_each_kind_of_call():
     assert cost_of(lambda: functional.conv1d(image, kernel))[0] == 2 * (4 * 8) * (2 * 3)
     w.requires_grad_()
     assert cost_of(lambda: functional.linear(x, w).sum().backward())[0] == 2 * 12_000
+
+
+@pytest.mark.parametrize(("release", "launches", "mask_bytes"), [("2.14", 3, 4), ("2.15", 1, 1), ("2.16", 1, 1)])
+def test_dropout_is_one_kernel_with_a_mask_of_bytes_from_2_15(release, launches, mask_bytes):
+    mpssim.reset(release)
+    x = torch.ones(256, 256, device="mps", requires_grad=True)
+    before = mpssim.stats()
+    out = functional.dropout(x, 0.25)
+    assert mpssim.stats().launches - before.launches == launches
+    assert mpssim.stats().live - before.live == out.nbytes + mask_bytes * x.numel()
+    assert out.mean().item() == pytest.approx(1, abs=0.02)
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
+
+
+@pytest.mark.parametrize(("release", "rewrites_all"), [("2.12", True), ("2.13", False)])
+def test_a_graph_of_scatter_rewrites_the_whole_tensor(release, rewrites_all):
+    mpssim.reset(release)
+    x, places = torch.ones(64, 1024, device="mps"), torch.zeros(64, 1, dtype=torch.long, device="mps")
+    assert (cost_of(lambda: x.scatter_(1, places, 0))[1] > 2 * x.nbytes) == rewrites_all
+
+
+@pytest.mark.parametrize(("release", "copies"), [("2.4", 1), ("2.12", 0)])
+def test_to_2_4_a_graph_copies_an_operand_that_is_strided_or_offset(release, copies):
+    mpssim.reset(release)
+    x = torch.ones(64, 64, device="mps")
+    assert cost_of(x.exp) == (0, 2 * x.nbytes, 1)
+    for view in (x.T, x[32:]):
+        assert cost_of(view.exp) == (0, 2 * (1 + copies) * view.nbytes, 1 + copies)
+        assert mpssim.stats().peak_live - mpssim.stats().live == (1 + copies) * view.nbytes
+
+
+def test_one_operator_can_be_made_wrong():
+    x = torch.full((4,), 2.0, device="mps")
+    mpssim.reset()
+    mpssim.make_wrong("neg")
+    assert x.neg().tolist() == x.clone().neg_().tolist() == [-2.5, -2, -2.5, -2]
+    assert x.abs().tolist() == [2] * 4
+    assert mpssim.operators() >= {"neg", "abs"}
 
 
 def test_linear_keeps_its_input_though_the_weight_is_frozen():
@@ -97,7 +136,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", support.cases(TRANSFORMS, with_torchscript=["trace"]))
 def test_transforms_give_the_cpus_results(name):
     mpssim.reset("2.16")
     torch.manual_seed(0)

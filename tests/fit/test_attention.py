@@ -166,7 +166,7 @@ CALLERS = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("caller", CALLERS)
+@pytest.mark.parametrize("caller", support.cases(CALLERS, with_torchscript=["script", "trace at another length"]))
 def test_other_ways_of_calling_give_stocks_result(caller):
     if support.SIMULATED:
         mpssim.reset("2.14")

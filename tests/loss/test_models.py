@@ -211,6 +211,7 @@ def test_functional_gradients():
     compare(program)
 
 
+@support.needs_torchscript
 def test_tracing_and_scripting():
     def program():
         model, ids = T.BertForMaskedLM(T.BertConfig(**SMALL, return_dict=False)).to("mps").eval(), batch()["input_ids"]

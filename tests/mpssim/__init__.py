@@ -21,6 +21,9 @@ SITE = _HERE / "site"
 RELEASES = ("2.4", "2.12", "2.13", "2.14", "2.15", "2.16")
 #: One release for each allocator. 2.4 has that of 2.12, and later ones that of 2.14.
 ALLOCATORS = ("2.12", "2.13", "2.14")
+#: M1 stands for M2 as well, and M4 for M3 and later.
+CHIPS = ("M1", "M4")
+MODELLED_CHIPS = ("M1 Pro", "M4", "M4 Max", "M5 Pro")
 _hidden: dict[str, Any] = {}  # what torch.mps has, and the imitated release lacks
 
 
@@ -41,6 +44,11 @@ class Stats(NamedTuple):
     bytes_moved: int
     launches: int
     graph_bytes: int
+    float16_flops: int
+    bfloat16_flops: int
+    slow_flops: int
+    long_products: int
+    waits: int
 
 
 def stats(allocator: str | None = None) -> Stats:
@@ -54,10 +62,34 @@ def stats(allocator: str | None = None) -> Stats:
     return Stats(*values)
 
 
-def reset(allocator: str | None = None) -> None:
-    """Empty the caches and zero the figures, optionally as another release of torch."""
-    library().mpssim_reset(_place(allocator))
+def modelled_ms() -> dict[str, float]:
+    """The modelled time so far, on each chip that this run stands for. Expect an error of 30%.
+
+    M1 differs from later chips in its long products alone. So a run as M4 stands for it too, unless it had one.
+    """
+    chips = MODELLED_CHIPS[:1] if chip() == "M1" else MODELLED_CHIPS[1:] if stats().long_products else MODELLED_CHIPS
+    return {name: 1000 * library().mpssim_seconds(MODELLED_CHIPS.index(name)) for name in chips}
+
+
+def operators() -> set[str]:
+    """The operators that have run, by the names that `make_wrong` takes."""
+    return set(library().mpssim_operators().decode().split())
+
+
+def reset(allocator: str | None = None, chip: str | None = None) -> None:
+    """Empty the caches and zero the figures, optionally as another release of torch or another chip."""
+    library().mpssim_reset(_place(allocator), library().mpssim_is_m1() if chip is None else _is_m1(chip))
     show_release(sys.modules.get("torch._C"))
+
+
+def chip() -> str:
+    return "M1" if library().mpssim_is_m1() else "M4"
+
+
+def _is_m1(name: str) -> bool:
+    if name.upper() not in CHIPS:
+        raise ValueError(f"MPSSIM_CHIP: no simulated chip {name!r}; use M1 (also for M2) or M4 (for M3 and later)")
+    return name.upper() == "M1"
 
 
 def release() -> str:
@@ -75,7 +107,7 @@ def _place(name: str | None) -> int:
 def show_release(core: Any) -> None:
     """Make torch's Python side that of the release. `core` is torch._C."""
     if core is not None:
-        core._mps_simulated_release = release()
+        core._mps_simulated_release, core._mps_simulated_chip = release(), f"Apple {chip()}"
     mps = vars(sys.modules["torch.mps"]) if "torch.mps" in sys.modules else {}
     source, target = (mps, _hidden) if release() == "2.4" else (_hidden, mps)
     if "recommended_max_memory" in source:
@@ -100,6 +132,11 @@ def remove_op(name: str) -> None:
     library().mpssim_remove_op(name.encode())
 
 
+def make_wrong(name: str) -> None:
+    """Make an operator such as "scatter" give wrong floats and booleans, in its in-place form too."""
+    library().mpssim_make_wrong(name.encode())
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
     """Register the device with torch's C++ core. site/sitecustomize.py calls this."""
@@ -109,11 +146,13 @@ def library() -> ctypes.CDLL:
     if spec is None or spec.origin is None:
         raise RuntimeError("mpssim needs torch")
     torch_dir = Path(spec.origin).resolve().parent
-    if (torch_dir / "lib/libtorch_cuda.so").exists():
-        raise RuntimeError("mpssim needs torch's CPU build, which scripts/setup installs: this one is for CUDA")
     place = _place(os.environ.get("MPSSIM_TORCH", "").strip() or RELEASES[-1])
+    is_m1 = _is_m1(os.environ.get("MPSSIM_CHIP", "").strip() or CHIPS[-1])
     device = ctypes.CDLL(str(_build(torch_dir)))
-    device.mpssim_install(place)
+    device.mpssim_seconds.restype, device.mpssim_operators.restype = ctypes.c_double, ctypes.c_char_p
+    device.mpssim_install(place, is_m1)
+    for name in os.environ.get("MPSSIM_WRONG", "").split():
+        device.mpssim_make_wrong(name.encode())
     return device
 
 

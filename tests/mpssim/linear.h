@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/ops/linear_native.h>
+#include <c10/util/ScopeExit.h>
 
 #include "kernels.h"
 
@@ -33,6 +34,8 @@ inline std::tuple<at::Tensor, at::Tensor, at::Tensor> linear_backward(const at::
                                                                       std::array<bool, 3> wanted) {
   c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::Tensor rows = grad.reshape({-1, weight.size(0)});
+  in_graph_of_linear = machine().release() <= 13;
+  const auto leave = c10::make_scope_exit([] { in_graph_of_linear = false; });
   return {wanted[0] ? rows.mm(weight).view(input.sizes()) : at::Tensor(),
           wanted[1] ? rows.t().mm(input.reshape({-1, weight.size(1)})) : at::Tensor(),
           wanted[2] ? rows.sum(0) : at::Tensor()};

@@ -8,10 +8,13 @@
 #include <atomic>
 #include <cstring>
 #include <mutex>
+#include <string>
+#include <string_view>
 #include <thread>
 #include <unordered_set>
 #include <utility>
 
+#include "clock.h"
 #include "heap_model.h"
 
 namespace mpssim {
@@ -48,14 +51,20 @@ struct Ledger {
 
 // The work of one kernel.
 struct Launch {
+  std::string_view name;
   size_t bytes = 0, flops = 0;
+  Precision precision = kFloat32;
+  bool is_long_product = false, on_slow_kernel = false;
   int graph_until = 0;  // the last release in which it is a graph
   size_t signature = 0, graph_bytes = 0;
 };
 
 struct Counts {
   size_t empty_cache_calls = 0, synchronizations = 0, non_blocking_copies = 0, copies_off_main_thread = 0;
-  size_t flops = 0, bytes_moved = 0, launches = 0;
+  std::array<size_t, 3> flops{};  // by Precision
+  size_t slow_flops = 0, long_products = 0, bytes_moved = 0, launches = 0, waits = 0;
+  std::set<std::string_view> operators;
+  Clock clock;
 };
 
 enum class Failure { kNone, kOther, kOutOfMemory };
@@ -64,11 +73,12 @@ struct Machine {
   std::recursive_mutex lock;
   std::array<Ledger, kReleases.size()> ledgers;
   size_t seen = 0;  // the ledger of the release that torch behaves as
+  bool is_m1 = false;
   Counts counts;
   const size_t recommended = setting("MPSSIM_RECOMMENDED_GIB", 21.33) * 1024 * MiB;
   const std::thread::id main_thread = std::this_thread::get_id();
   const bool cpu_fallback = setting("PYTORCH_ENABLE_MPS_FALLBACK", 0);  // read at load, as torch does
-  std::set<std::string> missing_ops;
+  std::set<std::string> missing_ops, wrong_ops;
   std::atomic<Failure> failure = Failure::kNone;
   bool metal_started = false, allocator_started = false, watermarks_read = false;
 
@@ -104,18 +114,26 @@ struct Machine {
     std::lock_guard held(lock);
     counts.launches += 1;
     counts.bytes_moved += launch.bytes;
-    counts.flops += launch.flops;
+    counts.flops[launch.precision] += launch.flops;
+    counts.slow_flops += launch.on_slow_kernel ? launch.flops : 0;
+    counts.long_products += launch.is_long_product;
+    counts.operators.insert(launch.name);
+    counts.clock.launch(launch.bytes, launch.flops, launch.precision, launch.on_slow_kernel);
     for (Ledger& ledger : ledgers) {
       if (ledger.release > launch.graph_until) break;
       if (!ledger.graphs.insert(launch.signature).second) continue;
       ledger.compiles += 1;
+      if (ledger.release == release()) counts.clock.compile();
       ledger.memory.hold_for_graph(launch.graph_bytes);
     }
   }
 
   // The host waits for the GPU, which is when it learns that earlier work failed.
   void wait() {
+    std::lock_guard held(lock);
     metal_started = true;
+    counts.waits += 1;
+    counts.clock.wait();
     const Failure failed = failure.exchange(Failure::kNone);
     if (failed == Failure::kNone) return;
     TORCH_CHECK_WITH(OutOfMemoryError, failed != Failure::kOutOfMemory,

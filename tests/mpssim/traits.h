@@ -24,7 +24,7 @@ inline int graph_until(const std::string& name, const std::string& overload) {
         "nll_loss2d_backward", "where", "constant_pad_nd", "addcmul", "addcdiv", "var", "std", "prod", "tanh_backward",
         "flip", "logical_and", "logical_or"}},
       {13, {"arange", "index_select", "index_add", "max", "min", "logical_not", "sigmoid_backward", "addmv"}},
-      {12, {"sum"}},
+      {12, {"sum", "gather", "scatter", "any", "amax", "mean", "argmax", "bernoulli"}},
       {0,
        {"fill", "zero", "index", "_index_put_impl", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",
         "_fused_adam", "_fused_adamw", "_local_scalar_dense"}}};

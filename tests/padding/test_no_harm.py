@@ -184,6 +184,7 @@ def test_other_weights_can_be_called_with_and_differentiated_twice():
 
 
 @pytest.mark.filterwarnings("ignore")
+@support.needs_torchscript
 def test_a_trace_records_no_padding():
     def run():
         model = transformers.BertModel(transformers.BertConfig(**STEADY, return_dict=False)).to("mps")
