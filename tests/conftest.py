@@ -79,6 +79,12 @@ def release(request):
 
 
 @pytest.fixture
+def without_self_checks(monkeypatch):
+    """For a test that counts a rewrite's work exactly, or plants a fault that its self-check would find first."""
+    monkeypatch.setattr("mpsfix.self_checks.run", lambda *_: None)
+
+
+@pytest.fixture
 def said(caplog):
     """The lines of the mpsfix logger that contain a text."""
     caplog.set_level(logging.INFO, "mpsfix")

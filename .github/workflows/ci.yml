@@ -12,7 +12,7 @@ jobs:
   linux:
     name: Linux, simulated device
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

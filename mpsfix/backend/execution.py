@@ -3,6 +3,17 @@
 from __future__ import annotations
 
 import sys
+import threading
+
+from mpsfix.backend import mps
+
+
+class _Tracked(threading.local):
+    #: Oldest first. Kept by `hooks/saved_tensor_hooks.py`, where torch cannot be asked.
+    unpack_hooks: tuple[object, ...] = ()
+
+
+tracked = _Tracked()
 
 
 def is_compiling() -> bool:
@@ -21,6 +32,38 @@ def is_transformed() -> bool:
     import torch
 
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    import torch
+
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_followed() -> bool:
+    """Whether a tracer, a transform or forward-mode differentiation follows the operations."""
+    return is_transformed() or in_forward_mode()
+
+
+def saved_tensors_are_hooked() -> bool:
+    """As inside a checkpoint, whose second run must save what the first did."""
+    import torch
+
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("mpsfix is checking for hooks"):
+            return False
+    except RuntimeError:
+        return True
+
+
+def unpack_hook() -> object:
+    """The one that a tensor would get if it were saved now, or None."""
+    import torch
+
+    if not mps.release().shows_saved_tensor_hooks:
+        return tracked.unpack_hooks[-1] if tracked.unpack_hooks else None
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[1]
 
 
 def in_backward() -> bool:

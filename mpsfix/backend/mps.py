@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -20,6 +21,8 @@ LOW_WATERMARK = "PYTORCH_MPS_LOW_WATERMARK_RATIO"
 FALLBACK = "PYTORCH_ENABLE_MPS_FALLBACK"
 DEFAULT_HIGH_WATERMARK, DEFAULT_LOW_WATERMARK = 1.7, 1.4
 LARGEST_HEAP = GIB
+#: From this many terms, some Macs get a matrix product wrong.
+LONG_SUM = 32_767
 #: The functions of torch._C that every reading and reset of the peak comes to.
 READ_STATISTICS, RESET_PEAK = "_accelerator_getDeviceStats", "_accelerator_resetPeakStats"
 _STATE_BYTES_BEFORE_OFFSET, _OFFSET_BYTES = 36, 8
@@ -48,6 +51,29 @@ def _simulated_release() -> str | None:
 
 def release() -> releases.Release:
     return releases.named(_simulated_release() or str(sys.modules["torch.version"].__version__))
+
+
+def chip_fails_long_sums() -> bool:
+    """M1 and M2 do. So is any chip taken to that is not known to be later, since slices are right on all."""
+    chip = getattr(sys.modules.get("torch._C"), "_mps_simulated_chip", None) or system.chip()
+    generation = re.match(r"Apple M(\d+)", chip or "")
+    return generation is None or int(generation[1]) < 3
+
+
+def mm_has_a_size_limit() -> bool:
+    macos = system.macos_version()
+    return release().mm_has_a_size_limit or (macos is not None and macos < (14, 4))
+
+
+def fails_long_products() -> bool:
+    return chip_fails_long_sums() or mm_has_a_size_limit()
+
+
+def dtype_of_products(tensor: torch.Tensor) -> torch.dtype:
+    """The one that a linear layer would multiply this tensor in."""
+    casts = release().has_autocast and _torch().is_autocast_enabled("mps")
+    dtype: torch.dtype = _torch().get_autocast_dtype("mps") if casts else tensor.dtype
+    return dtype
 
 
 def available() -> bool:

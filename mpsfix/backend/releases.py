@@ -28,6 +28,13 @@ class Release:
     keeps_attention_matrix: bool
     #: Attention ignores or refuses dropout where no gradient is wanted.
     breaks_attention_dropout: bool
+    #: On every macOS, `mm` with a size or a stride over 32,768 sums in the operands' own type.
+    mm_has_a_size_limit: bool
+    has_autocast: bool
+    #: torch can say which hooks on saved tensors are in force.
+    shows_saved_tensor_hooks: bool
+    #: vmap can lose the class of a tensor subclass, and then crashes on one that has no memory.
+    vmap_loses_subclasses: bool
 
     def fuses_attention(self, query_size: int, value_size: int) -> bool:
         """Whether heads of these sizes have a kernel that builds no scores, where no gradient is wanted."""
@@ -50,4 +57,8 @@ def named(text: str) -> Release:
         graphs_per_length=13 if version >= (2, 16) else {(2, 15): 15, (2, 14): 20}.get(version, 22),
         keeps_attention_matrix=version < (2, 16),
         breaks_attention_dropout=(2, 12) <= version < (2, 16),
+        mm_has_a_size_limit=(2, 3) <= version < (2, 5),
+        has_autocast=version >= (2, 5),
+        shows_saved_tensor_hooks=version >= (2, 8),
+        vmap_loses_subclasses=version < (2, 3),
     )

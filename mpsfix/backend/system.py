@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -69,6 +70,13 @@ def under_rosetta() -> bool:
     return _sysctl_number("sysctl.proc_translated") == 1
 
 
+@functools.cache
+def macos_version() -> tuple[int, ...] | None:
+    version = platform.mac_ver()[0]
+    return tuple(map(int, version.split("."))) if version else None
+
+
+@functools.cache
 def chip() -> str | None:
     return _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode() or None
 

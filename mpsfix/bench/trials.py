@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 import subprocess
 import sys
@@ -128,3 +129,10 @@ def loss_difference(outcome: Outcome, reference: Outcome) -> float | None:
     """The largest, over the steps that both ran."""
     pairs = zip(outcome.steps, reference.steps, strict=False)
     return max((abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs), default=None)
+
+
+def time_ratio(outcome: Outcome, reference: Outcome) -> float | None:
+    """Over the steps that both ran, since batches differ in length. Not the first, which pays for starting up."""
+    pairs = list(zip(outcome.steps, reference.steps, strict=False))[1:]
+    ours, theirs = (math.fsum(pair[side]["seconds"] for pair in pairs) for side in (0, 1))
+    return ours / theirs if pairs else None

@@ -43,8 +43,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from tqdm import tqdm
-
     facts, device = machine.describe(), machine.try_device(trials.child_environment())
     missing = [name for name in machine.LIBRARIES[:3] if not facts["versions"][name]]
     if options.workload == "tuning" and not importlib.util.find_spec("peft"):
@@ -56,7 +54,25 @@ def execute(options: argparse.Namespace) -> int:
         print(f"mpsfix bench needs MPS, which cannot be used here: {device['detail']}.", file=sys.stderr)
         return 1
 
-    ways, outcomes = trials.ways_to_run(options.workload), {}
+    outcomes: dict[str, trials.Outcome] = {}
+    print(_heading(facts, options.workload, device["simulated"]), flush=True)
+    try:
+        findings = _measure(options, outcomes)
+    except KeyboardInterrupt:
+        print(_results(outcomes, device["simulated"]))
+        print("\nInterrupted. These are the runs that had finished.")
+        raise
+    checks = [(claim, _VERDICTS[holds], seen) for claim, (holds, seen) in findings.items()]
+    print(_results(outcomes, device["simulated"]))
+    print(_table(("Assumption", "Result", "Seen"), checks))
+    return int(any(outcome.failed for outcome in outcomes.values()))
+
+
+def _measure(options: argparse.Namespace, outcomes: dict[str, trials.Outcome]) -> dict[str, assumptions.Finding]:
+    """Adds each run to `outcomes` as it finishes, and then checks the assumptions."""
+    from tqdm import tqdm
+
+    ways = trials.ways_to_run(options.workload)
     with tqdm(total=(len(ways) + 1) * options.steps, bar_format="{desc:32}{percentage:3.0f}%|{bar}| {elapsed}") as bar:
         for done, way in enumerate(ways, 1):
             bar.set_description_str(way.label)
@@ -66,12 +82,7 @@ def execute(options: argparse.Namespace) -> int:
         bar.set_description_str("assumptions")
         findings = assumptions.check_all()
         bar.update(options.steps)
-
-    checks = [(claim, _VERDICTS[holds], seen) for claim, (holds, seen) in findings.items()]
-    print(_heading(facts, options.workload, device["simulated"]))
-    print(_results(outcomes, device["simulated"]))
-    print(_table(("Assumption", "Result", "Seen"), checks))
-    return int(any(outcome.failed for outcome in outcomes.values()))
+    return findings
 
 
 def _heading(facts: Mapping[str, Any], workload: str, simulated: bool) -> str:
@@ -89,15 +100,17 @@ def _results(outcomes: Mapping[str, trials.Outcome], simulated: bool) -> str:
     def row(label: str, outcome: trials.Outcome) -> Sequence[str]:
         steps = f"{len(outcome.steps)}" + (f" ({outcome.stopped})" if outcome.stopped else "")
         if not outcome.steps:
-            return label, steps, "", "", "", "", ""
+            return label, steps, *[""] * (len(columns) - 2)
         # The mean, because compiles and releases are rare and slow. The first step pays for starting up.
         seconds = statistics.fmean(step["seconds"] for step in outcome.steps[1:] or outcome.steps)
         peaks = (max(step[figure] for step in outcome.steps) for figure in ("live", "driver", "footprint"))
-        difference = trials.loss_difference(outcome, outcomes[trials.STOCK.label])
+        stock = outcomes[trials.STOCK.label]
+        ratio, difference = trials.time_ratio(outcome, stock), trials.loss_difference(outcome, stock)
         return (
             label,
             steps,
             "n/a" if simulated else f"{seconds * 1000:,.0f} ms",
+            "n/a" if simulated or ratio is None else f"{ratio:.2f}x",
             *(sizes.describe(peak) if peak else "" for peak in peaks),
             "" if difference is None else f"{difference:.1g}",
         )
@@ -106,6 +119,7 @@ def _results(outcomes: Mapping[str, trials.Outcome], simulated: bool) -> str:
         "Run",
         "Steps",
         "Step time",
+        "Time against stock",
         "Peak live tensors",
         "Peak driver memory",
         "Peak footprint",

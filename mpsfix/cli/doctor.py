@@ -22,6 +22,7 @@ from mpsfix.patching.status import FAILED, FixStatus, Status
 
 _SHOWN_VARIABLES = ("MPSFIX", "PYTORCH_MPS_", mps.FALLBACK, "ACCELERATE_USE_CPU", "ACCELERATE_TORCH_DEVICE", "MTL_")
 _OLDEST = {"torch": "2.1", "transformers": "4.30.2", "accelerate": "0.20.3"}
+_PASSED = "passed"
 _HARMFUL_WHEN_ON = {
     "ACCELERATE_USE_CPU": "keeps training on the CPU",
     "PYTORCH_MPS_FAST_MATH": "trades accuracy for speed",
@@ -46,12 +47,14 @@ def _examine() -> dict[str, Any]:
     environment = {name: value for name, value in os.environ.items() if not (refusal and name.startswith("MPSFIX"))}
     device = machine.try_device(environment, with_fixes=True)
     fixes, import_error = device.pop("fixes", {}), device.pop("import_error", None)
+    checks, checks_error = device.pop("self_checks", {}), device.pop("self_checks_error", None)
     findings = {**machine.describe(), "mps": device, "startup": _starts_by_itself()}
     problems = [
         *_installation_problems(findings, import_error),
         *([refusal] if refusal else []),
         *_variable_problems(variables),
         *(f"The {name} fix does not fit: {fix['reason']}" for name, fix in fixes.items() if fix["state"] == FAILED),
+        *_self_check_problems(checks, checks_error),
     ]
     # Only these parts can hold a path.
     device["detail"] = machine.anonymous(str(device["detail"]))
@@ -59,6 +62,10 @@ def _examine() -> dict[str, Any]:
         **findings,
         "variables": {name: machine.anonymous(value) for name, value in variables.items()},
         "fixes": {name: {**fix, "reason": machine.anonymous(fix["reason"])} for name, fix in fixes.items()},
+        "self_checks": {
+            rewrite: {dtype: machine.anonymous(fault or _PASSED) for dtype, fault in faults.items()}
+            for rewrite, faults in checks.items()
+        },
         "problems": [machine.anonymous(problem) for problem in problems],
     }
 
@@ -98,6 +105,20 @@ def _installation_problems(findings: Mapping[str, Any], import_error: str | None
         )
 
 
+def _self_check_problems(checks: Mapping[str, Mapping[str, str | None]], error: str | None) -> Iterator[str]:
+    report = "Please put this output in a bug report."
+    if error:
+        yield f"The self-checks ended early: {error}. {report}"
+    for rewrite, faults in checks.items():
+        if failed := [f"in {dtype}, {fault}" for dtype, fault in faults.items() if fault]:
+            yield f"The self-check of {rewrite} fails, so mpsfix will not use it: {'; '.join(failed)}. {report}"
+
+
+def _self_checks_as_text(checks: Mapping[str, Mapping[str, str]]) -> str:
+    verdicts = [verdict for by_dtype in checks.values() for verdict in by_dtype.values()]
+    return f"{verdicts.count(_PASSED)} of {len(verdicts)} pass" if verdicts else "not run"
+
+
 def _variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
     known = {"MPSFIX", *(settings.variable(field.name) for field in dataclasses.fields(settings.Settings))}
     for name, value in variables.items():
@@ -124,6 +145,7 @@ def _as_text(findings: Mapping[str, Any]) -> str:
         "Rosetta": "yes" if findings["rosetta"] else "no",
         **{name: version or "not installed" for name, version in findings["versions"].items()},
         "MPS": device["detail"] + (" (simulated device)" if device["simulated"] else ""),
+        "self-checks": _self_checks_as_text(findings["self_checks"]),
         "start-up activation": "works" if findings["startup"] else "does not work",
         **{name: repr(value) for name, value in findings["variables"].items()},
     }

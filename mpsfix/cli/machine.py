@@ -40,11 +40,13 @@ def describe() -> dict[str, Any]:
 
 
 def try_device(environment: dict[str, str], with_fixes: bool = False) -> dict[str, Any]:
-    """`works`, `simulated` and `detail`; on request also `fixes` and `import_error`."""
+    """`works`, `simulated` and `detail`; on request also `self_checks`, `fixes` and `import_error`."""
     found: dict[str, Any] = {}
     command = [sys.executable, "-m", __name__, *(["fixes"] if with_fixes else [])]
     failure = trials.run_child(command, environment, found.update)
-    if failure and "works" in found:
+    if failure and with_fixes and found.get("works") and "self_checks" not in found:
+        found["self_checks_error"] = failure
+    elif failure and "works" in found:
         found["import_error"] = failure
     return {"works": False, "simulated": False, "detail": failure, **found}
 
@@ -59,7 +61,7 @@ def anonymous(text: str) -> str:
     return text
 
 
-def _try_here() -> None:
+def _try_here() -> bool:
     import torch
 
     if not mps.available():
@@ -71,6 +73,7 @@ def _try_here() -> None:
         except RuntimeError as error:
             works, detail = False, f"an allocation fails: {error}"
     trials.report({"works": works, "simulated": mps.simulated(), "detail": detail})
+    return works
 
 
 def _report_fixes() -> None:
@@ -81,6 +84,8 @@ def _report_fixes() -> None:
 
 
 if __name__ == "__main__":
-    _try_here()
+    device_works = _try_here()
     if "fixes" in sys.argv:
+        if device_works:
+            trials.report({"self_checks": importlib.import_module("mpsfix.self_checks").run_all()})
         _report_fixes()

@@ -18,6 +18,7 @@ from mpsfix.fixes.out_of_memory import OutOfMemory
 from mpsfix.fixes.padding import Padding
 from mpsfix.fixes.pin_memory import PinMemory
 from mpsfix.fixes.precision import Precision
+from mpsfix.fixes.products import Products
 from mpsfix.fixes.resume import Resume
 from mpsfix.fixes.summary import Summary
 from mpsfix.fixes.timeline import Timeline
@@ -33,6 +34,7 @@ FIXES: tuple[type[Fix], ...] = (
     Loss,
     Attention,
     Fit,
+    Products,
     Evaluation,
     Checkpointing,
     Resume,

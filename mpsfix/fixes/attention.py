@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 from mpsfix import sizes
 from mpsfix.backend import mps
+from mpsfix.fixes.rewrite import RewriteFix
 from mpsfix.hooks import operator_call
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import Fix, patch
+from mpsfix.patching.fix import patch
 from mpsfix.sizes import MIB
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ _SHORT_QUERIES, _SHORT_KEYS = 128, 256
 _SMALLEST_KEPT, _SMALLEST_PASSING = 8 * MIB, 32 * MIB
 
 
-class Attention(Fix):
+class Attention(RewriteFix):
     name = "attention"
     purpose = "long attention works in blocks"
     reports = ("pytorch/pytorch#179294", "pytorch/pytorch#184126")
@@ -53,7 +54,7 @@ class Attention(Fix):
 
         inputs = attention.Inputs(*call.args, **call.kwargs)
         if _blocks_pay(inputs):
-            if not (reason := attention.why_unsupported(inputs)):
+            if not (reason := attention.why_unsupported(inputs) or self.failed_check("attention", inputs.query.dtype)):
                 return self._in_blocks(inputs, call)
             self._stood_aside = reason
             self.note(reason, f"a long call was left to torch, because {reason}")

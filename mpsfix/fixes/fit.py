@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 from mpsfix import log, sizes, tree
 from mpsfix.backend import mps
 from mpsfix.fixes.fit_step import LARGE_LOGITS, Step
+from mpsfix.fixes.rewrite import RewriteFix
+from mpsfix.hooks import saved_tensor_hooks
 from mpsfix.hooks.layer_call import LayerCalls
 from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
 from mpsfix.memory import account, budget, headroom
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from mpsfix.rewrites.recomputation import Recording
 
 
-class Fit(ModelCallFix):
+class Fit(RewriteFix, ModelCallFix):
     name = "fit"
     purpose = "recomputes as few layers as the memory budget needs"
     order = Order.FIT
@@ -55,6 +57,8 @@ class Fit(ModelCallFix):
     def patch_linear_layers(self, _: ModuleType) -> None:
         from mpsfix.hooks.head import patch_linear_layers
 
+        if not mps.release().shows_saved_tensor_hooks:
+            saved_tensor_hooks.track(self.patcher)
         if "loss" in self.settings.skip:  # otherwise that fix has made this patch
             patch_linear_layers(self.patcher)
 
@@ -151,16 +155,18 @@ class Fit(ModelCallFix):
     def _on_linear(self, layer: nn.Linear, hidden: Tensor) -> Tensor | None:
         from mpsfix.rewrites import frozen_linear
 
-        if (output := frozen_linear.forward(layer, hidden)) is not None:
-            self.figures["frozen_inputs_freed"] = self.figures.get("frozen_inputs_freed", 0) + 1
-        return output
+        if not frozen_linear.suits(layer, hidden) or self.failed_check("frozen_linear", mps.dtype_of_products(hidden)):
+            return None
+        self.figures["frozen_inputs_freed"] = self.figures.get("frozen_inputs_freed", 0) + 1
+        return frozen_linear.linear(hidden, layer.weight, layer.bias)
 
     def _recording_for(self, step: Step, layer: nn.Module, hidden: Tensor) -> Recording | None:
         from mpsfix.rewrites import recomputation
 
         if not (hidden.requires_grad or any(weight.requires_grad for weight in layer.parameters())):
             return None
-        if reason := layers.why_left_alone(layer) or recomputation.why_not_recordable():
+        reason = layers.why_left_alone(layer) or recomputation.why_not_recordable()
+        if reason := reason or self.failed_check("recomputation", mps.dtype_of_products(hidden)):
             step.can_recompute, self._stood_aside = False, reason
             self.note(reason, f"layers were left alone, because {reason}")
             return None

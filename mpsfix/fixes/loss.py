@@ -10,7 +10,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from mpsfix import tree
+from mpsfix.backend import mps
 from mpsfix.backend.execution import is_transformed
+from mpsfix.fixes.rewrite import RewriteFix
 from mpsfix.hooks import trainer_loss
 from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
 from mpsfix.memory import headroom
@@ -22,7 +24,7 @@ from mpsfix.rewrites.loss.account import SMALL, Account, Entry
 from mpsfix.settings import Settings
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor, dtype, nn
 
     from mpsfix.hooks.trl import FusedHeadCall
     from mpsfix.rewrites.loss.source import Source
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
 _LIBRARIES_THAT_COMPILE = ("transformers.", "peft.", "trl.", "torch._", "torch.nn.attention.")
 
 
-class Loss(ModelCallFix):
+class Loss(RewriteFix, ModelCallFix):
     name = "loss"
     purpose = "a language model's loss never builds the logits"
     order = Order.LOSS
@@ -127,9 +129,11 @@ class Loss(ModelCallFix):
             outcome = "the head has a hook"
         elif self._program_compiles and fate is not Fate.DROPPED:
             outcome = "the program compiles code of its own, which needs real logits"
+        elif mps.release().vmap_loses_subclasses and fate is not Fate.DROPPED:
+            outcome = "this torch would crash if the program passed them to vmap"
         else:
             entry = Entry(self._account, name, positions(hidden) * layer.out_features)
-            outcome = linear(hidden, layer.weight, layer.bias, fate, entry)
+            outcome = linear(hidden, layer.weight, layer.bias, fate, entry, failed_check=self._failed_check)
         if isinstance(outcome, str):
             self._account.left_alone(name, outcome)
             if is_grad_enabled():
@@ -148,12 +152,15 @@ class Loss(ModelCallFix):
         from mpsfix.rewrites.loss.trainers import Sampling, token_log_probs
 
         entry = Entry(self._account, "TRL", len(call.hidden) * len(call.weight))
-        outcome = linear(call.hidden, call.weight, call.bias, Fate.DROPPED, entry, call.dtype)
+        outcome = linear(call.hidden, call.weight, call.bias, Fate.DROPPED, entry, call.dtype, self._failed_check)
         if isinstance(outcome, str):
             self._account.left_alone("TRL", outcome)
             return None
         logits = Sampling(call.scale, call.cap, call.temperature).apply(outcome[0])
         return token_log_probs(logits, call.targets, call.labelled, call.statistics)
+
+    def _failed_check(self, of_product: dtype) -> str | None:
+        return self.failed_check("loss", of_product)
 
     def _on_compile(self, call: Call) -> object:
         """torch.compile runs what touches deferred logits uncompiled, which `fullgraph` makes an error."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpsfix import tree
 from mpsfix.backend import execution, mps
+from mpsfix.fixes.rewrite import RewriteFix
 from mpsfix.hooks.backbone_call import BackboneCallFix
 from mpsfix.hooks.checkpoint_files import CheckpointFileFix
 from mpsfix.hooks.model_call import ModelCall, Order, running_call
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 _SHAPES_WORTH_A_WORD = 20
 
 
-class Padding(BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
+class Padding(RewriteFix, BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
     name = "padding"
     purpose = "rounds varying lengths up to a few, in backbones where that changes nothing"
     reports = ("huggingface/transformers#33717",)
@@ -82,6 +83,8 @@ class Padding(BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
         padder = self._padder(backbone)
         caller = (model_call.model, model_call.inputs) if model_call else (backbone, inputs)
         stretch = padder.stretch(backbone, inputs, shape, self.settings.pad == "always", caller)
+        if stretch and (failure := self.failed_check("padding", mps.dtype_of_products(next(backbone.parameters())))):
+            stretch, padder.objection = None, failure
         if stretch is None:
             output = call.proceed()
             if padder.objection:

@@ -1,4 +1,4 @@
-"""The calls of a composite torch operator on MPS tensors, met inside torch's dispatcher.
+"""The calls of a torch operator on MPS tensors, met inside torch's dispatcher.
 
 The Python function stays the builtin that it was. torch.jit, torch.compile and tensor subclasses know it by
 identity, and programs import it under names of their own.
@@ -20,7 +20,10 @@ from mpsfix.patching.fix import Fix
 def wrap(
     fix: Fix, name: str, wrapper: Callable[[Call], object], only_if: Callable[..., bool], device: str = "MPS"
 ) -> None:
-    """Passes to `wrapper` the calls of `aten::NAME` whose arguments `only_if` accepts, after autocast."""
+    """Passes to `wrapper` the calls of `aten::NAME` whose arguments `only_if` accepts, after autocast.
+
+    An operator that has a kernel of the device's is met before autograd, and so not in inference mode.
+    """
     import torch
 
     operator = getattr(torch.ops.aten, name).default
@@ -39,9 +42,11 @@ def wrap(
         return (hidden_kernel if "torch._dynamo" in sys.modules else kernel)(stock, *args, **kwargs)
 
     hidden_kernel = torch._compile._disable_dynamo(kernel)
-    keys = f"Autograd{device}", device  # inference_mode skips the first
+    keys = [f"Autograd{device}", device] if _is_composite(operator) else [f"Autograd{device}"]
     kernels = {key: functools.partial(uncompiled_kernel, _stock_kernel(operator, key)) for key in keys}
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    # torch.compile remembers which keys have kernels, and would skip autograd at one that has lost its own.
+    fix.patcher.on_undo(operator._dispatch_cache.clear)
     fix.patcher.on_undo([library].clear)  # its kernels go when it is freed
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -49,11 +54,18 @@ def wrap(
             library.impl(name, replacement, key)  # type: ignore[no-untyped-call]
 
 
+def _is_composite(operator: Any) -> bool:
+    import torch
+
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+
+
 def _stock_kernel(operator: Any, key: str) -> Callable[..., object]:
     import torch
 
     if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
-        return functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
-    # Another library has put a kernel there, or the simulated device.
+        shared = "CompositeImplicitAutograd" if _is_composite(operator) else "Autograd"
+        return functools.partial(operator._op_dk, getattr(torch._C.DispatchKey, shared))
+    # Another library has put a kernel there.
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
     return functools.partial(torch.library.get_kernel(operator, key).call_boxed, keys)

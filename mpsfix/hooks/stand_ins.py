@@ -7,12 +7,12 @@ a fix is asked only after it has raised.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch.jit import _builtins as script_builtins
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from mpsfix.hooks.equal_proxy import EqualProxy
@@ -116,8 +116,9 @@ class _Function(_StandIn):
     def __init__(self, name: str, original: Callable[..., object], takes_tensor: bool) -> None:
         super().__init__(name, original)
         self._self_takes_tensor = takes_tensor
-        # TorchScript goes by `id`.
-        if operator_name := script_builtins._find_builtin(original):  # type: ignore[no-untyped-call]
+        # TorchScript, where this torch has it, goes by `id`.
+        script_builtins: Any = sys.modules.get("torch.jit._builtins")
+        if hasattr(script_builtins, "_find_builtin") and (operator_name := script_builtins._find_builtin(original)):
             script_builtins._register_builtin(self, operator_name)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:

@@ -9,6 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from mpsfix.backend import mps
 from mpsfix.hooks.model_call import running_call
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded
@@ -54,7 +55,7 @@ def patch_fused_head(
         # Only sampling through vLLM asks for a support or for scores.
         if not hidden.is_mps or call.get("support_ids") is not None or call.get("score_ids") is not None:
             return call.proceed()
-        dtype = torch.get_autocast_dtype("mps") if torch.is_autocast_enabled("mps") else hidden.dtype
+        dtype = mps.dtype_of_products(hidden)
         weight, tile = call.get("weight"), min(len(hidden), _TILE_ROWS) * call.get("chunk_size")
         if weight.dtype != dtype and weight.numel() * dtype.itemsize > _BYTES_PER_TILE_ENTRY * tile:
             return call.proceed()  # TRL casts the head in pieces, and for so few tokens that takes less

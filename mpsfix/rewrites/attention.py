@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mpsfix.backend import execution
 from mpsfix.rewrites import attention_blocks, attention_passes, recomputation_tape
 from mpsfix.rewrites.attention_blocks import Grid
 from mpsfix.rewrites.attention_masks import MaskReader
@@ -45,7 +46,7 @@ def why_unsupported(inputs: Inputs) -> str | None:
     query, key, value, mask = inputs.query, inputs.key, inputs.value, inputs.attn_mask
     if not all(recomputation_tape.is_plain(tensor) and tensor.device == query.device for tensor in inputs.tensors):
         return "its tensors are traced, or of a special kind"
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if torch._C._are_functorch_transforms_active() or execution.in_forward_mode():
         return "it runs under torch.func or forward-mode differentiation"
     if recomputation_tape.under_foreign_mode():
         return "it runs under a dispatch mode"

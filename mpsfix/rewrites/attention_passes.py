@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mpsfix.rewrites.attention_blocks import Block, Grid, mask_rows
+from mpsfix.rewrites.long_products import multiply
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def forward(plan: Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor 
         weights = _weights(plan, block, _block_of(query, block, keys, plan.scale), keys, mask, len(query))
         if dropped is not None:
             weights.masked_fill_(dropped, 0)
-        _write_block(output, block, torch.bmm(weights, values[:, block.keys]), 1 / (1 - plan.dropout))
+        _write_block(output, block, multiply(weights, values[:, block.keys]), 1 / (1 - plan.dropout))
         del weights
     return output
 
@@ -58,7 +59,7 @@ def backward(
                 scores_grad.masked_fill_(dropped, 0)
             scores_grad = torch._softmax_backward_data(scores_grad, weights, -1, weights.dtype)
             if query_grad is not None:
-                _write_block(query_grad, block, torch.bmm(scores_grad, keys[:, block.keys]), plan.scale)
+                _write_block(query_grad, block, multiply(scores_grad, keys[:, block.keys]), plan.scale)
             if keys_grad is not None:
                 _add_to(keys_grad[:, block.keys], torch.bmm(scores_grad.mT, queries))
             if mask_grad is not None:

@@ -12,25 +12,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpsfix.rewrites import recomputation
+from mpsfix.rewrites.long_products import multiply
 from mpsfix.sizes import MIB
 
 #: A smaller input is not worth a call into Python in backward.
 SMALLEST_INPUT = MIB
 
 
-def forward(layer: nn.Linear, hidden: Tensor) -> Tensor | None:
-    """None where torch's own is as good, or is the only one that is right."""
+def suits(layer: nn.Linear, hidden: Tensor) -> bool:
+    """False where torch's own is as good, or is the only one that is right."""
     if type(hidden) is not Tensor or not hidden.requires_grad or hidden.layout != torch.strided or hidden.is_nested:
-        return None
+        return False
     if not torch.is_grad_enabled() or hidden.numel() * hidden.element_size() < SMALLEST_INPUT:
-        return None
+        return False
     weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
     given = [weight] if bias is None and "bias" in layer._parameters else [weight, bias]
     if any(type(tensor) is not nn.Parameter or tensor.requires_grad or tensor.is_inference() for tensor in given):
-        return None
+        return False
     # A checkpoint's replay would run torch's own, and save other tensors than this did.
-    if hidden.is_complex() or not (recomputation.is_recording() or recomputation.why_not_recordable() is None):
-        return None
+    return not hidden.is_complex() and (recomputation.is_recording() or recomputation.why_not_recordable() is None)
+
+
+def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     output: Tensor = _FrozenLinear.apply(hidden, weight, bias)  # type: ignore[no-untyped-call]
     return output
 
@@ -45,5 +48,5 @@ class _FrozenLinear(torch.autograd.Function):
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (weight,) = context.saved_tensors
         with torch._C._DisableAutocast():
-            rows = grad.reshape(-1, grad.shape[-1]) @ weight.to(grad.dtype)  # the type that the forward pass had
+            rows = multiply(grad.reshape(-1, grad.shape[-1]), weight.to(grad.dtype))  # the forward pass's type
         return rows.view(*grad.shape[:-1], -1), None, None

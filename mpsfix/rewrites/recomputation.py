@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mpsfix.backend import execution
 from mpsfix.rewrites import recomputation_tape as tapes
 from mpsfix.rewrites.recomputation_tape import Buffer, Step, Tape, View
 
@@ -32,23 +33,18 @@ class Generator(NamedTuple):
 
 
 def why_not_recordable() -> str | None:
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if torch._C._are_functorch_transforms_active() or execution.in_forward_mode():
         return "the program uses torch.func or forward-mode differentiation"
-    if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return "the program traces them"
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return "hooks on saved tensors are disabled"
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # raises if there are any
-            return None
-    except RuntimeError:
-        return "the program checkpoints or offloads already"
+    return "the program checkpoints or offloads already" if execution.saved_tensors_are_hooked() else None
 
 
 def is_recording() -> bool:
-    """Whether a tensor that is saved now goes to a recording. Always false where torch cannot tell, before 2.8."""
-    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(False)
-    return hooks is not None and hooks[1] is _Saved.unpack
+    """Whether a tensor that is saved now goes to a recording."""
+    return execution.unpack_hook() is _Saved.unpack
 
 
 class _Saved:

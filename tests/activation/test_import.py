@@ -81,3 +81,17 @@ def test_in_a_notebook_a_bad_setting_can_be_put_right():
         print(mpsfix.status()["cache"].state)
     """
     assert python(code).stdout.strip() == "waiting"
+
+
+def test_no_fix_needs_torchscript():
+    code = """
+        import sys, torch, torch._dynamo, transformers
+        config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], num_labels=2)
+        model = transformers.ResNetForImageClassification(config).to("mps")
+        del torch.jit._builtins._find_builtin, torch.jit.is_tracing
+        import mpsfix.memory.budget
+        mpsfix.memory.budget.live_ceiling = lambda _: 1
+        model(torch.ones(2, 3, 32, 32).cuda(), labels=torch.zeros(2, dtype=torch.long, device="cuda")).loss.backward()
+        assert mpsfix.status()["fit"].figures["layers_recomputed"]
+    """
+    python(code)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from mpsfix import cli
 from mpsfix.backend import system
 from mpsfix.bench import assumptions, training, trials, workloads
+from mpsfix.cli import machine
 from mpsfix.fixes import FIX_NAMES
 from support import MIB, SIMULATED, command
 
@@ -23,14 +24,34 @@ def test_it_prints_each_run_and_checks_every_assumption(monkeypatch, capsys):
         for part in printed.out.replace("\n\n|", "\0|").split("\0")
     )
     assert [run[0] for run in runs] == ["stock", "mpsfix without padding"]
-    assert all(run[1] == "2" and run[4].endswith("iB") and float(run[-1]) < 1e-3 for run in runs)
+    assert all(run[1] == "2" and run[5].endswith("iB") and float(run[-1]) < 1e-3 for run in runs)
     assert [check[0] for check in checks] == [assumption.claim for assumption in assumptions.ASSUMPTIONS]
     assert not any("the check" in check[2] for check in checks)  # raised, or ended early
     assert "100%" in printed.err
     if SIMULATED:
         assert "Simulated device, not a Mac" in printed.out
-        assert {run[2] for run in runs} == {"n/a"}
+        assert {cell for run in runs for cell in run[2:4]} == {"n/a"}
         assert all(check[1] == "holds" or "has no timing" in check[2] for check in checks)
+
+
+def test_on_a_mac_it_prints_the_ratio_and_keeps_its_rows_when_interrupted(monkeypatch, capsys):
+    seconds = {"stock": [9, 1, 3], "checkpoint every layer": [9], "mpsfix": [20, 0.5, 1.5, 50]}
+
+    def run(trial, on_step):
+        if trial.label not in seconds:
+            raise KeyboardInterrupt
+        return trials.Outcome(
+            [dict(loss=1, seconds=one, live=0, driver=0, footprint=0) for one in seconds[trial.label]]
+        )
+
+    monkeypatch.setattr(trials, "run", run)
+    monkeypatch.setattr(machine, "try_device", lambda _: {"works": True, "simulated": False})
+    assert cli.main(["bench", "--workload", "tuning"]) == 130
+    printed = capsys.readouterr().out
+    rows = [line.strip("| ").split(" | ") for line in printed.splitlines() if line.startswith("|")]
+    ratios = {row[0]: row[rows[0].index("Time against stock")] for row in rows[2:]}
+    assert ratios == {"stock": "1.00x", "checkpoint every layer": "n/a", "mpsfix": "0.50x"}
+    assert "Interrupted" in printed
 
 
 @pytest.mark.parametrize("workload", ["stories", "tuning"])

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from mpsfix import self_checks
 from mpsfix.fixes import FIX_NAMES
 from support import SIMULATED, command
 
@@ -14,6 +15,16 @@ def test_a_healthy_machine_needs_nothing():
     assert findings["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert list(findings["fixes"]) == list(FIX_NAMES)
     assert findings["fixes"]["governor"]["state"] == "active"
+    assert list(findings["self_checks"]) == list(self_checks.REWRITES)
+    assert {verdicts["float16"] for verdicts in findings["self_checks"].values()} == {"passed"}
+
+
+@pytest.mark.simulated
+def test_a_failed_self_check_needs_the_user():
+    result = command("doctor", check=False, MPSSIM_WRONG="expm1")
+    assert result.returncode == 1
+    assert "15 of 18 pass" in result.stdout
+    assert "The self-check of loss fails" in result.stdout.partition("Needs you:")[2]
 
 
 def test_harmful_variables_are_named_and_the_user_is_not():

@@ -65,7 +65,7 @@ def test_one_operator_can_be_made_wrong():
     x = torch.full((4,), 2.0, device="mps")
     mpssim.reset()
     mpssim.make_wrong("neg")
-    assert x.neg().tolist() == x.clone().neg_().tolist() == [-2.5, -2, -2.5, -2]
+    assert x.neg().tolist() == x.clone().neg_().tolist() == [-3.25, -2, -3.25, -2]
     assert x.abs().tolist() == [2] * 4
     assert mpssim.operators() >= {"neg", "abs"}
 

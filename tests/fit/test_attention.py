@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 import mpsfix
 import mpssim
 import support
-from mpsfix.hooks import operator_call
 from support import stock_and_fixed
 
 LONG = 1030  # 32 MiB of scores for eight heads
@@ -178,6 +177,19 @@ def test_other_ways_of_calling_give_stocks_result(caller):
     assert_same(*stock_and_fixed(run), tolerance=0.03 if caller == "autocast" else 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_code_compiled_after_disable_keeps_its_gradients():
+    def run():
+        torch.compiler.reset()
+        return with_gradients(CALLERS["compile ahead of time"](), tensors(40))
+
+    torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()  # as in a fresh process
+    mpsfix.enable()
+    fixed = run()
+    mpsfix.disable()
+    assert_same(run(), fixed)
+
+
 def test_torchs_errors_stay_torchs():
     def run():
         with pytest.raises(RuntimeError) as caught:
@@ -189,6 +201,7 @@ def test_torchs_errors_stay_torchs():
 
 
 @pytest.mark.simulated
+@pytest.mark.usefixtures("without_self_checks")
 def test_a_llama_with_padded_rows_learns_the_same():
     def run():
         mpssim.reset("2.14")
@@ -204,24 +217,13 @@ def test_a_llama_with_padded_rows_learns_the_same():
     assert before.peak_live > 3 * after.peak_live
 
 
-def test_the_hook_finds_the_stock_kernel_of_a_composite_operator():
-    """As on a Mac. The simulated device has attention kernels of its own, so the CPU stands in."""
-    from mpsfix import _activation
-
+@pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="this torch cannot hand over a kernel")
+def test_another_librarys_kernel_is_still_called():
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("scaled_dot_product_attention", lambda query, *_, **__: query + 1, "AutogradMPS")
     mpsfix.enable()
-    fix, calls = next(fix for fix in _activation._registry._fixes if fix.name == "attention"), []
-    args = [tensor.detach().cpu().requires_grad_() for tensor in tensors(40)]
-    stock = with_gradients(attend, args)
-    operator_call.wrap(
-        fix,
-        "scaled_dot_product_attention",
-        lambda call: calls.append(call.get("is_causal")) or call.proceed(),
-        lambda *_, **__: True,
-        "CPU",
-    )
-    assert_same(stock, with_gradients(attend, args))
-    with torch.inference_mode():
-        assert_same(stock[0], attend(*args))
+    args = tensors(40)
+    found = attend(*args)
     mpsfix.disable()
-    attend(*args)
-    assert calls == [True, True]
+    library._destroy()
+    assert torch.equal(found, args[0] + 1)

@@ -1,6 +1,7 @@
 """The fit fix, on the device. A small budget stands in for a large model."""
 
 import copy
+import functools
 import gc
 import pickle
 import threading
@@ -9,6 +10,7 @@ import weakref
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 import mpsfix
 import mpssim
@@ -245,6 +247,7 @@ def test_adapters_and_mode_change_before_backward_under_autocast(ceiling):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("how", ["plain", "without loss", "autocast", "recorded", "penalty", "checkpointed"])
+@pytest.mark.usefixtures("without_self_checks")
 def test_frozen_linear_layers_keep_no_input(ceiling, monkeypatch, how):
     monkeypatch.setattr(frozen_linear, "SMALLEST_INPUT", 0)
     ceiling(1 if how == "recorded" else 2**40)
@@ -270,6 +273,24 @@ def test_frozen_linear_layers_keep_no_input(ceiling, monkeypatch, how):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-7)
     assert held == whole if how == "checkpointed" else held < 0.8 * whole
     assert our_flops <= flops or how == "recorded"
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("inner_checkpoint", [False, True])
+def test_before_2_8_a_recorded_layer_frees_frozen_inputs_too(ceiling, monkeypatch, inner_checkpoint):
+    monkeypatch.setattr(frozen_linear, "SMALLEST_INPUT", 0)
+    monkeypatch.delattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+    mpssim.reset("2.4")
+
+    def program():
+        model = llama(use_cache=False).requires_grad_(False)
+        model.model.embed_tokens.requires_grad_()
+        for mlp in [layer.mlp for layer in model.model.layers if inner_checkpoint]:
+            mlp.forward = functools.partial(checkpoint, mlp.forward, use_reentrant=False)
+        return step(model)
+
+    assert_same(program)
+    assert figure("frozen_inputs_freed") == LAYERS * (4 if inner_checkpoint else 7)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -355,6 +376,7 @@ def test_the_model_is_untouched_and_can_be_freed(ceiling):
     assert "__call__" not in vars(layer_class)
 
 
+@pytest.mark.usefixtures("without_self_checks")
 def test_a_fault_in_the_tape_turns_the_fix_off_and_the_step_goes_on(ceiling, monkeypatch):
     expected = step(llama())
     monkeypatch.setattr(recomputation_tape.Tape, "_end", lambda *_: 1 / 0)

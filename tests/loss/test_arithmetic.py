@@ -130,3 +130,16 @@ def test_new_lengths_compile_nothing(release):
 
     mpssim.reset(release)
     assert compiles(range(64, 90)) == compiles(range(90, 128))
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("with_class_weights", [False, True])
+def test_the_host_waits_only_before_the_first_chunk(dtype, with_class_weights):
+    run = head(True, dtype)
+    classes = torch.ones(run.logits.shape[-1], device="mps") if with_class_weights else None
+    mpssim.reset()
+    loss = cross_entropy(run.logits.float(), run.labels, weight=classes)
+    assert mpssim.stats().waits == 2  # the labels come back, and the chunks' indices go out
+    loss.backward()
+    assert mpssim.stats().waits == 2

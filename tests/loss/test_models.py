@@ -222,6 +222,15 @@ def test_tracing_and_scripting():
     compare(program)
 
 
+@pytest.mark.simulated
+@pytest.mark.parametrize(("release", "deferred"), [("2.2", False), ("2.3", True)])
+def test_before_2_3_the_program_gets_real_logits_since_vmap_would_crash(monkeypatch, release, deferred):
+    mpsfix.enable()
+    monkeypatch.setattr(torch._C, "_mps_simulated_release", release)
+    assert (type(llama()(**batch()).logits) is not torch.Tensor) == deferred
+    assert ("vmap" in support.notes("loss")) != deferred
+
+
 @pytest.mark.parametrize("compiled_first", [True, False])
 def test_a_compiled_loss(compiled_first):
     def own_loss(logits, labels):

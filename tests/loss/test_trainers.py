@@ -79,6 +79,7 @@ def test_logits_that_the_program_keeps_from_inside_trainer(keeper):
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.usefixtures("without_self_checks")
 def test_with_metrics_the_loss_adds_no_copy_and_no_product(smoothing):
     flops = []
 

@@ -133,7 +133,7 @@ def remove_op(name: str) -> None:
 
 
 def make_wrong(name: str) -> None:
-    """Make an operator such as "scatter" give wrong floats and booleans, in its in-place form too."""
+    """Make an operator such as "scatter" give wrong results, in its in-place form too."""
     library().mpssim_make_wrong(name.encode())
 
 

@@ -6,6 +6,7 @@ is done on the CPU, and tensors whose size follows the batch meet only indexing,
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from mpsfix.rewrites.loss.projection import Step
 TILE_ENTRIES = 24 * 2**20
 #: With this many rows a product's arithmetic outweighs reading the head again.
 MOST_ROWS = 256
+#: The rows of a chunk that does not span the vocabulary.
+TALL_CHUNK = 512
 #: Logits of fewer entries, 32 MiB in float32, are left alone.
 FEWEST_ENTRIES = 8 * 2**20
 
@@ -64,6 +67,7 @@ class Request:
     positions: Tensor
     targets: Tensor
     size: int
+    device: torch.device
     steps: tuple[Step, ...]
     smoothing: float = 0.0
     #: Whether only the sum is wanted, so that every position has the same weight in the gradient.
@@ -75,11 +79,17 @@ class Request:
     #: Whether the loss only picks entries of a log-softmax that the program took itself.
     picks: bool = False
 
-    def chunks(self, sizes: list[int], device: torch.device) -> Iterator[Chunk]:
-        count, order = len(self.rows), torch.arange(sum(sizes), device="cpu")
-        taken = order.clamp(max=count - 1)
-        table = torch.stack([self.rows[taken], self.positions[taken], self.targets[taken], (order < count).long()])
+    def chunks(self, sizes: list[int]) -> Iterator[Chunk]:
         end = 0
-        for rows, positions, targets, counted in table.to(device).split_with_sizes(sizes, dim=1) if sizes else ():
-            end += len(rows)
-            yield Chunk(rows, positions, targets[:, None], counted[:, None].float() if end > count else None)
+        for size in sizes:
+            rows, positions, targets, counted = self._table[:, end : end + size]
+            end += size
+            yield Chunk(rows, positions, targets[:, None], counted[:, None].float() if end > len(self.rows) else None)
+
+    @functools.cached_property
+    def _table(self) -> Tensor:
+        """A copy to the device waits for the GPU, so one serves both passes. It is long enough for any chunks."""
+        count, order = len(self.rows), torch.arange(1 << (len(self.rows) + TALL_CHUNK // 4).bit_length(), device="cpu")
+        taken = order.clamp(max=count - 1) if count else order[:0]
+        columns = [self.rows[taken], self.positions[taken], self.targets[taken], (order[: len(taken)] < count).long()]
+        return torch.stack(columns).to(self.device)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 from torch.utils.weak import TensorWeakRef
 
+from mpsfix.rewrites.long_products import multiply
 from mpsfix.rewrites.loss.chunks import Request
 from mpsfix.rewrites.loss.projection import Projection, apply_steps, constant_slope, without_autocast
 from mpsfix.rewrites.loss.sweeps import Gradients, Results, RowSweep, Upstream, Wanted, sweep_words, weigh_rows
@@ -66,8 +67,8 @@ class Head(Function):
             flat = of_logits.reshape(-1, of_logits.shape[-1])
             with without_autocast():
                 direct = Gradients(
-                    None if weight is None else flat @ weight.to(flat.dtype),
-                    None if hidden is None else flat.T @ hidden,
+                    None if weight is None else multiply(flat, weight.to(flat.dtype)),
+                    None if hidden is None else multiply(flat.T, hidden),
                     flat.sum(0) if ctx.shortcut.wanted.bias else None,
                 )
             sums.add(direct)
@@ -198,11 +199,11 @@ def _complete(
 
 def _gradient_of_logits(anchor: Tensor, projection: Projection, request: Request, upstream: Upstream) -> Tensor:
     """Stock's gradient, at its full size, from operations that can be differentiated again."""
-    device, vocabulary = anchor.device, anchor.shape[-1]
-    rows, positions, targets = (index.to(device) for index in (request.rows, request.positions, request.targets))
+    vocabulary = anchor.shape[-1]
+    rows, positions, targets, _ = next(request.chunks([len(request.rows)]))
     if request.picks:
         gradient = upstream.loss.new_zeros((request.size, vocabulary), dtype=anchor.dtype)
-        gradient[positions, targets] = -upstream.loss[positions, 0].to(anchor.dtype)
+        gradient[positions, targets[:, 0]] = -upstream.loss[positions, 0].to(anchor.dtype)
         return gradient.view(anchor.shape)
     tile = apply_steps(request.steps, projection.logits(rows))[0]
     if torch.is_grad_enabled():
@@ -214,7 +215,7 @@ def _gradient_of_logits(anchor: Tensor, projection: Projection, request: Request
         through_entropy = -upstream.entropy[positions] * tile.exp() * centred
     tile = tile.exp()
     tile = tile - request.smoothing / vocabulary
-    tile.scatter_add_(1, targets[:, None], tile.new_full((len(targets), 1), request.smoothing - 1))
+    tile.scatter_add_(1, targets, tile.new_full((len(targets), 1), request.smoothing - 1))
     tile = tile * upstream.loss[positions]
     if through_entropy is not None:
         tile = tile + through_entropy

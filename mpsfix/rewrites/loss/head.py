@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpsfix.rewrites.loss import modes
+from mpsfix.backend import execution
 from mpsfix.rewrites.loss.account import SMALL
 from mpsfix.rewrites.loss.chunks import is_large
 from mpsfix.rewrites.loss.notes import FLOATS
@@ -32,7 +33,7 @@ def positions(hidden: Tensor) -> int:
 def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     """Why these operands need torch's own operators."""
     operands = [hidden, weight] if bias is None else [hidden, weight, bias]
-    if modes.transformed():
+    if execution.is_followed():
         return "the model is being traced or transformed"
     if any(type(one) not in (Tensor, torch.nn.Parameter) or one.dtype not in FLOATS for one in operands):
         return "the head's tensors are not plain floating-point ones"
@@ -42,7 +43,7 @@ def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None
         return "the hidden states do not fit the head"
     if not is_large(positions(hidden), len(weight)):
         return SMALL
-    if modes.saved_tensors_are_hooked():
+    if execution.saved_tensors_are_hooked():
         return "the head runs inside a checkpoint, or under other hooks on saved tensors"
     return None
 
@@ -63,6 +64,7 @@ def linear(
     fate: Fate,
     observer: Observer,
     dtype: torch.dtype | None = None,
+    failed_check: Callable[[torch.dtype], str | None] = lambda _: None,
 ) -> tuple[Tensor, Source] | str:
     """`F.linear` as deferred logits, or the reason why not. Given a `dtype`, it casts the operands."""
     if reason := _obstacle(hidden, weight, bias):
@@ -74,6 +76,8 @@ def linear(
     trained = torch.is_grad_enabled() and weight.requires_grad
     if trained and fate is not Fate.DROPPED and count * dtype.itemsize < width * weight.element_size():
         return "the head's gradient is larger than the logits"
+    if reason := failed_check(dtype):
+        return reason
     logits, source = defer(hidden, weight, bias, dtype, observer)
     if fate is Fate.READ:
         source.multiply("Trainer returns them as predictions")

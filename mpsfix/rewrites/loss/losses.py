@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpsfix.rewrites.loss import modes
+from mpsfix.backend import execution
 from mpsfix.rewrites.loss.chunks import Request, is_large
 from mpsfix.rewrites.loss.graph import leads_to_head, score
 from mpsfix.rewrites.loss.notes import rows_of
@@ -39,7 +39,7 @@ class Scorer:
         picks: bool = False,
     ) -> tuple[Tensor, ...] | None:
         """See `graph.score` and `Request`. `targets` and `labelled` are flat, and on the CPU."""
-        if modes.transformed() or modes.saved_tensors_are_hooked():
+        if execution.is_followed() or execution.saved_tensors_are_hooked():
             return None
         vocabulary = self.source.vocabulary
         with torch._C.DisableTorchFunctionSubclass():
@@ -54,7 +54,7 @@ class Scorer:
             if ((targets < 0) | (targets >= vocabulary)).any():
                 return None
             options = smoothing, summed, statistics, precise, picks
-            request = Request(rows, positions, targets, len(labelled), self.buffer.steps, *options)
+            request = Request(rows, positions, targets, len(labelled), logits.device, self.buffer.steps, *options)
             results = score(logits, self.projection, request, self.source.shortcut)
         tallest = max(row_chunks(request, vocabulary), default=0)
         self.source.observer.scored(4 * vocabulary * tallest, logits.element_size())
@@ -84,7 +84,7 @@ class Scorer:
             return None
         if weight is not None and (label_smoothing or not _are_class_weights(weight, logits)):
             return None
-        if modes.transformed():  # reading the targets would already be recorded, or refused
+        if execution.is_followed():  # reading the targets would already be recorded, or refused
             return None
 
         targets = target.cpu().flatten()
@@ -96,7 +96,8 @@ class Scorer:
             return None
         loss = results[0]
         if weight is not None:
-            shares = weight.float()[(targets * labelled).to(weight.device)] * labelled.to(weight.device)
+            counted = target.flatten() != ignore_index  # on the device, since a copy to it would wait for the loss
+            shares = weight.float()[target.flatten() * counted] * counted
             loss = loss * shares
             if reduction != "none":
                 loss = loss.sum() if reduction == "sum" else loss.sum() / shares.sum()
@@ -109,7 +110,7 @@ class Scorer:
 
     def gather(self, log_probs: Tensor, dim: object = None, index: object = None, **unknown: object) -> Tensor | None:
         """One word's log-probability at each position."""
-        if unknown or not self.buffer.normalized or dim not in (-1, log_probs.dim() - 1) or modes.transformed():
+        if unknown or not self.buffer.normalized or dim not in (-1, log_probs.dim() - 1) or execution.is_followed():
             return None
         if type(index) is not Tensor or (index.dtype, index.device) != (torch.int64, log_probs.device):
             return None

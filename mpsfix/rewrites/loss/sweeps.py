@@ -9,12 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpsfix.rewrites.long_products import multiply
 from mpsfix.rewrites.loss import statistics
-from mpsfix.rewrites.loss.chunks import Chunk, Request, chunk_sizes, full_chunk
+from mpsfix.rewrites.loss.chunks import TALL_CHUNK, Chunk, Request, chunk_sizes, full_chunk
 from mpsfix.rewrites.loss.projection import Projection, apply_steps
-
-#: The rows of a chunk that does not span the vocabulary.
-_TALL_CHUNK = 512
 
 #: Columns with one float32 entry for each position, by name: "log_prob" (of the target), and what else is needed.
 Results = dict[str, Tensor]
@@ -73,7 +71,7 @@ class RowSweep:
 
     def run(self) -> Gradients:
         sizes = row_chunks(self.request, len(self.projection.weight))
-        for chunk in self.request.chunks(sizes, self.projection.hidden.device):
+        for chunk in self.request.chunks(sizes):
             self._visit(chunk)
         return self.gradients
 
@@ -100,7 +98,7 @@ class RowSweep:
             if self.upstream is None and "at_target" in self.results:
                 self.results["at_target"][chunk.positions] = tile.gather(1, chunk.targets)
                 tile.scatter_(1, chunk.targets, torch.zeros_like(log_prob))
-            self.gradients.hidden[chunk.rows] = tile.to(self.gradients.hidden.dtype) @ self.projection.weight
+            self.gradients.hidden[chunk.rows] = multiply(tile, self.projection.weight)
 
     def _measure_logits(self, logits: Tensor, chunk: Chunk) -> Results:
         columns = {name: of(logits, chunk.targets) for name, of in statistics.OF_LOGITS.items() if name in self.results}
@@ -128,7 +126,7 @@ def weigh_rows(gradient: Tensor, weight: Tensor, request: Request, results: Resu
 
     In half precision that sweep left out the largest term, the target's, so that it is rounded once as stock's is.
     """
-    for chunk in request.chunks(chunk_sizes(len(request.rows), _TALL_CHUNK, _TALL_CHUNK), gradient.device):
+    for chunk in request.chunks(chunk_sizes(len(request.rows), TALL_CHUNK, TALL_CHUNK)):
         rows = gradient[chunk.rows].float()
         if "at_target" in results:
             rows += weight[chunk.targets[:, 0]].float() * results["at_target"][chunk.positions]
@@ -145,10 +143,10 @@ def sweep_words(
     hidden, weight, bias = projection.hidden, projection.weight, projection.bias
     vocabulary, width = weight.shape
     gradients = Gradients(None, hidden.new_empty(weight.shape), hidden.new_empty(vocabulary) if wanted.bias else None)
-    chunks = list(request.chunks(chunk_sizes(len(request.rows), _TALL_CHUNK, _TALL_CHUNK), hidden.device))
+    chunks = list(request.chunks(chunk_sizes(len(request.rows), TALL_CHUNK, TALL_CHUNK)))
     # A tile and a block's sums together are no larger than a tile of the row sweep.
     entries = max(row_chunks(request, vocabulary), default=1) * vocabulary
-    blocks = 1 << (vocabulary * (_TALL_CHUNK + width) // entries).bit_length()
+    blocks = 1 << (vocabulary * (TALL_CHUNK + width) // entries).bit_length()
     block = -(-vocabulary // blocks)
 
     def visit(chunk: Chunk, words: slice, sums: Gradients) -> None:
@@ -217,4 +215,4 @@ def _add_head_gradients(sums: Gradients, tile: Tensor, hidden: Tensor, chunk: Ch
         rows = hidden[chunk.rows].float()
         sums.weight.addmm_(tile.T, rows if chunk.counted is None else rows * chunk.counted)
     if sums.bias is not None:
-        sums.bias.add_(tile.sum(0) if chunk.counted is None else (chunk.counted.T @ tile)[0])
+        sums.bias.add_(tile.sum(0) if chunk.counted is None else multiply(tile.T, chunk.counted)[:, 0])

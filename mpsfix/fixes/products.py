@@ -1,0 +1,119 @@
+"""A product over a large vocabulary is summed in slices, on the Macs that get it wrong or are slow at it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from mpsfix.backend import execution, mps
+from mpsfix.fixes.rewrite import RewriteFix
+from mpsfix.hooks import operator_call
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import NotNeeded, patch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Products(RewriteFix):
+    name = "products"
+    purpose = "a product over a large vocabulary is summed in slices, where this Mac gets it wrong or is slow"
+    reports = ("pytorch/pytorch#177116", "pytorch/pytorch#193487", "pytorch/pytorch#198182")
+
+    @patch("torch", "slices")
+    def patch_products(self, _: ModuleType) -> None:
+        if not mps.fails_long_products():
+            raise NotNeeded("this chip, macOS and torch multiply long matrices correctly")
+        operator_call.wrap(self, "mm", self._on_mm, _is_long_product)
+        if mps.chip_fails_long_sums():
+            operator_call.wrap(self, "addmm_", self._on_addmm, _adds_long_product)
+            operator_call.wrap(self, "linear_backward", self._on_linear_backward, _has_long_gradient)
+
+    def summary(self) -> str | None:
+        count = self.figures.get("products_in_slices")
+        return f"summed {count:,} long matrix products in slices" if count else None
+
+    def _on_mm(self, call: Call) -> object:
+        left, right = call.args
+        return call.proceed() if self.failed_check("products", left.dtype) else self._multiply(left, right)
+
+    def _on_addmm(self, call: Call) -> object:
+        """TRL's own head sums its gradient this way."""
+        total, left, right = call.args
+        return call.proceed() if self.failed_check("products", left.dtype) else total.add_(self._multiply(left, right))
+
+    def _on_linear_backward(self, call: Call) -> object:
+        hidden, grad, weight, wanted = call.args
+        if self.failed_check("products", grad.dtype):
+            return call.proceed()
+        long_input, long_weight = _long_gradients(grad, weight, wanted)
+        # torch computes the bias's gradient only together with the weight's.
+        rest = [wanted[0] and not long_input, wanted[1] and not long_weight, wanted[2] and not long_weight]
+        call.set("output_mask", rest)
+        of_input, of_weight, of_bias = call.proceed() if any(rest) else (None, None, None)
+        rows = grad.reshape(-1, len(weight))
+        if long_input:
+            of_input = self._multiply(rows, weight).view(hidden.shape)
+        if long_weight:
+            of_weight = self._multiply(rows.T, hidden.reshape(len(rows), -1))
+            of_bias = rows.sum(0).to(rows.dtype) if wanted[2] else None
+        return of_input, of_weight, of_bias
+
+    def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        import torch
+
+        from mpsfix.rewrites.long_products import multiply
+
+        self.figures["products_in_slices"] = self.figures.get("products_in_slices", 0) + 1
+        with torch._C._DisableAutocast():
+            return multiply(left, right)
+
+
+def _is_long_product(left: Tensor, right: Tensor) -> bool:
+    """Not in a forward pass that records a graph: a checkpoint compares what its two passes save."""
+    if not (_has_fixed_shape(left) and left.dim() == right.dim() == 2 and left.shape[1] >= mps.LONG_SUM):
+        return False
+    import torch
+
+    from mpsfix.rewrites.long_products import needs_slices
+
+    records_graph = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+    return not records_graph and _are_plain(left, right) and left.shape[1] == len(right) and needs_slices(left, right)
+
+
+def _adds_long_product(total: Tensor, left: Tensor, right: Tensor, beta: object = 1, alpha: object = 1) -> bool:
+    if not (_is_long_product(left, right) and _are_plain(total, left)):
+        return False
+    return beta == alpha == 1 and total.shape == (len(left), right.shape[1]) and not total.requires_grad
+
+
+def _has_long_gradient(hidden: Tensor, grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> bool:
+    if not (_has_fixed_shape(grad) and weight.dim() == 2 and grad.numel()):
+        return False
+    is_long = max(grad.shape[-1], grad.numel() // grad.shape[-1]) >= mps.LONG_SUM
+    return is_long and _are_plain(hidden, grad, weight) and any(_long_gradients(grad, weight, wanted))
+
+
+def _long_gradients(grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tuple[bool, bool]:
+    """The input's gradient sums over the layer's outputs, and the weight's over the tokens."""
+    from mpsfix.rewrites.long_products import chip_needs_slices
+
+    tokens, (outputs, inputs) = grad.numel() // len(weight), weight.shape
+    return (
+        wanted[0] and chip_needs_slices(tokens, outputs, inputs),
+        wanted[1] and chip_needs_slices(outputs, tokens, inputs),
+    )
+
+
+def _has_fixed_shape(tensor: Tensor) -> bool:
+    """Comparing a compiler's symbolic size would tie its graph to the answer."""
+    return type(tensor.numel()) is int
+
+
+def _are_plain(*tensors: Tensor) -> bool:
+    from mpsfix.rewrites.recomputation_tape import is_plain
+
+    dtype = tensors[0].dtype
+    alike = all(is_plain(tensor) and tensor.is_mps and tensor.dtype == dtype for tensor in tensors)
+    return alike and dtype.is_floating_point and not execution.is_followed()

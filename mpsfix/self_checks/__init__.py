@@ -1,0 +1,53 @@
+"""Each rewrite, run on the device with small made-up tensors, against torch's own operators on the CPU.
+
+A module named in `REWRITES` has a function `check(samples)`, which raises if the two disagree.
+"""
+
+from __future__ import annotations
+
+import importlib
+
+import torch
+
+from mpsfix.backend import mps
+from mpsfix.self_checks.isolation import isolated
+from mpsfix.self_checks.samples import TOLERANCES, Disagreement, Postponed, Samples
+
+__all__ = ["REWRITES", "Postponed", "name_of", "run", "run_all"]
+
+REWRITES = ("loss", "attention", "recomputation", "frozen_linear", "padding", "products")
+
+
+def run(rewrite: str, dtype: torch.dtype) -> str | None:
+    """What went wrong, or None."""
+    check = importlib.import_module(f"{__name__}.{rewrite}").check
+    mps.synchronize()  # an error of the program's earlier work is raised here, and is not taken for the check's
+    try:
+        with isolated():
+            check(Samples(dtype if dtype in TOLERANCES else torch.float32))
+    except Disagreement as disagreement:
+        return str(disagreement)
+    except Exception as error:
+        # With so little memory left, the call that asked could not have run either.
+        if isinstance(error, Postponed) or mps.is_out_of_memory(error):
+            raise
+        return f"it raised {type(error).__name__}: {error}"
+    return None
+
+
+def run_all() -> dict[str, dict[str, str | None]]:
+    """By rewrite, and by each dtype that the device has."""
+    dtypes = list(filter(_device_has, TOLERANCES))
+    return {rewrite: {name_of(dtype): run(rewrite, dtype) for dtype in dtypes} for rewrite in REWRITES}
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _device_has(dtype: torch.dtype) -> bool:
+    try:
+        torch.empty(1, dtype=dtype, device="mps")
+    except TypeError:  # bfloat16, before torch 2.3 or macOS 14
+        return False
+    return True

@@ -1,0 +1,26 @@
+"""Keeps a self-check and the program that it interrupts from affecting each other."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch.utils import _python_dispatch
+
+from mpsfix.backend import execution, mps
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        stack.enter_context(_python_dispatch._disable_current_modes())
+        stack.enter_context(torch.inference_mode(False))  # inside an operator's kernel, this turns autograd back on
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch._C._DisableAutocast())
+        if execution.saved_tensors_are_hooked():  # only the newest hooks are called, so a checkpoint sees nothing
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor))
+        stack.callback(mps.set_generator_state, mps.generator_state())
+        yield

@@ -1,0 +1,34 @@
+"""A call that is padded on its way in and cut on its way out, around one layer of attention."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpsfix.rewrites.padding.padded_call import Shape, Stretch, run_padded
+from mpsfix.self_checks.samples import Samples, attend
+
+_ROWS, _LENGTH, _WIDTH = 2, 11, 16
+
+
+def check(samples: Samples) -> None:
+    attention_mask = (torch.arange(_LENGTH) < torch.tensor([[_LENGTH], [7]])).long()
+    trained = {"inputs_embeds": samples.floats(_ROWS, _LENGTH, _WIDTH) / 2}
+    samples.compare("a padded call", _padded, _reference, trained, {"attention_mask": attention_mask})
+
+
+def _padded(**inputs: Tensor) -> Tensor:
+    stretch = Stretch(Shape(_ROWS, _LENGTH, 0), Shape(_ROWS, 16, 0), causal=False, pad_id=0)
+    output = run_padded(_layer, inputs, stretch)
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _layer(inputs_embeds: Tensor, attention_mask: Tensor) -> Tensor:
+    heads = inputs_embeds[:, None]
+    return F.scaled_dot_product_attention(heads, heads, heads, attention_mask[:, None, None] != 0)[:, 0]
+
+
+def _reference(inputs_embeds: Tensor, attention_mask: Tensor) -> Tensor:
+    return attend(inputs_embeds, inputs_embeds, inputs_embeds, attention_mask[:, None] != 0)

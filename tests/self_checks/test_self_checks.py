@@ -1,0 +1,284 @@
+"""Each rewrite is checked on the device before its first use, and stands aside if an operator there is wrong."""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import mpsfix
+import mpssim
+import support
+from loss.bare import assert_same
+from mpsfix import self_checks
+from mpsfix.backend import mps
+from mpsfix.memory import budget
+from mpsfix.rewrites import recomputation
+from support import stock_and_fixed
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def train(lengths, dtype, frozen=False, **config):
+    model = support.language_model(use_cache=False, **config).to("mps", dtype)
+    if frozen:
+        model.requires_grad_(False).model.embed_tokens.requires_grad_()
+    for length in lengths:
+        loss = model(**support.on_mps(support.collate(support.text_rows([length, length - 3])))).loss
+        loss.backward()
+    return [loss, model.model.embed_tokens.weight.grad]
+
+
+def long_attention(dtype):
+    torch.manual_seed(0)
+    query = torch.randn(1, 8, 520, 8).to("mps", dtype).requires_grad_()
+    output = F.scaled_dot_product_attention(query, query, query, torch.ones(520, 520, device="mps").tril() > 0)
+    return [output, *torch.autograd.grad(output, query, output)]
+
+
+def long_product(dtype):
+    return [torch.ones(16, 40_000, dtype=dtype, device="mps") @ torch.ones(40_000, 16, dtype=dtype, device="mps")]
+
+
+#: By rewrite: its fix, the figure that shows its use, and a small program that uses it.
+USES = {
+    "loss": ("loss", "losses_in_chunks", lambda dtype: train([140], dtype, vocab_size=32_000)),
+    "attention": ("attention", "calls_in_blocks", long_attention),
+    "recomputation": ("fit", "layers_recomputed", lambda dtype: train([64], dtype, num_hidden_layers=2)),
+    "frozen_linear": ("fit", "frozen_inputs_freed", lambda dtype: train([128], dtype, True, intermediate_size=2048)),
+    "padding": ("padding", "padded_positions", lambda dtype: train([40, 35], dtype)),
+    "products": ("products", "products_in_slices", long_product),
+}
+
+
+@pytest.fixture(params=self_checks.REWRITES)
+def rewrite(request, monkeypatch):
+    support.use_release("2.14", "M1" if request.param == "products" else "M4")
+    if request.param == "recomputation":
+        monkeypatch.setattr(budget, "live_ceiling", lambda _: 1)
+    return request.param
+
+
+def was_used(rewrite):
+    fix, figure, _ = USES[rewrite]
+    return bool(mpsfix.status()[fix].figures.get(figure))
+
+
+@pytest.fixture
+def checks_run(monkeypatch):
+    calls, run = [], self_checks.run
+    monkeypatch.setattr(self_checks, "run", lambda *arguments: calls.append(arguments) or run(*arguments))
+    return calls
+
+
+def test_all_pass_on_a_sound_device(release):
+    assert {fault for faults in self_checks.run_all().values() for fault in faults.values()} == {None}
+
+
+@pytest.mark.simulated
+def test_it_runs_once_for_each_dtype(rewrite, checks_run):
+    mpsfix.enable()
+    for dtype in (torch.float32, torch.bfloat16, torch.float32):
+        USES[rewrite][2](dtype)
+    assert was_used(rewrite)
+    assert checks_run == [(rewrite, torch.float32), (rewrite, torch.bfloat16)]
+
+
+def test_under_autocast_it_checks_the_dtype_of_the_products(checks_run):
+    mpsfix.enable()
+    with torch.autocast("mps", torch.bfloat16):
+        train([140], torch.float32, True, vocab_size=32_000, intermediate_size=2048)
+    assert checks_run == [("frozen_linear", torch.bfloat16), ("loss", torch.bfloat16)]
+
+
+def test_a_program_that_uses_no_rewrite_does_not_even_load_them():
+    code = """
+        import sys, mpsfix, torch, transformers
+        config = transformers.LlamaConfig(vocab_size=50, hidden_size=32, intermediate_size=32, num_hidden_layers=1)
+        ids = torch.ones(2, 8, dtype=torch.long, device="mps")
+        transformers.LlamaForCausalLM(config).to("mps")(ids, labels=ids).loss.backward()
+        assert "mpsfix.self_checks" not in sys.modules
+    """
+    support.python(code)
+
+
+#: One that the rewrite needs. Stock needs the last four too, so there it is wrong during the check alone.
+OPERATORS = {
+    "loss": "expm1",
+    "attention": "any",
+    "recomputation": "sigmoid",
+    "frozen_linear": "mm",
+    "padding": "cat",
+    "products": "add",
+}
+
+
+@pytest.mark.simulated
+def test_with_a_wrong_operator_it_stands_aside_and_says_so(rewrite, monkeypatch, said):
+    def run_with_wrong_operator(*arguments, run=self_checks.run):
+        mpssim.make_wrong(OPERATORS[rewrite])
+        fault = run(*arguments)
+        mpssim.reset()
+        return fault
+
+    monkeypatch.setattr(self_checks, "run", run_with_wrong_operator)
+    fix, _, program = USES[rewrite]
+    assert_same(*stock_and_fixed(lambda: [*program(torch.float32), *program(torch.float32)], strict=False), 0)
+    assert not was_used(rewrite)
+    (message,) = said("self-check")
+    assert f"{rewrite} failed in float32" in message and "mpsfix doctor" in message and "bug report" in message
+    assert "self-check" in support.notes(fix)
+
+
+@pytest.mark.simulated
+def test_without_the_check_a_wrong_operator_would_spoil_the_gradients(monkeypatch):
+    def run():
+        mpssim.make_wrong("expm1")
+        return USES["loss"][2](torch.float32)
+
+    stock, checked = stock_and_fixed(run, strict=False)
+    assert_same(checked, stock, 0)
+    monkeypatch.setattr(self_checks, "run", lambda *_: None)
+    with pytest.raises(AssertionError):
+        assert_same(stock_and_fixed(run)[1], stock, 0.01)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_operator_that_only_the_rewrite_needs_is_checked(rewrite, dtype, monkeypatch):
+    def operators():
+        USES[rewrite][2](dtype)
+        return mpssim.operators()
+
+    with monkeypatch.context() as patches:
+        patches.setattr(self_checks, "run", lambda *_: None)
+        stock, fixed = stock_and_fixed(operators)
+    assert was_used(rewrite)
+    mpsfix.disable()
+    for operator in sorted(fixed - stock):
+        mpssim.reset()
+        mpssim.make_wrong(operator)
+        assert self_checks.run(rewrite, dtype), operator
+
+
+@pytest.mark.simulated
+def test_a_missing_operator_is_a_failure_too():
+    mpssim.remove_op("aten::expm1")
+    assert "NotImplementedError" in self_checks.run("loss", torch.float32)
+
+
+@pytest.mark.simulated
+def test_strict_mode_raises():
+    mpsfix.enable()
+    mpssim.make_wrong("expm1")
+    with pytest.raises(RuntimeError, match="self-check of loss failed"):
+        USES["loss"][2](torch.float32)
+
+
+@pytest.mark.simulated
+def test_a_failure_of_the_programs_own_work_reaches_the_program():
+    mpssim.reset("2.16")
+    mpssim.fail_at_next_wait()
+    with pytest.raises(torch.AcceleratorError):
+        self_checks.run("loss", torch.float32)
+
+
+@pytest.mark.simulated
+def test_while_another_thread_records_the_check_waits_for_a_later_call(monkeypatch):
+    monkeypatch.setattr(budget, "live_ceiling", lambda _: 1)
+    mpsfix.enable()
+    with recomputation._recording:
+        USES["recomputation"][2](torch.float32)
+    assert not was_used("recomputation")
+    USES["recomputation"][2](torch.float32)
+    assert was_used("recomputation")
+
+
+@pytest.mark.simulated
+def test_it_leaves_the_peak_and_the_generators_as_they_would_be(rewrite, monkeypatch):
+    def run():
+        mpsfix.disable()
+        support.start_afresh()
+        mpsfix.enable()
+        torch.manual_seed(0)
+        USES[rewrite][2](torch.bfloat16)
+        return mps.peak_live_bytes(), torch.get_rng_state().tolist(), mps.generator_state().tolist()
+
+    checked = run()
+    monkeypatch.setattr(self_checks, "run", lambda *_: None)
+    assert checked == run()
+
+
+class Functions(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        raise AssertionError(f"the program's mode saw {function}")
+
+
+class Operators(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        raise AssertionError(f"the program's mode saw {operator}")
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+MODES = {
+    "function mode": Functions,
+    "dispatch mode": Operators,
+    "saved-tensor hooks": lambda: torch.autograd.graph.saved_tensors_hooks(lambda _: 1 / 0, lambda _: 1 / 0),
+    "no_grad": torch.no_grad,
+    "inference_mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("mps", torch.bfloat16),
+    "autocast on the CPU": lambda: torch.autocast("cpu", torch.bfloat16),
+    "default device": lambda: torch.device("mps"),
+    "default dtype": lambda: default_dtype(torch.float64),
+    "anomaly detection": lambda: torch.autograd.set_detect_anomaly(True),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_programs_modes_neither_see_it_nor_change_it(mode):
+    def state():
+        stacks = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+        return stacks, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("mps")
+
+    with MODES[mode]():
+        before = state()
+        faults = [self_checks.run(rewrite, torch.float32) for rewrite in self_checks.REWRITES]
+        assert state() == before
+    assert not any(faults)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_first_use_inside_a_checkpoint(reentrant):
+    """The reentrant kind first wants a gradient, and so the rewrite, during backward."""
+
+    def run():
+        torch.manual_seed(0)
+        query = torch.randn(1, 8, 520, 8).to("mps").requires_grad_()
+        checkpoint(F.scaled_dot_product_attention, query, query, query, use_reentrant=reentrant).sin().sum().backward()
+        return [query.grad]
+
+    support.use_release("2.14")
+    assert_same(*stock_and_fixed(run))
+    assert was_used("attention") or not support.SIMULATED
+
+
+@pytest.mark.simulated
+def test_it_leaves_no_tensor_for_the_garbage_collector():
+    gc.disable()
+    try:
+        before = mpssim.stats().live
+        self_checks.run_all()
+        torch.ones(1, device="mps", requires_grad=True).neg().backward()  # autograd's thread lets go of its last task
+        assert mpssim.stats().live - before <= 1024
+    finally:
+        gc.enable()
