@@ -16,6 +16,7 @@ import transformers
 import trl
 from accelerate.state import AcceleratorState
 
+import modelled_time
 import mpsfix
 import mpssim
 from mpsfix.backend import mps
@@ -25,6 +26,15 @@ from mpsfix.sizes import GIB, MIB
 STEPS = 2  # the second has the optimizer's state
 STOCK, CHECKPOINTING, TRL, MPSFIX, LIMITED = "stock", "stock, checkpointing", "TRL", "mpsfix", "mpsfix, limit"
 COLUMNS = ("Run", "Live, MiB", "Driver, MiB", "Flops", "Bytes moved", "Launches", "Compiles", "Results differ by")
+COLUMNS += modelled_time.COLUMNS
+
+
+class Clock(transformers.TrainerCallback):
+    def __init__(self):
+        self.readings = []
+
+    def on_step_end(self, *_, **__):
+        self.readings.append(mpssim.modelled_ms())
 
 
 def trainer_for(way, workload, folder):
@@ -44,11 +54,11 @@ def trainer_for(way, workload, folder):
     return trl.SFTTrainer(workload.model, arguments, workload.collator(1), rows, processing_class=tokenizer)
 
 
-def train(way, release, tuning, limit, options):
+def train(way, release, chip, tuning, limit, options):
     mpsfix.disable()
     AcceleratorState._reset_state(reset_partial_state=True)
     gc.collect()
-    mpssim.reset(release)
+    mpssim.reset(release, chip)
     assert mpssim.stats().live < MIB, "the run before has left tensors on the device"
     if way in (MPSFIX, LIMITED):
         mpsfix.configure(strict=True, memory_limit=f"{limit}MB" if way == LIMITED else None)
@@ -57,6 +67,7 @@ def train(way, release, tuning, limit, options):
     workload = workloads.tuning(STEPS, random.Random(0), options.layers, options.length, lora=tuning == "lora")
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         trainer = trainer_for(way, workload, folder)
+        trainer.add_callback(clock := Clock())
         try:
             trainer.train()
         except RuntimeError as error:
@@ -64,7 +75,8 @@ def train(way, release, tuning, limit, options):
                 return None
             raise
     results = [float(entry[name]) for entry in trainer.state.log_history[:STEPS] for name in ("loss", "grad_norm")]
-    return {**mpssim.stats()._asdict(), "results": results}
+    times = modelled_time.between(clock.readings[0], clock.readings[-1])  # the first step pays for starting up
+    return {**mpssim.stats()._asdict(), "results": results, "modelled_ms": times}
 
 
 def measure(way, release, tuning, limit, options):
@@ -73,7 +85,7 @@ def measure(way, release, tuning, limit, options):
     file = options.keep and options.keep / f"{name.replace(' ', '-')}.json"
     if file and file.exists():
         return json.loads(file.read_text())
-    figures = train(way, release, tuning, limit, options)
+    figures = modelled_time.on_every_chip(lambda chip: train(way, release, chip, tuning, limit, options))
     if file:
         file.write_text(json.dumps(figures))
     return figures
@@ -93,6 +105,7 @@ def row(name, run, stock):
         *(f"{run[figure] / stock[figure]:.2f}x" for figure in ("flops", "bytes_moved", "launches")),
         f"{run['compiles']:,}",
         f"{difference:.0g}",
+        *modelled_time.cells(run["modelled_ms"], stock["modelled_ms"]),
     )
 
 
@@ -134,6 +147,7 @@ def main():
     os.environ["HF_HUB_OFFLINE"] = "1"
 
     print(f"Simulated device; {options.layers} layers. Flops, bytes moved and launches are multiples of stock's.")
+    print(modelled_time.NOTICE)
     for release in options.releases:
         for tuning in options.tunings:
             limit = options.lora_limit if tuning == "lora" else options.full_limit

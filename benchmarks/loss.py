@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import statistics
 import time
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from trl.kernels import ChunkedLogProbFunction
 
+import modelled_time
 import mpsfix
 import mpssim
 from mpsfix.rewrites.loss import chunks
@@ -20,6 +22,8 @@ from mpsfix.sizes import GIB, MIB
 
 IGNORED = -100
 QWEN = 151_936
+COLUMNS = ("Vocabulary", "Head", "Tokens", "Way", "Peak, MiB", "GFLOP", "GiB moved", "Launches", "Loss")
+COLUMNS += modelled_time.COLUMNS
 
 
 class Case(NamedTuple):
@@ -78,17 +82,36 @@ def operands(case, device):
     return hidden, weight.requires_grad_(case.trained), labels.to(device)
 
 
-def count(case, way):
+def run(case, way, chip):
+    """The counts of one pass, and the modelled time of a second, which compiles nothing."""
     hidden, weight, labels = operands(case, "mps")
-    mpssim.reset()
+
+    def one_pass():
+        hidden.grad = weight.grad = None
+        loss = WAYS[way](hidden, weight, labels)
+        loss.backward()
+        return mpssim.stats(), loss.item(), mpssim.modelled_ms()
+
+    mpssim.reset(chip=chip)
     held = mpssim.stats().live + case.trained * weight.nbytes
-    loss = WAYS[way](hidden, weight, labels)
-    loss.backward()
-    stats = mpssim.stats()
-    head = "trained" if case.trained else "frozen"
+    stats, loss, began = one_pass()
+    times = modelled_time.between(began, one_pass()[2])
+    return {"stats": stats, "peak": stats.peak_live - held, "loss": loss, "modelled_ms": times}
+
+
+@functools.cache
+def measure(case, way):
+    return modelled_time.on_every_chip(functools.partial(run, case, way))
+
+
+def count(case, way, against_stock=True):
+    figures = measure(case, way) if against_stock else run(case, way, "M4")
+    stats, head = figures["stats"], "trained" if case.trained else "frozen"
     row(
-        *(f"{case.vocabulary:,}", head, f"{case.tokens:,}", way, f"{(stats.peak_live - held) / MIB:,.0f}"),
-        *(f"{stats.flops / 1e9:,.0f}", f"{stats.bytes_moved / GIB:,.1f}", f"{stats.launches:,}", f"{loss.item():.4f}"),
+        *(f"{case.vocabulary:,}", head, f"{case.tokens:,}", way, f"{figures['peak'] / MIB:,.0f}"),
+        *(f"{stats.flops / 1e9:,.0f}", f"{stats.bytes_moved / GIB:,.1f}", f"{stats.launches:,}"),
+        f"{figures['loss']:.4f}",
+        *modelled_time.cells(figures["modelled_ms"], measure(case, "stock")["modelled_ms"] if against_stock else {}),
     )
 
 
@@ -109,7 +132,7 @@ def row(*cells):
 
 def table(title, *columns):
     print(f"\n{title}\n")
-    columns = columns or ("Vocabulary", "Head", "Tokens", "Way", "Peak, MiB", "GFLOP", "GiB moved", "Launches", "Loss")
+    columns = columns or COLUMNS
     row(*columns)
     row(*["---"] * len(columns))
 
@@ -120,8 +143,8 @@ def peers():
         for trained in (False, True):
             for way in list(WAYS)[:4]:
                 count(Case(vocabulary, 128, 1024, trained), way)
-    count(Case(32_000, 128, 10_240, trained=True), "mpsfix")
-    count(Case(262_144, 128, 10_240, trained=False), "mpsfix")
+    count(Case(32_000, 128, 10_240, trained=True), "mpsfix", against_stock=False)
+    count(Case(262_144, 128, 10_240, trained=False), "mpsfix", against_stock=False)
 
 
 def wide():
@@ -150,5 +173,6 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=parts, help="one part of the three")
     only = parser.parse_args().only
     mpsfix.disable()  # the rewrite is called directly, and TRL's head must be its own
+    print("Simulated device.", modelled_time.NOTICE)
     for name in [only] if only else parts:
         parts[name]()

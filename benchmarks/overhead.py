@@ -1,4 +1,4 @@
-"""What mpsfix adds to a model call, and to the start of a program that does not use it."""
+"""What mpsfix adds to a model call, to a matrix product, and to the start of a program that does not use it."""
 
 import os
 import statistics
@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import mpsfix
+import mpssim
 
 
 def microseconds(lengths):
@@ -47,6 +48,17 @@ mpsfix.enable()
 print("| Case | Added by mpsfix, on this host's CPU |\n| --- | --- |")
 for name, lengths in CASES.items():
     print(f"| Model call, {name} | {microseconds(lengths) - stock:.0f} µs |")
+
+
+def product_microseconds(chip):
+    mpsfix.disable()
+    mpssim.reset(chip=chip)
+    mpsfix.enable()
+    square = torch.ones(2, 2, device="mps")
+    return min(timeit.repeat(lambda: square.mm(square), number=1000, repeat=20, timer=time.thread_time)) * 1e3
+
+
+print(f"| Each `mm`, where `products` is active | {product_microseconds('M1') - product_microseconds('M4'):.0f} µs |")
 
 unset = {name: value for name, value in os.environ.items() if name != "MPSFIX"}
 START_UP_AGAIN = """

@@ -6,6 +6,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import modelled_time
 from mpsfix.bench import trials
 from mpsfix.sizes import MIB
 from mpssim import RELEASES
@@ -13,6 +14,7 @@ from mpssim import RELEASES
 HERE = Path(__file__).parent
 STEPS = {"stories": 200, "speech": 60, "summaries": 60}
 COLUMNS = ("torch", "Run", "Live", "Driver", "Heaps created", "Compiles", "Releases", "Flops", "Loss differs by")
+COLUMNS += modelled_time.COLUMNS
 
 
 def measure(trial, release, keep):
@@ -29,6 +31,10 @@ def measure(trial, release, keep):
     return outcome
 
 
+def after_the_first_step(outcome):
+    return modelled_time.between(outcome.steps[0]["modelled_ms"], outcome.steps[-1]["modelled_ms"])
+
+
 def row(release, label, outcome, stock):
     last = outcome.steps[-1]
     return (
@@ -38,6 +44,7 @@ def row(release, label, outcome, stock):
         *(f"{last[count]:,}" for count in ("compiles", "empty_cache_calls")),
         f"{last['flops'] / stock.steps[-1]['flops']:.2f}x",
         f"{trials.loss_difference(outcome, stock):.1g}",
+        *modelled_time.cells(after_the_first_step(outcome), after_the_first_step(stock)),
     )
 
 
@@ -59,7 +66,7 @@ def main():
         trial = dataclasses.replace(way, workload=workload, steps=options.steps or STEPS[workload], seed=options.seed)
         return pool.submit(measure, trial, release, options.keep)
 
-    print("Simulated device. Sizes are in MiB.")
+    print("Simulated device. Sizes are in MiB.", modelled_time.NOTICE)
     with ThreadPoolExecutor(options.jobs) as pool:
         tables = {
             workload: {

@@ -279,7 +279,8 @@ def test_frozen_linear_layers_keep_no_input(ceiling, monkeypatch, how):
 @pytest.mark.parametrize("inner_checkpoint", [False, True])
 def test_before_2_8_a_recorded_layer_frees_frozen_inputs_too(ceiling, monkeypatch, inner_checkpoint):
     monkeypatch.setattr(frozen_linear, "SMALLEST_INPUT", 0)
-    monkeypatch.delattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+    if not inner_checkpoint:  # the installed torch's checkpoint may need it
+        monkeypatch.delattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
     mpssim.reset("2.4")
 
     def program():
