@@ -45,6 +45,10 @@ def is_followed() -> bool:
     return is_transformed() or in_forward_mode()
 
 
+def compiles_backward() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
 def saved_tensors_are_hooked() -> bool:
     """As inside a checkpoint, whose second run must save what the first did."""
     import torch

@@ -30,6 +30,8 @@ class Release:
     breaks_attention_dropout: bool
     #: On every macOS, `mm` with a size or a stride over 32,768 sums in the operands' own type.
     mm_has_a_size_limit: bool
+    #: On M1 and M2, `mm` takes a slow kernel that is right for sums of over 32,768 terms.
+    has_kernel_for_long_sums: bool
     has_autocast: bool
     #: torch can say which hooks on saved tensors are in force.
     shows_saved_tensor_hooks: bool
@@ -58,6 +60,7 @@ def named(text: str) -> Release:
         keeps_attention_matrix=version < (2, 16),
         breaks_attention_dropout=(2, 12) <= version < (2, 16),
         mm_has_a_size_limit=(2, 3) <= version < (2, 5),
+        has_kernel_for_long_sums=version >= (2, 14),
         has_autocast=version >= (2, 5),
         shows_saved_tensor_hooks=version >= (2, 8),
         vmap_loses_subclasses=version < (2, 3),

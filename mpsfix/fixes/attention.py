@@ -54,7 +54,9 @@ class Attention(RewriteFix):
 
         inputs = attention.Inputs(*call.args, **call.kwargs)
         if _blocks_pay(inputs):
-            if not (reason := attention.why_unsupported(inputs) or self.failed_check("attention", inputs.query.dtype)):
+            training = inputs.wants_gradient or bool(inputs.dropout_p)  # both passes of a checkpoint get one answer
+            reason = attention.why_unsupported(inputs) or self.failed_check("attention", inputs.query.dtype, training)
+            if not reason:
                 return self._in_blocks(inputs, call)
             self._stood_aside = reason
             self.note(reason, f"a long call was left to torch, because {reason}")

@@ -160,7 +160,7 @@ class Loss(RewriteFix, ModelCallFix):
         return token_log_probs(logits, call.targets, call.labelled, call.statistics)
 
     def _failed_check(self, of_product: dtype) -> str | None:
-        return self.failed_check("loss", of_product)
+        return self.failed_check("loss", of_product, sys.modules["torch"].is_grad_enabled())
 
     def _on_compile(self, call: Call) -> object:
         """torch.compile runs what touches deferred logits uncompiled, which `fullgraph` makes an error."""

@@ -83,7 +83,7 @@ class Padding(RewriteFix, BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
         padder = self._padder(backbone)
         caller = (model_call.model, model_call.inputs) if model_call else (backbone, inputs)
         stretch = padder.stretch(backbone, inputs, shape, self.settings.pad == "always", caller)
-        if stretch and (failure := self.failed_check("padding", mps.dtype_of_products(next(backbone.parameters())))):
+        if stretch and (failure := self._failed_check(backbone)):
             stretch, padder.objection = None, failure
         if stretch is None:
             output = call.proceed()
@@ -99,6 +99,9 @@ class Padding(RewriteFix, BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
         padder.record_call(shape, shape_run, output)
         self._count(backbone, shape, shape_run)
         return output
+
+    def _failed_check(self, backbone: nn.Module) -> str | None:
+        return self.failed_check("padding", mps.dtype_of_products(next(backbone.parameters())), backbone.training)
 
     def _run_padded(self, call: Call, stretch: Stretch, model_call: ModelCall | None) -> object:
         from mpsfix.rewrites.padding.padded_call import run_padded

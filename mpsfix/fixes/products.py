@@ -11,6 +11,7 @@ from mpsfix.fixes.rewrite import RewriteFix
 from mpsfix.hooks import operator_call
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
+from mpsfix.sizes import MIB
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,38 +37,54 @@ class Products(RewriteFix):
 
     def _on_mm(self, call: Call) -> object:
         left, right = call.args
-        return call.proceed() if self.failed_check("products", left.dtype) else self._multiply(left, right)
+        product = self._multiply(left, right)
+        return call.proceed() if product is None else product
 
     def _on_addmm(self, call: Call) -> object:
         """TRL's own head sums its gradient this way."""
         total, left, right = call.args
-        return call.proceed() if self.failed_check("products", left.dtype) else total.add_(self._multiply(left, right))
+        product = self._multiply(left, right)
+        return call.proceed() if product is None else total.add_(product)
 
     def _on_linear_backward(self, call: Call) -> object:
         hidden, grad, weight, wanted = call.args
-        if self.failed_check("products", grad.dtype):
-            return call.proceed()
-        long_input, long_weight = _long_gradients(grad, weight, wanted)
-        # torch computes the bias's gradient only together with the weight's.
-        rest = [wanted[0] and not long_input, wanted[1] and not long_weight, wanted[2] and not long_weight]
+        ours = self._long_gradients(hidden, grad, weight, wanted)
+        rest = [is_wanted and place not in ours for place, is_wanted in enumerate(wanted)]
         call.set("output_mask", rest)
-        of_input, of_weight, of_bias = call.proceed() if any(rest) else (None, None, None)
-        rows = grad.reshape(-1, len(weight))
-        if long_input:
-            of_input = self._multiply(rows, weight).view(hidden.shape)
-        if long_weight:
-            of_weight = self._multiply(rows.T, hidden.reshape(len(rows), -1))
-            of_bias = rows.sum(0).to(rows.dtype) if wanted[2] else None
-        return of_input, of_weight, of_bias
+        theirs = call.proceed() if any(rest) else (None, None, None)
+        return tuple(ours.get(place, gradient) for place, gradient in enumerate(theirs))
 
-    def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
+    def _long_gradients(
+        self, hidden: Tensor, grad: Tensor, weight: Tensor, wanted: Sequence[bool]
+    ) -> dict[int, Tensor]:
+        """By their place among the gradients of input, weight and bias."""
+        rows, found = grad.reshape(-1, len(weight)), {}
+        long_input, long_weight = _which_are_long(grad, weight, wanted)
+        if long_input and (product := self._multiply(rows, weight)) is not None:
+            found[0] = product.view(hidden.shape)
+        if long_weight and (product := self._multiply(rows.T, hidden.reshape(len(rows), -1))) is not None:
+            # torch computes the bias's gradient only together with the weight's.
+            found |= {1: product, 2: rows.sum(0).to(rows.dtype)} if wanted[2] else {1: product}
+        return found
+
+    def _multiply(self, left: Tensor, right: Tensor) -> Tensor | None:
+        """None where torch's own is to run."""
         import torch
 
-        from mpsfix.rewrites.long_products import multiply
+        from mpsfix.rewrites.long_products import bytes_needed, is_only_slow, multiply
 
+        if is_only_slow(left) and not _stays_under_the_peak(bytes_needed(left, right)):
+            return None
+        if self.failed_check("products", left.dtype, training=False):
+            return None
         self.figures["products_in_slices"] = self.figures.get("products_in_slices", 0) + 1
         with torch._C._DisableAutocast():
             return multiply(left, right)
+
+
+def _stays_under_the_peak(size: int) -> bool:
+    """A head's backward pass does, since its loss has just freed more. The rest is for rounding and the self-check."""
+    return mps.has_device_allocator() and mps.live_bytes() + size * 1.05 + MIB / 2 <= mps.peak_live_bytes()
 
 
 def _is_long_product(left: Tensor, right: Tensor) -> bool:
@@ -92,10 +109,10 @@ def _has_long_gradient(hidden: Tensor, grad: Tensor, weight: Tensor, wanted: Seq
     if not (_has_fixed_shape(grad) and weight.dim() == 2 and grad.numel()):
         return False
     is_long = max(grad.shape[-1], grad.numel() // grad.shape[-1]) >= mps.LONG_SUM
-    return is_long and _are_plain(hidden, grad, weight) and any(_long_gradients(grad, weight, wanted))
+    return is_long and _are_plain(hidden, grad, weight) and any(_which_are_long(grad, weight, wanted))
 
 
-def _long_gradients(grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tuple[bool, bool]:
+def _which_are_long(grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tuple[bool, bool]:
     """The input's gradient sums over the layer's outputs, and the weight's over the tokens."""
     from mpsfix.rewrites.long_products import chip_needs_slices
 
@@ -112,8 +129,8 @@ def _has_fixed_shape(tensor: Tensor) -> bool:
 
 
 def _are_plain(*tensors: Tensor) -> bool:
-    from mpsfix.rewrites.recomputation_tape import is_plain
+    from mpsfix.rewrites.recomputation_tape import is_plain, under_foreign_mode
 
     dtype = tensors[0].dtype
     alike = all(is_plain(tensor) and tensor.is_mps and tensor.dtype == dtype for tensor in tensors)
-    return alike and dtype.is_floating_point and not execution.is_followed()
+    return alike and dtype.is_floating_point and not (execution.is_followed() or under_foreign_mode())

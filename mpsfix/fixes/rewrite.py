@@ -16,19 +16,23 @@ if TYPE_CHECKING:
 class RewriteFix(Fix):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._verdicts: dict[tuple[str, torch.dtype], str | None] = {}
+        self._verdicts: dict[tuple[str, torch.dtype, bool], str | None] = {}
 
-    def failed_check(self, rewrite: str, dtype: torch.dtype) -> str | None:
-        """Why the rewrite must stand aside, or None. Its self-check runs the first time that it is asked."""
-        if (rewrite, dtype) not in self._verdicts:
+    def failed_check(self, rewrite: str, dtype: torch.dtype, training: bool = True) -> str | None:
+        """Why the rewrite must stand aside, or None. Its self-check runs the first time that it is asked.
+
+        Without `training` it checks no gradients, so that a program that only infers never starts autograd.
+        """
+        key = rewrite, dtype, training or (rewrite, dtype, True) in self._verdicts
+        if key not in self._verdicts:
             from mpsfix import self_checks
 
             try:
-                fault = self_checks.run(rewrite, dtype)
+                fault = self_checks.run(rewrite, dtype, training)
             except self_checks.Postponed as reason:
                 return str(reason)
-            self._verdicts[rewrite, dtype] = fault and self._report_fault(rewrite, self_checks.name_of(dtype), fault)
-        return self._verdicts[rewrite, dtype]
+            self._verdicts[key] = fault and self._report_fault(rewrite, self_checks.name_of(dtype), fault)
+        return self._verdicts[key]
 
     def _report_fault(self, rewrite: str, dtype: str, fault: str) -> str:
         finding = f"the self-check of {rewrite} failed in {dtype} on {mps.name()}: {fault}"

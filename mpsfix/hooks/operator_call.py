@@ -31,13 +31,16 @@ def wrap(
     handlers = [Handler(wrapper, fix)]
 
     def kernel(stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        if not only_if(*args, **kwargs):
-            return stock(*args, **kwargs)
-        return Call(stock, None, args, kwargs, positions, handlers).start()
+        with torch._C.DisableTorchFunction():  # modes and subclasses have had their turn, if this call gives them one
+            if not only_if(*args, **kwargs):
+                return stock(*args, **kwargs)
+            return Call(stock, None, args, kwargs, positions, handlers).start()
 
     def uncompiled_kernel(stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        if not execution.is_compiling() and not only_if(*args, **kwargs):
-            return stock(*args, **kwargs)
+        if not execution.is_compiling():
+            with torch._C.DisableTorchFunction():
+                if not only_if(*args, **kwargs):
+                    return stock(*args, **kwargs)
         # Between its graphs torch.compile would trace any Python that it meets, a kernel too.
         return (hidden_kernel if "torch._dynamo" in sys.modules else kernel)(stock, *args, **kwargs)
 

@@ -36,11 +36,24 @@ def needs_slices(left: Tensor, right: Tensor) -> bool:
     return largest > _LARGEST_SIZE and mps.mm_has_a_size_limit()
 
 
+def is_only_slow(left: Tensor) -> bool:
+    """Whether torch's own `mm` is right, for a product that needs slices."""
+    if left.dtype != torch.float32 and mps.mm_has_a_size_limit():
+        return False
+    return not mps.chip_fails_long_sums() or (mps.release().has_kernel_for_long_sums and left.shape[1] > _LARGEST_SIZE)
+
+
+def bytes_needed(left: Tensor, right: Tensor) -> int:
+    """The result, a slice of each operand, and three partial sums."""
+    (rows, terms), columns = _slices_for(left, right), right.shape[1]
+    return len(left) * columns * right.element_size() + 4 * (terms * (rows + columns) + 3 * rows * columns)
+
+
 def multiply(left: Tensor, right: Tensor) -> Tensor:
     """`mm` or `bmm`, in the dtype of `right`. Without autocast."""
     if not needs_slices(left, right):
         return _product(left.to(right.dtype), right)
-    if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad) and not execution.is_transformed():
+    if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad) and not execution.is_followed():
         product: Tensor = _InSlices.apply(left, right)  # type: ignore[no-untyped-call]
         return product
     return in_slices(left, right, _slices_for(left, right))

@@ -9,7 +9,7 @@ import importlib
 
 import torch
 
-from mpsfix.backend import mps
+from mpsfix.backend import execution, mps
 from mpsfix.self_checks.isolation import isolated
 from mpsfix.self_checks.samples import TOLERANCES, Disagreement, Postponed, Samples
 
@@ -18,13 +18,15 @@ __all__ = ["REWRITES", "Postponed", "name_of", "run", "run_all"]
 REWRITES = ("loss", "attention", "recomputation", "frozen_linear", "padding", "products")
 
 
-def run(rewrite: str, dtype: torch.dtype) -> str | None:
+def run(rewrite: str, dtype: torch.dtype, with_gradients: bool = True) -> str | None:
     """What went wrong, or None."""
+    if with_gradients and execution.compiles_backward():
+        raise Postponed("the program compiles its backward passes")
     check = importlib.import_module(f"{__name__}.{rewrite}").check
     mps.synchronize()  # an error of the program's earlier work is raised here, and is not taken for the check's
     try:
         with isolated():
-            check(Samples(dtype if dtype in TOLERANCES else torch.float32))
+            check(Samples(dtype if dtype in TOLERANCES else torch.float32, with_gradients))
     except Disagreement as disagreement:
         return str(disagreement)
     except Exception as error:

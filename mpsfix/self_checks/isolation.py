@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch.utils import _python_dispatch
 
-from mpsfix.backend import execution, mps
+from mpsfix.backend import execution
 
 
 @contextlib.contextmanager
@@ -19,8 +19,13 @@ def isolated() -> Iterator[None]:
         stack.enter_context(_python_dispatch._disable_current_modes())
         stack.enter_context(torch.inference_mode(False))  # inside an operator's kernel, this turns autograd back on
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # autograd's thread may be waiting for us
         stack.enter_context(torch._C._DisableAutocast())
         if execution.saved_tensors_are_hooked():  # only the newest hooks are called, so a checkpoint sees nothing
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor))
-        stack.callback(mps.set_generator_state, mps.generator_state())
+        # A vectorized Jacobian forbids random numbers. Only a change of its depth tells what that is.
+        torch._C._vmapmode_increment_nesting()
+        for _ in range(torch._C._vmapmode_decrement_nesting()):
+            torch._C._vmapmode_decrement_nesting()
+            stack.callback(torch._C._vmapmode_increment_nesting)
         yield

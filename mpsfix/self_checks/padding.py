@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mpsfix.rewrites.padding.padded_call import Shape, Stretch, run_padded
@@ -27,7 +26,9 @@ def _padded(**inputs: Tensor) -> Tensor:
 
 def _layer(inputs_embeds: Tensor, attention_mask: Tensor) -> Tensor:
     heads = inputs_embeds[:, None]
-    return F.scaled_dot_product_attention(heads, heads, heads, attention_mask[:, None, None] != 0)[:, 0]
+    attention = torch.ops.aten.scaled_dot_product_attention  # the program may have replaced the Python function
+    output: Tensor = attention(heads, heads, heads, attention_mask[:, None, None] != 0)
+    return output[:, 0]
 
 
 def _reference(inputs_embeds: Tensor, attention_mask: Tensor) -> Tensor:

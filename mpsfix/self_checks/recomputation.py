@@ -24,7 +24,11 @@ def check(samples: Samples) -> None:
         return output
 
     trained = {"hidden": samples.floats(24, 32), "weight": samples.floats(32, 32) / 8}
-    samples.compare("a recomputed layer", recomputed, lambda **given: _layer(**given, kept=masks[0]), trained)
+    state = mps.generator_state()
+    try:
+        samples.compare("a recomputed layer", recomputed, lambda **given: _layer(**given, kept=masks[0]), trained)
+    finally:
+        mps.set_generator_state(state)
 
 
 def _layer(hidden: Tensor, weight: Tensor, kept: Tensor) -> Tensor:

@@ -25,8 +25,9 @@ class Postponed(Exception):
 class Samples:
     """The inputs are made on the CPU, by a generator of their own."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, with_gradients: bool) -> None:
         self.dtype, self.device = dtype, torch.device("mps", 0)
+        self._with_gradients = with_gradients
         self._generator = torch.Generator().manual_seed(0)
 
     def floats(self, *shape: int) -> Tensor:
@@ -51,10 +52,10 @@ class Samples:
         ours = {name: tensor.to(self.device, copy=True) for name, tensor in inputs.items()}
         theirs = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in inputs.items()}
         for side in (ours, theirs):
-            side.update({name: side[name].detach().requires_grad_() for name in trained})
+            side.update({name: side[name].detach().requires_grad_(self._with_gradients) for name in trained})
         output, expected = rewrite(**ours), reference(**theirs)
         self.expect(f"the result of {case}", output, expected)
-        if not trained:
+        if not (trained and self._with_gradients):
             return
         upstream = self.floats(*expected.shape).to(self.dtype)
         gradients = torch.autograd.grad(output, [ours[name] for name in trained], upstream.to(output))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import mpsfix
@@ -208,6 +209,47 @@ def test_short_products_keep_stocks_bits_and_errors():
         trainer.train()
         return str(caught.value), support.weights(trainer.model).tolist()
 
+    mpssim.reset("2.16", "M1")
+    stock, fixed = stock_and_fixed(run)
+    assert stock == fixed
+
+
+@pytest.mark.parametrize(("release", "chip", "dtype"), [("2.16", "M1", torch.bfloat16), ("2.4", "M4", torch.float32)])
+def test_a_product_that_is_only_slow_never_raises_the_peak(release, chip, dtype):
+    def run():
+        features = torch.ones(WORDS, 64, dtype=dtype, device="mps")
+        features.T @ features
+        return mpssim.stats().peak_live
+
+    mpssim.reset(release, chip)
+    stock, fixed = stock_and_fixed(run)
+    assert fixed <= stock
+
+
+def test_a_dispatch_mode_sees_stocks_operators():
+    def run():
+        traced = make_fx(torch.mm)(torch.ones(WIDTH, WORDS, device="mps"), torch.ones(WORDS, WIDTH, device="mps"))
+        return traced.code
+
+    mpssim.reset("2.13", "M1")
+    stock, fixed = stock_and_fixed(run)
+    assert stock == fixed
+
+
+def test_a_subclass_sees_no_more_calls_than_in_stock():
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def run():
+        seen.clear()
+        weight = torch.ones(4, 4, device="mps", requires_grad=True)
+        output = F.linear(torch.ones(4, 4, device="mps").as_subclass(Watched), weight).as_subclass(torch.Tensor)
+        return type(torch.autograd.grad(output.sum(), weight)[0]), list(seen)
+
+    seen = []
     mpssim.reset("2.16", "M1")
     stock, fixed = stock_and_fixed(run)
     assert stock == fixed

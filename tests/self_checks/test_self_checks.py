@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from mpsfix import self_checks
 from mpsfix.backend import mps
 from mpsfix.memory import budget
 from mpsfix.rewrites import recomputation
+from mpsfix.self_checks.samples import Samples
 from support import stock_and_fixed
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -41,7 +43,7 @@ def long_attention(dtype):
 
 
 def long_product(dtype):
-    return [torch.ones(16, 40_000, dtype=dtype, device="mps") @ torch.ones(40_000, 16, dtype=dtype, device="mps")]
+    return [torch.ones(16, 32_767, dtype=dtype, device="mps") @ torch.ones(32_767, 16, dtype=dtype, device="mps")]
 
 
 #: By rewrite: its fix, the figure that shows its use, and a small program that uses it.
@@ -71,7 +73,7 @@ def was_used(rewrite):
 @pytest.fixture
 def checks_run(monkeypatch):
     calls, run = [], self_checks.run
-    monkeypatch.setattr(self_checks, "run", lambda *arguments: calls.append(arguments) or run(*arguments))
+    monkeypatch.setattr(self_checks, "run", lambda *arguments: calls.append(arguments[:2]) or run(*arguments))
     return calls
 
 
@@ -257,6 +259,57 @@ def test_the_programs_modes_neither_see_it_nor_change_it(mode):
     assert not any(faults)
 
 
+def test_a_first_use_inside_a_vectorized_jacobian():
+    class Checking(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 1)
+        backward = staticmethod(lambda context, grad: faults.append(self_checks.run("products", grad.dtype)) or grad)
+
+    faults = []
+    jacobian = torch.autograd.functional.jacobian(Checking.apply, torch.ones(3, device="mps"), vectorize=True)
+    assert faults == [None] and torch.equal(jacobian.cpu(), torch.eye(3))
+
+
+def test_a_first_use_while_autograds_thread_waits_for_it():
+    x, faults = torch.ones(1, device="mps", requires_grad=True), []
+    with ThreadPoolExecutor() as pool:
+        x.register_hook(lambda _: faults.append(pool.submit(self_checks.run, "attention", torch.float32).result(30)))
+        x.neg().backward()
+    assert faults == [None]
+
+
+def test_inference_starts_no_backward_pass_and_training_is_checked_later(monkeypatch):
+    def attend(wants_gradient):
+        query = torch.ones(1, 8, 1100, 8, device="mps", requires_grad=wants_gradient)
+        F.scaled_dot_product_attention(query, query, query)
+        return len(passes)
+
+    support.use_release("2.14")
+    passes, grad = [], torch.autograd.grad
+    monkeypatch.setattr(torch.autograd, "grad", lambda *arguments: passes.append(1) or grad(*arguments))
+    mpsfix.enable()
+    assert attend(False) == 0 < attend(True) == attend(False)
+
+
+@pytest.mark.parametrize("rewrite", sorted(set(self_checks.REWRITES) - {"recomputation"}))
+def test_it_does_not_rewind_what_another_thread_draws(rewrite, monkeypatch):
+    drawn, expect = [], Samples.expect
+    monkeypatch.setattr(Samples, "expect", lambda *given: drawn.append(torch.rand(1, device="mps")) or expect(*given))
+    self_checks.run(rewrite, torch.float32)
+    assert torch.rand(1, device="mps").item() not in torch.cat(drawn).tolist()
+
+
+def test_it_is_not_run_through_the_programs_compiler():
+    from torch._dynamo import compiled_autograd
+
+    with compiled_autograd._enable(lambda graph: 1 / 0), pytest.raises(self_checks.Postponed):
+        self_checks.run("attention", torch.float32)
+
+
+def test_it_does_not_call_an_attention_that_the_program_has_replaced(monkeypatch):
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *_, **__: 1 / 0)
+    assert self_checks.run("padding", torch.float32) is None
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_first_use_inside_a_checkpoint(reentrant):
     """The reentrant kind first wants a gradient, and so the rewrite, during backward."""
@@ -278,7 +331,6 @@ def test_it_leaves_no_tensor_for_the_garbage_collector():
     try:
         before = mpssim.stats().live
         self_checks.run_all()
-        torch.ones(1, device="mps", requires_grad=True).neg().backward()  # autograd's thread lets go of its last task
-        assert mpssim.stats().live - before <= 1024
+        assert mpssim.stats().live <= before
     finally:
         gc.enable()
