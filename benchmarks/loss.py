@@ -15,10 +15,12 @@ from trl.kernels import ChunkedLogProbFunction
 import modelled_time
 import mpsfix
 import mpssim
-from mpsfix.rewrites.loss import chunks
-from mpsfix.rewrites.loss.account import Account, Entry
-from mpsfix.rewrites.loss.head import Fate, linear
+from mpsfix.figures import Figures
+from mpsfix.ops.loss import chunks
+from mpsfix.ops.loss.account import Account, Entry
+from mpsfix.ops.loss.head import linear
 from mpsfix.sizes import GIB, MIB
+from mpsfix.step.context import Fate
 
 IGNORED = -100
 QWEN = 151_936
@@ -51,7 +53,7 @@ def torch_chunked(hidden, weight, labels):
 
 
 def in_trainer(hidden, weight, labels, fate=Fate.DROPPED):
-    entry = Entry(Account({}, lambda *_: None, contextlib.nullcontext, lambda _: None), "head", 0)
+    entry = Entry(Account(Figures(), lambda *_: None, contextlib.nullcontext), "head", 0)
     logits, source = linear(hidden, weight, None, fate, entry)
     loss = F.cross_entropy(logits.float(), labels)
     if fate is Fate.UNKNOWN:

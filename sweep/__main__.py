@@ -9,8 +9,8 @@ import warnings
 import transformers
 
 import mpsfix
-from mpsfix.models import checked_backbones
-from mpsfix.models.checked_backbones import Checked
+from mpsfix.integrations.transformers import checked_backbones
+from mpsfix.integrations.transformers.checked_backbones import Checked
 from mpsfix.patching import probes
 from sweep import family, tiny_models
 

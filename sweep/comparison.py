@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from mpsfix import tree
-from mpsfix.models import backbone as facts
-from mpsfix.models import coverage
-from mpsfix.rewrites.padding.padded_call import Inputs, Shape, Stretch, main_input, run_padded, shape_of
+from mpsfix.integrations.transformers import backbone as facts
+from mpsfix.integrations.transformers import coverage
+from mpsfix.ops.padding.padded_call import Inputs, Shape, Stretch, main_input, run_padded, shape_of
 from sweep.tiny_models import Sample
 
 _TOLERANCE = 2e-4

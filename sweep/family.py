@@ -6,8 +6,8 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
-from mpsfix.models import coverage
-from mpsfix.models.checked_backbones import Checked
+from mpsfix.integrations.transformers import coverage
+from mpsfix.integrations.transformers.checked_backbones import Checked
 from sweep import comparison, tiny_models
 from sweep.tiny_models import Sample
 

@@ -12,7 +12,7 @@ PAGES = [ROOT / "README.md", ROOT / "upstream/README.md", *sorted((ROOT / "docs"
 
 
 def test_the_table_of_fixes_is_the_registrys():
-    rows = "".join(f"| `{fix.name}` | {fix.purpose} |\n" for fix in FIXES)
+    rows = "".join(f"| `{fix.name}` | {fix.purpose} |\n" for fix in FIXES if fix.is_listed)
     assert f"| --- |\n{rows}\n" in (ROOT / "docs/settings.md").read_text()
 
 

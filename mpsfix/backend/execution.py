@@ -9,7 +9,7 @@ from mpsfix.backend import mps
 
 
 class _Tracked(threading.local):
-    #: Oldest first. Kept by `hooks/saved_tensor_hooks.py`, where torch cannot be asked.
+    #: Oldest first. Kept by `integrations/torch.py`, where torch cannot be asked.
     unpack_hooks: tuple[object, ...] = ()
 
 

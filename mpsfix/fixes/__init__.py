@@ -20,6 +20,7 @@ from mpsfix.fixes.pin_memory import PinMemory
 from mpsfix.fixes.precision import Precision
 from mpsfix.fixes.products import Products
 from mpsfix.fixes.resume import Resume
+from mpsfix.fixes.step import StepOwner
 from mpsfix.fixes.summary import Summary
 from mpsfix.fixes.timeline import Timeline
 from mpsfix.fixes.watermark import Watermark
@@ -30,6 +31,7 @@ FIXES: tuple[type[Fix], ...] = (
     Metrics,
     Device,
     Governor,
+    StepOwner,
     Padding,
     Loss,
     Attention,
@@ -50,4 +52,4 @@ FIXES: tuple[type[Fix], ...] = (
     Summary,
     Timeline,
 )
-FIX_NAMES = tuple(fix.name for fix in FIXES)
+FIX_NAMES = tuple(fix.name for fix in FIXES if fix.is_listed)

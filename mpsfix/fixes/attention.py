@@ -18,8 +18,8 @@ from mpsfix.sizes import MIB
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from mpsfix.rewrites.attention import Inputs
-    from mpsfix.rewrites.attention_masks import MaskReader
+    from mpsfix.ops.attention.function import Inputs
+    from mpsfix.ops.attention.masks import MaskReader
 
 #: Up to these lengths the scores are no larger than a layer's other tensors.
 _SHORT_QUERIES, _SHORT_KEYS = 128, 256
@@ -45,12 +45,12 @@ class Attention(RewriteFix):
 
     @functools.cached_property
     def _masks(self) -> MaskReader:
-        from mpsfix.rewrites.attention_masks import MaskReader
+        from mpsfix.ops.attention.masks import MaskReader
 
         return MaskReader()
 
     def _on_attention(self, call: Call) -> object:
-        from mpsfix.rewrites import attention
+        from mpsfix.ops.attention import function as attention
 
         inputs = attention.Inputs(*call.args, **call.kwargs)
         if _blocks_pay(inputs):
@@ -61,21 +61,18 @@ class Attention(RewriteFix):
             self._stood_aside = reason
             self.note(reason, f"a long call was left to torch, because {reason}")
         if inputs.dropout_p and not inputs.wants_gradient and mps.release().breaks_attention_dropout:
-            self._count("dropout_repairs")
+            self.figures.add("dropout_repairs")
             call.function = lambda *_, **__: attention.in_one_piece(inputs)
         return call.proceed()
 
     def _in_blocks(self, inputs: Inputs, call: Call) -> Tensor:
-        from mpsfix.rewrites import attention
+        from mpsfix.ops.attention import function as attention
 
         seed = _draw_seed(inputs.query) if inputs.dropout_p else 0
         output = attention.in_blocks(inputs, self._masks, seed, call.proceed if _is_fused(inputs) else None)
-        self._count("calls_in_blocks")
-        self.figures["largest_scores_bytes"] = max(inputs.score_bytes, self.figures.get("largest_scores_bytes", 0))
+        self.figures.add("calls_in_blocks")
+        self.figures.keep_largest("largest_scores_bytes", inputs.score_bytes)
         return output
-
-    def _count(self, figure: str) -> None:
-        self.figures[figure] = self.figures.get(figure, 0) + 1
 
 
 def _is_long_or_drops(

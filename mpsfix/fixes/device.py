@@ -12,7 +12,7 @@ from mpsfix import log, tree
 from mpsfix.backend import mps
 from mpsfix.errors import DeviceError
 from mpsfix.hooks.model_call import GenerateCall, ModelCall, ModelCallFix, Order
-from mpsfix.models import origin
+from mpsfix.integrations import origin
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import math
 import sys
@@ -14,53 +13,45 @@ from typing import TYPE_CHECKING
 
 from mpsfix import log, sizes, tree
 from mpsfix.backend import mps
-from mpsfix.fixes.fit_step import LARGE_LOGITS, Step
 from mpsfix.fixes.rewrite import RewriteFix
-from mpsfix.hooks import saved_tensor_hooks
-from mpsfix.hooks.layer_call import LayerCalls
-from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
-from mpsfix.memory import account, budget, headroom
-from mpsfix.memory.account import Account
-from mpsfix.memory.activations import Forecast, RecordedLayers
-from mpsfix.models import layers
+from mpsfix.integrations.transformers import description
+from mpsfix.memory import account, budget
+from mpsfix.memory.account import Account, Weights
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
 from mpsfix.settings import Settings
+from mpsfix.step import context
+from mpsfix.step.context import Step
+from mpsfix.step.ledger import Ledger
+from mpsfix.step.plan import BYTES_PER_LOGIT, LARGE_LOGITS, Plan
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from mpsfix.rewrites.recomputation import Recording
+    from mpsfix.ops.recomputation import Recording
 
 
-class Fit(RewriteFix, ModelCallFix):
+class Fit(RewriteFix):
     name = "fit"
     purpose = "recomputes as few layers as the memory budget needs"
-    order = Order.FIT
-    patches_depend_on = ("skip",)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._layer_calls = LayerCalls(self.patcher)
-        self._recorded = RecordedLayers()
-        self._last: Step | None = None
+        self._ledger = Ledger()
+        self._last: tuple[weakref.ref[nn.Module], Plan] | None = None
         self._stood_aside: str | None = None
         self._remedies: list[str] = []
 
     @patch("torch.optim.optimizer")
     def patch_optimizers(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "Optimizer.__init__", remember_optimizer, ask_device=False)
-        headroom.providers.append(self._before_logits)
-        self.patcher.on_undo(lambda: headroom.providers.remove(self._before_logits))
 
     @patch("transformers.modeling_utils")
-    def patch_linear_layers(self, _: ModuleType) -> None:
-        from mpsfix.hooks.head import patch_linear_layers
+    def patch_saved_tensor_hooks(self, _: ModuleType) -> None:
+        from mpsfix.integrations.torch import track_saved_tensor_hooks
 
         if not mps.release().shows_saved_tensor_hooks:
-            saved_tensor_hooks.track(self.patcher)
-        if "loss" in self.settings.skip:  # otherwise that fix has made this patch
-            patch_linear_layers(self.patcher)
+            track_saved_tensor_hooks(self.patcher)
 
     def summary(self) -> str | None:
         if calls := self.figures.get("calls_recomputed"):
@@ -78,120 +69,112 @@ class Fit(RewriteFix, ModelCallFix):
 
     def last_account(self, model: nn.Module) -> Account | None:
         """What this model's latest training call needed, with every layer recomputed that can be."""
-        return self._last.account(model) if self._last and self._last.model() is model else None
+        return _account(self._last[1], model) if self._last and self._last[0]() is model else None
 
-    def on_model_call(self, call: ModelCall) -> object:
+    def plan(self, step: Step, called: nn.Module, chunks_loss: bool) -> None:
         torch = sys.modules["torch"]
-        if call.generating or not torch.is_grad_enabled() or torch._C._is_tracing():
-            return call.proceed()
-        self.figures["calls"] = self.figures.get("calls", 0) + 1
-        found = [] if layers.is_compiled(call.instance) else layers.find(call.model)
-        step = self._begin(call, found)
-        try:
-            with self._layer_calls.passing_to(functools.partial(self._on_layer, step, call.model, found), found):
-                output = call.proceed()
-            if step.forecast.layer is None:  # no layer was seen, but gradients and optimizer state are still to come
-                self._warn_if_too_large(step, call.model)
-            logits = output.get("logits") if isinstance(output, Mapping) else None
-            if logits is not None and type(logits) is torch.Tensor:  # real ones, which the program's loss may read
-                size = logits.numel() * headroom.BYTES_PER_LOGIT
-                step.builds_logits |= size > LARGE_LOGITS
-                self._make_room(step, size - account.size_of([logits]))
-            return output
-        finally:
-            call.recomputed_layers = step.recomputed
-
-    def _begin(self, call: ModelCall, found: list[nn.Module]) -> Step:
-        forecast = Forecast(
+        if not torch.is_grad_enabled() or torch._C._is_tracing():
+            return
+        self.figures.add("calls")
+        step.layers = [] if description.is_compiled(called) else description.find_layers(step.model)
+        for layer_class in set(map(type, step.layers)):
+            self.patcher.wrap_once(layer_class, "__call__", self._on_layer_call)
+        step.plan = Plan(
             budget.live_ceiling(self.settings.memory_limit),
-            layers.expected_calls(call.model, found),
-            first_gradients=account.size_of(layers.trainable_outside(call.model, found)),
-        )
-        shape = getattr(call.inputs.get("labels"), "shape", ())
-        earlier = self._last if self._last and self._last.model() is call.model else None
-        chunks_loss = any(peer.name == "loss" and peer.is_on() for peer in self.peers)
-        step = Step(
-            weakref.ref(call.model),
-            forecast,
-            fixed=mps.live_bytes() - self._recorded.size(),
-            labels=math.prod(shape) if len(shape) == 2 else 0,
-            vocabulary=layers.vocabulary_of_head(call.model),
-            builds_logits=not chunks_loss or (earlier is not None and earlier.builds_logits),
+            mps.live_bytes() - self._ledger.droppable_bytes(),
+            description.expected_calls(step.model, step.layers),
+            account.size_of(description.trainable_outside(step.model, step.layers)),
+            not chunks_loss or bool(self._last and self._last[0]() is step.model and self._last[1].materializes_logits),
         )
         if self._last:  # an earlier call may still wait for its backward pass, and fill the memory
-            self._make_room(step, 2 * self._last.forecast.backward_workspace)
-        self._last = step
-        return step
+            self._make_room(step.plan, 2 * self._last[1].backward_workspace)
+        self._last = weakref.ref(step.model), step.plan
 
-    def _on_layer(self, step: Step, model: nn.Module, found: list[nn.Module], call: Call) -> object:
-        from mpsfix.hooks.head import handling_linear_layers
+    def finish(self, step: Step, output: object) -> None:
+        if (plan := step.plan) is None:
+            return
+        if plan.layer is None:  # no layer was seen, but gradients and optimizer state are still to come
+            self._warn_if_too_large(plan, step.model)
+        logits = output.get("logits") if isinstance(output, Mapping) else None
+        if logits is not None and type(logits) is sys.modules["torch"].Tensor:  # the program's loss may read them
+            plan.materializes_logits |= logits.numel() * BYTES_PER_LOGIT > LARGE_LOGITS
+            self._make_room(plan, logits.numel() * BYTES_PER_LOGIT - account.size_of([logits]))
 
-        hidden = next(iter(tree.tensors([call.args, call.kwargs])), None)
-        if hidden is None or hidden.dim() < 2 or not hidden.is_mps or not sys.modules["torch"].is_grad_enabled():
-            return call.proceed()
-        forecast = step.forecast
-        step.rows, step.layer_input = hidden.shape[0], account.size_of([hidden])
-        forecast.loss = step.loss_bytes(hidden)
-        self._make_room(step, (forecast.layer or 0) + forecast.after_layers)
+    def make_room_for_logits(self, count: int) -> None:
+        if self._last:
+            plan = self._last[1]
+            plan.materializes_logits |= count * BYTES_PER_LOGIT > LARGE_LOGITS
+            self._make_room(plan, count * BYTES_PER_LOGIT + plan.first_gradients)
 
-        before = mps.live_bytes()
-        recording = None
-        if forecast.should_record(before, layers.generous_guess(model, hidden)):
-            recording = self._recording_for(step, call.instance, hidden)
-        with recording.record() if recording else contextlib.nullcontext(), handling_linear_layers(self._on_linear):
-            output = call.proceed()
-        kept = max(0, mps.live_bytes() - before)
-
-        forecast.layers_done += 1
-        if recording:
-            self._recorded.add(recording, max(0, kept - step.layer_input))
-        if kept > (forecast.layer or 0) and any(tensor.requires_grad for tensor in tree.tensors(output)):
-            forecast.layer = kept
-            self._warn_if_too_large(step, model)
-        if call.instance is found[-1]:
-            self._make_room(step, forecast.after_layers)
-        return output
-
-    def _on_linear(self, layer: nn.Linear, hidden: Tensor) -> Tensor | None:
-        from mpsfix.rewrites import frozen_linear
+    def run_linear(self, layer: nn.Linear, hidden: Tensor) -> Tensor | None:
+        from mpsfix.ops import frozen_linear
 
         if not frozen_linear.suits(layer, hidden) or self.failed_check("frozen_linear", mps.dtype_of_products(hidden)):
             return None
-        self.figures["frozen_inputs_freed"] = self.figures.get("frozen_inputs_freed", 0) + 1
+        self.figures.add("frozen_inputs_freed")
         return frozen_linear.linear(hidden, layer.weight, layer.bias)
 
-    def _recording_for(self, step: Step, layer: nn.Module, hidden: Tensor) -> Recording | None:
-        from mpsfix.rewrites import recomputation
+    def _on_layer_call(self, call: Call) -> object:
+        """The layers' classes are patched, not the layers, so a model pickles and copies as before."""
+        step = context.thread.step
+        if step is None or step.plan is None or step.in_layer or not any(call.instance is one for one in step.layers):
+            return call.proceed()
+        hidden = next(iter(tree.tensors([call.args, call.kwargs])), None)
+        if hidden is None or hidden.dim() < 2 or not hidden.is_mps or not sys.modules["torch"].is_grad_enabled():
+            return call.proceed()
+        step.in_layer = True  # a layer within a layer is part of it
+        try:
+            return self._run_layer(step, step.plan, call, hidden)
+        finally:
+            step.in_layer = False
+
+    def _run_layer(self, step: Step, plan: Plan, call: Call, hidden: Tensor) -> object:
+        plan.rows, plan.layer_input = hidden.shape[0], account.size_of([hidden])
+        plan.loss = _loss_bytes(step, plan, hidden)
+        self._make_room(plan, (plan.layer or 0) + plan.after_layers)
+
+        before = mps.live_bytes()
+        recording = None
+        if plan.should_record(before, description.generous_guess(step.model, hidden)):
+            recording = self._recording_for(plan, call.instance, hidden)
+        with recording.record() if recording else contextlib.nullcontext():
+            output = call.proceed()
+        kept = max(0, mps.live_bytes() - before)
+
+        plan.layers_done += 1
+        if recording:
+            self._ledger.add(recording, max(0, kept - plan.layer_input))
+        if kept > (plan.layer or 0) and any(tensor.requires_grad for tensor in tree.tensors(output)):
+            plan.layer = kept
+            self._warn_if_too_large(plan, step.model)
+        if call.instance is step.layers[-1]:
+            self._make_room(plan, plan.after_layers)
+        return output
+
+    def _recording_for(self, plan: Plan, layer: nn.Module, hidden: Tensor) -> Recording | None:
+        from mpsfix.ops import recomputation
 
         if not (hidden.requires_grad or any(weight.requires_grad for weight in layer.parameters())):
             return None
-        reason = layers.why_left_alone(layer) or recomputation.why_not_recordable()
+        reason = description.why_left_alone(layer) or recomputation.why_not_recordable()
         if reason := reason or self.failed_check("recomputation", mps.dtype_of_products(hidden)):
-            step.can_recompute, self._stood_aside = False, reason
+            plan.can_recompute, self._stood_aside = False, reason
             self.note(reason, f"layers were left alone, because {reason}")
             return None
         generator = recomputation.Generator(mps.generator_state, mps.set_generator_state)
         return recomputation.Recording(hidden.device, generator)
 
-    def _before_logits(self, size: int) -> None:
-        with self.contained():
-            if self._last and self.is_on():
-                self._last.builds_logits |= size > LARGE_LOGITS
-                self._make_room(self._last, size + self._last.forecast.first_gradients)
-
-    def _make_room(self, step: Step, size: int) -> None:
-        figures, most_live = self.figures, step.forecast.ceiling - size
-        freed = self._recorded.drop_until(most_live) if step.forecast.recomputing_pays else []
-        if (short := mps.live_bytes() - most_live) > figures.get("most_bytes_short", 0):
-            figures["most_bytes_short"] = short
+    def _make_room(self, plan: Plan, size: int) -> None:
+        freed = self._ledger.drop_until(plan.ceiling - size) if plan.recomputing_pays else []
+        if (short := mps.live_bytes() + size - plan.ceiling) > 0:
+            self.figures.keep_largest("most_bytes_short", short)
         if not freed:
             return
-        figures["calls_recomputed"] = figures.get("calls_recomputed", 0) + (step.recomputed == 0)
-        figures["layers_recomputed"] = figures.get("layers_recomputed", 0) + len(freed)
-        step.recomputed += len(freed)
-        step.freed += sum(freed)
-        figures["most_layers_recomputed"] = max(figures.get("most_layers_recomputed", 0), step.recomputed)
-        figures["most_bytes_freed"] = max(figures.get("most_bytes_freed", 0), step.freed)
+        self.figures.add("calls_recomputed", plan.recomputed == 0)
+        self.figures.add("layers_recomputed", len(freed))
+        plan.recomputed, plan.freed = plan.recomputed + len(freed), plan.freed + sum(freed)
+        self.figures.keep_largest("most_layers_recomputed", plan.recomputed)
+        self.figures.keep_largest("most_bytes_freed", plan.freed)
         begun = f"recomputing some layers in backward, in the steps that would not fit in {self._budget()}"
         self.note("begun", begun)
         log.once("fit", f"{begun}. The gradients are the same.", logging.INFO)
@@ -200,21 +183,36 @@ class Fit(RewriteFix, ModelCallFix):
         size = sizes.describe(budget.budget_bytes(self.settings.memory_limit))
         return f"the {size} of MPSFIX_MEMORY_LIMIT" if self.settings.memory_limit else f"this Mac's budget of {size}"
 
-    def _warn_if_too_large(self, step: Step, model: nn.Module) -> None:
+    def _warn_if_too_large(self, plan: Plan, model: nn.Module) -> None:
         allowed = budget.budget_bytes(self.settings.memory_limit)
         # Gradients and Adam's state are at most thrice the weights. This bound saves most calls a walk over them.
-        if "bytes_needed" in self.figures or 4 * step.fixed + step.least_activations + step.forecast.loss <= allowed:
+        if "bytes_needed" in self.figures or 4 * plan.fixed + plan.least_activations + plan.loss <= allowed:
             return
-        if (needs := step.account(model)).total > allowed and (model.training or needs.weights.optimizer_state):
+        if (needs := _account(plan, model)).total > allowed and (model.training or needs.weights.optimizer_state):
             self.figures["bytes_needed"], self._remedies = needs.total, needs.remedies()[:3]
             outcome = "may run out of memory" if self.settings.memory_limit else "is likely to make the Mac swap"
-            amount = "at least" if step.forecast.layer is None else "about"
+            amount = "at least" if plan.layer is None else "about"
             lines = [
                 f"this training step needs {amount} {sizes.describe(needs.total)}, more than {self._budget()}, "
                 f"and {outcome}: {needs.describe()}. Most likely to help:",
                 *(f"- {remedy}" for remedy in self._remedies),
             ]
             log.once("step too large", "\n".join(lines))
+
+
+def _loss_bytes(step: Step, plan: Plan, hidden: Tensor) -> int:
+    from mpsfix.ops.loss import chunks
+
+    shape, vocabulary = getattr(step.inputs.get("labels"), "shape", ()), description.vocabulary(step.model)
+    whole = math.prod(shape if len(shape) == 2 else hidden.shape[:-1]) * vocabulary * BYTES_PER_LOGIT
+    if plan.materializes_logits or whole <= LARGE_LOGITS:
+        return whole
+    return 3 * 4 * chunks.full_chunk(vocabulary) * vocabulary  # two float32 tiles, and one to spare
+
+
+def _account(plan: Plan, model: nn.Module) -> Account:
+    weights = Weights.of(model)
+    return Account(weights, plan.least_activations, plan.loss, max(0, plan.fixed - weights.allocated), plan.rows)
 
 
 def remember_optimizer(call: Call) -> None:

@@ -54,8 +54,8 @@ class Governor(MemoryLimit, ModelCallFix, OptimizerStepFix):
 
     def _before_call(self, shapes: tree.Shapes | None, phase: Hashable) -> None:
         if (freed := self._policy.before_call(shapes, phase, self.settings.memory_limit)) is not None:
-            self.figures["releases"] = self.figures.get("releases", 0) + 1
-            self.figures["largest_release"] = max(self.figures.get("largest_release", 0), freed)
+            self.figures.add("releases")
+            self.figures.keep_largest("largest_release", freed)
 
     def _iterate(self, call: Call) -> Iterator[object]:
         return self._governed(id(call.instance), call.proceed())

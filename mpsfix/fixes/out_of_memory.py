@@ -78,8 +78,7 @@ class OutOfMemory(ErrorNoteFix):
     def _account(self) -> Account | None:
         if not self._last or self._last.phase != "train" or (model := self._last.model()) is None:
             return None
-        fit = next((peer for peer in self.peers if isinstance(peer, Fit) and peer.is_on()), None)
-        if fit and (account := fit.last_account(model)):
+        if (fit := self.peer(Fit)).is_on() and (account := fit.last_account(model)):
             return dataclasses.replace(account, rows=self._last.rows)
         # Without `fit`, the activations are those that the failed step had got to.
         weights = Weights.of(model)

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 from mpsfix import tree
 from mpsfix.backend import execution, mps
 from mpsfix.fixes.rewrite import RewriteFix
-from mpsfix.hooks.backbone_call import BackboneCallFix
 from mpsfix.hooks.checkpoint_files import CheckpointFileFix
-from mpsfix.hooks.model_call import ModelCall, Order, running_call
+from mpsfix.hooks.model_call import ModelCall, is_on_mps, running_call
 from mpsfix.hooks.optimizer_step import OptimizerStepFix
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call, passes_through
@@ -22,65 +21,76 @@ from mpsfix.settings import Settings
 if TYPE_CHECKING:
     from torch import nn
 
-    from mpsfix.models.checked_backbones import Checked
-    from mpsfix.rewrites.padding.padded_call import Shape, Stretch
-    from mpsfix.rewrites.padding.padder import Padder
+    from mpsfix.integrations.transformers.checked_backbones import Checked
+    from mpsfix.integrations.transformers.padder import Padder
+    from mpsfix.ops.padding.padded_call import Shape, Stretch
 
 
 _SHAPES_WORTH_A_WORD = 20
 
 
-class Padding(RewriteFix, BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
+class Padding(RewriteFix, OptimizerStepFix, CheckpointFileFix):
     name = "padding"
     purpose = "rounds varying lengths up to a few, in backbones where that changes nothing"
     reports = ("huggingface/transformers#33717",)
     patches_depend_on = ("pad",)
-    order = Order.PADDING
     file_name, file_version = "mpsfix_padding.json", 2
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._padders: weakref.WeakKeyDictionary[nn.Module, Padder] = weakref.WeakKeyDictionary()
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._reported: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._shapes: set[tuple[str, Shape]] = set()
         self._shapes_run: set[tuple[str, Shape]] = set()
 
-    def check_model_calls_needed(self) -> None:
+    @patch("transformers.modeling_utils")
+    def patch_models(self, _: ModuleType) -> None:
+        self.check_optimizer_steps_needed()
+        self.patcher.on_undo(self._models.clear)
+
+    def check_optimizer_steps_needed(self) -> None:
         if self.settings.pad == "off":
             raise NotNeeded("MPSFIX_PAD=off")
 
-    check_optimizer_steps_needed = check_model_calls_needed
-
     @patch("transformers.trainer", "trainer", optional=True)
     def patch_trainer(self, module: ModuleType) -> None:
-        self.check_model_calls_needed()
+        self.check_optimizer_steps_needed()
         self.keep_file_with_trainer(module)
         if hasattr(module.Trainer, "_get_num_items_in_batch") and mps.release().compiles_sums:
             self.patcher.wrap(module, "Trainer._get_num_items_in_batch", self._count_labels)
 
     @patch("accelerate.accelerator", "accelerate", optional=True)
     def patch_accelerator(self, module: ModuleType) -> None:
-        self.check_model_calls_needed()
+        self.check_optimizer_steps_needed()
         self.keep_file_with_accelerator(module)
 
     def backbone_names(self) -> Mapping[str, Checked]:
-        from mpsfix.models import checked_backbones
+        from mpsfix.integrations.transformers import checked_backbones
 
         return checked_backbones.for_release(probes.version_of("transformers"))
 
-    def wants_backbone(self, backbone: nn.Module) -> bool:
-        if self._padder(backbone).checked or self.settings.pad == "always":
-            return True
-        self._report(backbone, "left alone, because it is not on the list of checked backbones")
-        return False
+    def find_backbones(self, model: nn.Module) -> None:
+        """Heads, PEFT, TRL and sentence-transformers all go through a backbone's `forward`."""
+        if model in self._models or self.settings.pad == "off":
+            return
+        from mpsfix.integrations.transformers.backbone import find_backbones
 
-    def on_backbone_call(self, call: Call) -> object:
-        from mpsfix.rewrites.padding.padded_call import shape_of
+        self._models.add(model)
+        for backbone in find_backbones(model, self.backbone_names()):
+            if self._padder(backbone).checked or self.settings.pad == "always":
+                self.patcher.wrap_once(type(backbone), "forward", self._on_backbone_call)
+            else:
+                self._report(backbone, "left alone, because it is not on the list of checked backbones")
+
+    def _on_backbone_call(self, call: Call) -> object:
+        from mpsfix.ops.padding.padded_call import shape_of
 
         backbone, inputs, model_call = call.instance, call.named_arguments(), running_call()
+        if (padder := self._padders.get(backbone)) is None or not is_on_mps(backbone):
+            return call.proceed()
         if (model_call and model_call.generating) or execution.is_transformed() or not (shape := shape_of(inputs)):
             return call.proceed()
-        padder = self._padder(backbone)
         caller = (model_call.model, model_call.inputs) if model_call else (backbone, inputs)
         stretch = padder.stretch(backbone, inputs, shape, self.settings.pad == "always", caller)
         if stretch and (failure := self._failed_check(backbone)):
@@ -104,7 +114,7 @@ class Padding(RewriteFix, BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
         return self.failed_check("padding", mps.dtype_of_products(next(backbone.parameters())), backbone.training)
 
     def _run_padded(self, call: Call, stretch: Stretch, model_call: ModelCall | None) -> object:
-        from mpsfix.rewrites.padding.padded_call import run_padded
+        from mpsfix.ops.padding.padded_call import run_padded
 
         inputs, args, kwargs = call.named_arguments(), call.args, call.kwargs
 
@@ -149,8 +159,8 @@ class Padding(RewriteFix, BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
         return {name: padder.history.to_json() for name, padder in padders.items()} or None
 
     def restore_state(self, models: Sequence[nn.Module], state: dict[str, Any], version: int) -> None:
-        from mpsfix.models.backbone import find_backbones
-        from mpsfix.rewrites.padding.history import History
+        from mpsfix.integrations.transformers.backbone import find_backbones
+        from mpsfix.ops.padding.history import History
 
         for name, module in _named_modules(models):
             if name in state and version > 1:
@@ -161,7 +171,7 @@ class Padding(RewriteFix, BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
 
     def _padder(self, backbone: nn.Module) -> Padder:
         if (padder := self._padders.get(backbone)) is None:
-            from mpsfix.rewrites.padding.padder import Padder
+            from mpsfix.integrations.transformers.padder import Padder
 
             is_stock = type(backbone).__module__.startswith("transformers.models.")
             checked = self.backbone_names().get(type(backbone).__name__) if is_stock else None
@@ -177,13 +187,13 @@ class Padding(RewriteFix, BackboneCallFix, OptimizerStepFix, CheckpointFileFix):
     def _count(self, backbone: nn.Module, real: Shape, padded: Shape) -> None:
         self._shapes.add((type(backbone).__name__, real))
         self._shapes_run.add((type(backbone).__name__, padded))
-        added = self.figures.get("padded_positions", 0) + real.rows * (padded.length - real.length)
-        self.figures.update(shapes=len(self._shapes), shapes_run=len(self._shapes_run), padded_positions=added)
+        self.figures.update(shapes=len(self._shapes), shapes_run=len(self._shapes_run))
+        self.figures.add("padded_positions", real.rows * (padded.length - real.length))
 
     def _count_labels(self, call: Call) -> object:
         """Trainer sums each batch's labels on the device, which would compile one graph for every length."""
         if self.figures.get("padded_positions"):
-            from mpsfix.rewrites.padding.padded_call import with_labels_padded
+            from mpsfix.ops.padding.padded_call import with_labels_padded
 
             call.set("batch_samples", list(map(with_labels_padded, call.get("batch_samples"))))
         return call.proceed()

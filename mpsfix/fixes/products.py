@@ -71,13 +71,13 @@ class Products(RewriteFix):
         """None where torch's own is to run."""
         import torch
 
-        from mpsfix.rewrites.long_products import bytes_needed, is_only_slow, multiply
+        from mpsfix.ops.long_products import bytes_needed, is_only_slow, multiply
 
         if is_only_slow(left) and not _stays_under_the_peak(bytes_needed(left, right)):
             return None
         if self.failed_check("products", left.dtype, training=False):
             return None
-        self.figures["products_in_slices"] = self.figures.get("products_in_slices", 0) + 1
+        self.figures.add("products_in_slices")
         with torch._C._DisableAutocast():
             return multiply(left, right)
 
@@ -93,7 +93,7 @@ def _is_long_product(left: Tensor, right: Tensor) -> bool:
         return False
     import torch
 
-    from mpsfix.rewrites.long_products import needs_slices
+    from mpsfix.ops.long_products import needs_slices
 
     records_graph = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
     return not records_graph and _are_plain(left, right) and left.shape[1] == len(right) and needs_slices(left, right)
@@ -114,7 +114,7 @@ def _has_long_gradient(hidden: Tensor, grad: Tensor, weight: Tensor, wanted: Seq
 
 def _which_are_long(grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tuple[bool, bool]:
     """The input's gradient sums over the layer's outputs, and the weight's over the tokens."""
-    from mpsfix.rewrites.long_products import chip_needs_slices
+    from mpsfix.ops.long_products import chip_needs_slices
 
     tokens, (outputs, inputs) = grad.numel() // len(weight), weight.shape
     return (
@@ -129,7 +129,7 @@ def _has_fixed_shape(tensor: Tensor) -> bool:
 
 
 def _are_plain(*tensors: Tensor) -> bool:
-    from mpsfix.rewrites.recomputation_tape import is_plain, under_foreign_mode
+    from mpsfix.ops.tape import is_plain, under_foreign_mode
 
     dtype = tensors[0].dtype
     alike = all(is_plain(tensor) and tensor.is_mps and tensor.dtype == dtype for tensor in tensors)

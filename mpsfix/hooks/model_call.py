@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from mpsfix import log, tree
 from mpsfix.backend import mps
-from mpsfix.models import origin
+from mpsfix.integrations import origin
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, patch
 from mpsfix.patching.wrapped import positional_parameters
-from mpsfix.settings import Settings
 
 if TYPE_CHECKING:
     from torch import nn
@@ -35,10 +34,7 @@ class Order(enum.IntEnum):
     DEVICE = enum.auto()
     OBSERVERS = enum.auto()
     GOVERNOR = enum.auto()
-    PADDING = enum.auto()
-    FIT = enum.auto()
-    LOSS = enum.auto()
-    ATTENTION = enum.auto()
+    STEP = enum.auto()
 
 
 class _Running(threading.local):
@@ -136,10 +132,6 @@ class ModelCallFix(Fix):
 
     sees_models_off_mps: ClassVar[bool] = False
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._generate_owners: set[type] = set()
-
     def check_model_calls_needed(self) -> None:
         """May raise NotNeeded."""
 
@@ -160,7 +152,6 @@ class ModelCallFix(Fix):
         base = module.PeftModel if module.__name__.startswith("peft") else module.PreTrainedModel
         self.patcher.wrap(base, "__call__", self._dispatch, call_type=ModelCall)
         if type(self).on_generate is not ModelCallFix.on_generate:
-            self.patcher.on_undo(self._generate_owners.clear)
             self.patcher.wrap(base, "__init_subclass__", self._on_subclass, parameters=(), ask_device=False)
             for model_class in _family(base):
                 self._patch_generate(model_class)
@@ -182,9 +173,8 @@ class ModelCallFix(Fix):
     def _patch_generate(self, model_class: type) -> None:
         """Whisper, SpeechT5 and users' models have a `generate` of their own."""
         for owner in model_class.__mro__:
-            if inspect.isfunction(vars(owner).get("generate")) and owner not in self._generate_owners:
-                self._generate_owners.add(owner)
-                self.patcher.wrap(owner, "generate", self._dispatch, call_type=GenerateCall)
+            if inspect.isfunction(vars(owner).get("generate")):
+                self.patcher.wrap_once(owner, "generate", self._dispatch, GenerateCall)
 
     def _dispatch(self, call: ModelCall) -> object:
         if not (call.on_mps or self.sees_models_off_mps):

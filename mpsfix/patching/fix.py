@@ -11,12 +11,14 @@ from typing import Any, ClassVar, TypeVar
 
 from mpsfix import log
 from mpsfix.backend import mps
+from mpsfix.figures import Figures
 from mpsfix.patching.call import passes_through
 from mpsfix.patching.patcher import Patcher
 from mpsfix.patching.status import ACTIVE, FAILED, NOT_NEEDED, SKIPPED, WAITING, FixStatus
 from mpsfix.settings import Settings
 
 _Method = TypeVar("_Method", bound=Callable[[Any, ModuleType], None])
+_Result = TypeVar("_Result")
 #: In place of a module: the patch is made before anything is imported, MPS or not.
 AT_ONCE = "mpsfix"
 _NO_DEVICE = "there is no MPS device"
@@ -63,12 +65,13 @@ class Fix:
     patches_depend_on: ClassVar[tuple[str, ...]] = ()
     #: Of the fixes that wrap one function, the lowest is nearest to the caller.
     order: ClassVar[int] = 0
+    #: False for one that only serves others, and so is not in `status()` or `MPSFIX_SKIP`.
+    is_listed: ClassVar[bool] = True
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.patcher = Patcher(self)
-        #: What it has counted so far, by name, for `status()`. Sizes are in bytes.
-        self.figures: dict[str, int] = {}
+        self.figures = Figures()
         #: Every fix, this one too.
         self.peers: Sequence[Fix] = ()
         self._notes: dict[object, str] = {}
@@ -140,6 +143,16 @@ class Fix:
             if passes_through(error):
                 raise
             self.fail(error)
+
+    def attempt(self, action: Callable[..., _Result], *arguments: object) -> _Result | None:
+        """A part of another's work. None if this fix is off, or fails at it."""
+        if self.is_on():
+            with self.contained():
+                return action(*arguments)
+        return None
+
+    def peer(self, kind: type[_Result]) -> _Result:
+        return next(fix for fix in self.peers if isinstance(fix, kind))
 
     def start(self) -> None:
         self._outcomes.clear()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -21,6 +22,8 @@ class Patcher:
         self._undo: list[Callable[[], object]] = []
         self._postponed: list[Callable[[], object]] = []
         self._postponements = 0
+        self._wrapped: set[tuple[type, str]] = set()
+        self._lock = threading.Lock()
 
     def wrap(
         self,
@@ -45,6 +48,16 @@ class Patcher:
         handler = Handler(wrapper, self._owner, ask_device)
         function.add(handler)
         self.on_undo(lambda: function.remove(handler))
+
+    def wrap_once(
+        self, owner: type, name: str, wrapper: Callable[[CallT], object], call_type: type[CallT] | None = None
+    ) -> None:
+        """For a class that is met while the program runs, in any of its threads."""
+        with self._lock:
+            if (owner, name) not in self._wrapped:
+                self.wrap(owner, name, wrapper, call_type=call_type)
+                self._wrapped.add((owner, name))
+                self.on_undo(self._wrapped.clear)
 
     def replace(self, parent: object, name: str, value: object) -> None:
         self.on_undo(wrapped.replace(parent, name, value))

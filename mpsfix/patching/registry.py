@@ -55,8 +55,8 @@ class Registry:
 
     def status(self) -> Status:
         if not self.enabled:
-            return Status({fix.name: self._off for fix in self._classes})
-        return Status({fix.name: fix.status() for fix in self._fixes})
+            return Status({fix.name: self._off for fix in self._classes if fix.is_listed})
+        return Status({fix.name: fix.status() for fix in self._fixes if fix.is_listed})
 
     def _install(self, name: str, module: ModuleType) -> None:
         self._watched.discard(name)

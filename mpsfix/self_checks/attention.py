@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from mpsfix.rewrites import attention, attention_passes
-from mpsfix.rewrites.attention_blocks import Grid, masked_blocks, unmasked_blocks
-from mpsfix.rewrites.attention_masks import MaskReader
+from mpsfix.ops.attention import function as attention
+from mpsfix.ops.attention import passes
+from mpsfix.ops.attention.blocks import Grid, masked_blocks, unmasked_blocks
+from mpsfix.ops.attention.masks import MaskReader
 from mpsfix.self_checks import products
 from mpsfix.self_checks.samples import Disagreement, Samples, attend
 
@@ -45,9 +46,9 @@ def _with_dropout(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def _kept_by_dropout(samples: Samples, visible: Tensor) -> Tensor:
     """The factor of each weight. Both passes must draw these very masks again."""
-    plan = attention_passes.Plan(_GRID, unmasked_blocks(_GRID, causal=True), True, 1, _DROPOUT, _SEED)
+    plan = passes.Plan(_GRID, unmasked_blocks(_GRID, causal=True), True, 1, _DROPOUT, _SEED)
     query, key = (torch.empty(1, heads, 1, 1, dtype=samples.dtype, device=samples.device) for heads in (_HEADS, 1))
-    dropped = attention_passes.whole_dropout_mask(plan, query, key).cpu()
+    dropped = passes.whole_dropout_mask(plan, query, key).cpu()
     if abs((share := float(dropped[..., visible].float().mean())) - _DROPOUT) > 0.03:  # eight standard deviations
         raise Disagreement(f"a dropout of {_DROPOUT:.0%} drops {share:.0%}")
     return (~dropped).float() / (1 - _DROPOUT)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mpsfix.rewrites import frozen_linear
+from mpsfix.ops import frozen_linear
 from mpsfix.self_checks import products
 from mpsfix.self_checks.samples import Samples
 

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mpsfix.rewrites.loss import graph
-from mpsfix.rewrites.loss.account import Account, Entry
-from mpsfix.rewrites.loss.chunks import Request
-from mpsfix.rewrites.loss.tensor import defer, plain, scorer_of
+from mpsfix.figures import Figures
+from mpsfix.ops.loss import graph
+from mpsfix.ops.loss.account import Account, Entry
+from mpsfix.ops.loss.chunks import Request
+from mpsfix.ops.loss.tensor import defer, plain, scorer_of
 from mpsfix.self_checks import products
 from mpsfix.self_checks.samples import Samples
 
@@ -74,7 +75,7 @@ def check(samples: Samples) -> None:
 
 
 def _deferred(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    unread = Account({}, lambda *_: None, contextlib.nullcontext, lambda _: None)
+    unread = Account(Figures(), lambda *_: None, contextlib.nullcontext)
     return defer(hidden, weight, bias, hidden.dtype, Entry(unread, "self-check", 0))[0]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from mpsfix.rewrites.padding.padded_call import Shape, Stretch, run_padded
+from mpsfix.ops.padding.padded_call import Shape, Stretch, run_padded
 from mpsfix.self_checks.samples import Samples, attend
 
 _ROWS, _LENGTH, _WIDTH = 2, 11, 16

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mpsfix.backend import mps
-from mpsfix.rewrites.long_products import Slices, in_slices
+from mpsfix.ops.long_products import Slices, in_slices
 from mpsfix.self_checks.samples import Samples
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mpsfix.backend import mps
-from mpsfix.rewrites.recomputation import Generator, Recording
+from mpsfix.ops.recomputation import Generator, Recording
 from mpsfix.self_checks.samples import Postponed, Samples
 
 

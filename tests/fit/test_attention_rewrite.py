@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mpsfix.rewrites import attention, attention_blocks
-from mpsfix.rewrites.attention_masks import MaskReader
+from mpsfix.ops.attention import blocks as attention_blocks
+from mpsfix.ops.attention import function as attention
+from mpsfix.ops.attention.masks import MaskReader
 
 LENGTH = 300
 

@@ -16,7 +16,7 @@ import mpsfix
 import mpssim
 import support
 from mpsfix.memory import budget
-from mpsfix.rewrites import frozen_linear, recomputation_tape
+from mpsfix.ops import frozen_linear, tape
 from support import MIB
 
 LAYERS = 6
@@ -380,7 +380,7 @@ def test_the_model_is_untouched_and_can_be_freed(ceiling):
 @pytest.mark.usefixtures("without_self_checks")
 def test_a_fault_in_the_tape_turns_the_fix_off_and_the_step_goes_on(ceiling, monkeypatch):
     expected = step(llama())
-    monkeypatch.setattr(recomputation_tape.Tape, "_end", lambda *_: 1 / 0)
+    monkeypatch.setattr(tape.Tape, "_end", lambda *_: 1 / 0)
     mpsfix.configure(strict=False)
     mpsfix.enable()
     torch.testing.assert_close(step(llama()), expected)

@@ -12,8 +12,9 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from mpsfix.rewrites import attention, recomputation
-from mpsfix.rewrites.attention_masks import MaskReader
+from mpsfix.ops import recomputation
+from mpsfix.ops.attention import function as attention
+from mpsfix.ops.attention.masks import MaskReader
 
 WIDTH = 32
 CPU = recomputation.Generator(torch.get_rng_state, torch.set_rng_state)

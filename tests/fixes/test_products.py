@@ -15,7 +15,7 @@ import mpssim
 import support
 from loss.bare import error
 from mpsfix.backend import mps, system
-from mpsfix.rewrites import frozen_linear, long_products
+from mpsfix.ops import frozen_linear, long_products
 from support import stock_and_fixed
 
 pytestmark = pytest.mark.simulated

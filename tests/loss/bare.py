@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from mpsfix.rewrites.loss.account import Account, Entry
-from mpsfix.rewrites.loss.head import Fate, linear
+from mpsfix.figures import Figures
+from mpsfix.ops.loss.account import Account, Entry
+from mpsfix.ops.loss.head import linear
+from mpsfix.step.context import Fate
 
 VOCABULARY, ROWS, LENGTH, WIDTH = 97, 4, 41, 8
 
@@ -31,9 +33,9 @@ def head(deferred, dtype=torch.float32, trained=True, device="mps", seed=0, shap
     operands = [hidden.requires_grad_(), weight.requires_grad_(trained), bias.requires_grad_(trained)]
     labels = torch.randint(vocabulary, (rows, length), generator=draw)
     labels[:, : length // 3] = -100
-    figures = {}
+    figures = Figures()
     if deferred:
-        account = Account(figures, lambda *_: None, contextlib.nullcontext, lambda _: None)
+        account = Account(figures, lambda *_: None, contextlib.nullcontext)
         logits, source = linear(*operands, fate, Entry(account, "head", rows * length * vocabulary))
         if fate is Fate.UNKNOWN:
             source.protect(lambda: weight)

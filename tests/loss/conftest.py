@@ -1,6 +1,6 @@
 import pytest
 
-from mpsfix.rewrites.loss import chunks
+from mpsfix.ops.loss import chunks
 
 
 @pytest.fixture(autouse=True)

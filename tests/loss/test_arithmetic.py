@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import mpssim
 from loss.bare import VOCABULARY, assert_same, cross_entropy, error, head
-from mpsfix.rewrites.loss.head import Fate
+from mpsfix.step.context import Fate
 from support import MIB
 
 

@@ -16,7 +16,7 @@ import mpsfix
 import support
 from loss.bare import cross_entropy
 from loss.models import DECODER, OTHER_REWRITES, SMALL, VOCABULARY, batch, compare, gradients, llama, step
-from mpsfix.rewrites.loss import losses
+from mpsfix.ops.loss import losses
 
 
 def bart():

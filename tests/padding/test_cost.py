@@ -8,7 +8,7 @@ import mpsfix
 import mpssim
 import support
 from architectures import GPT2, LENGTHS, text
-from mpsfix.rewrites.padding import ladder
+from mpsfix.ops.padding import ladder
 from support import notes, on_mps, padded_positions
 
 pytestmark = pytest.mark.simulated

@@ -8,7 +8,7 @@ import mpsfix
 import support
 from architectures import ARCHITECTURES
 from mpsfix import tree
-from mpsfix.rewrites.padding import ladder
+from mpsfix.ops.padding import ladder
 
 seeded = settings(max_examples=20, deadline=None, derandomize=True, database=None)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mpsfix.models import checked_backbones
+from mpsfix.integrations.transformers import checked_backbones
 from support import TRANSFORMERS
 from sweep import family, tiny_models
 

@@ -18,7 +18,7 @@ from loss.bare import assert_same
 from mpsfix import self_checks
 from mpsfix.backend import mps
 from mpsfix.memory import budget
-from mpsfix.rewrites import recomputation
+from mpsfix.ops import recomputation
 from mpsfix.self_checks.samples import Samples
 from support import stock_and_fixed
 

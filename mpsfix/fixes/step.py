@@ -1,0 +1,75 @@
+"""The one wrapper that opens a step, and lets `padding`, `fit` and `loss` act in it."""
+
+from __future__ import annotations
+
+import functools
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from mpsfix.fixes.fit import Fit
+from mpsfix.fixes.loss import Loss
+from mpsfix.fixes.padding import Padding
+from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
+from mpsfix.patching.fix import NotNeeded, patch
+from mpsfix.step import context
+from mpsfix.step.context import Fate, Step
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+class StepOwner(ModelCallFix):
+    name = "step"
+    purpose = "opens each training step"
+    is_listed = False
+    patches_depend_on = ("skip",)
+    order = Order.STEP
+
+    @functools.cached_property
+    def _rewrites(self) -> tuple[Padding, Fit, Loss]:
+        return self.peer(Padding), self.peer(Fit), self.peer(Loss)
+
+    def check_model_calls_needed(self) -> None:
+        if self.settings.skip.issuperset(rewrite.name for rewrite in self._rewrites):
+            raise NotNeeded("its rewrites are skipped")
+
+    def turn_off(self, error: Exception) -> None:
+        for rewrite in self._rewrites:
+            rewrite.fail(error)
+
+    @patch("transformers.modeling_utils")
+    def patch_linear_layers(self, _: ModuleType) -> None:
+        from mpsfix.integrations.torch import patch_linear_layers
+
+        self.check_model_calls_needed()
+        patch_linear_layers(self.patcher, self._on_linear)
+
+    def on_model_call(self, call: ModelCall) -> object:
+        padding, fit, loss = self._rewrites
+        padding.attempt(padding.find_backbones, call.model)
+        if call.generating:
+            return call.proceed()
+        step = _observe(call)
+        fit.attempt(fit.plan, step, call.instance, loss.is_on())
+        try:
+            with context.within(step=step):
+                output = call.proceed()
+            for action in step.before_return:
+                loss.attempt(action)
+            fit.attempt(fit.finish, step, output)
+            return output
+        finally:
+            call.recomputed_layers = step.plan.recomputed if step.plan else 0
+
+    def _on_linear(self, step: Step, layer: nn.Linear, hidden: Tensor) -> Tensor | None:
+        """None for torch's own."""
+        _, fit, loss = self._rewrites
+        if step.in_layer:
+            return fit.attempt(fit.run_linear, layer, hidden)
+        make_room = functools.partial(fit.attempt, fit.make_room_for_logits)
+        return loss.attempt(loss.run_head, step, layer, hidden, make_room) if step.may_defer_logits else None
+
+
+def _observe(call: ModelCall) -> Step:
+    model, fate = context.thread.expected or (None, Fate.UNKNOWN)
+    return Step(call.model, call.inputs, fate if model is call.model else Fate.UNKNOWN, call.instance is call.model)

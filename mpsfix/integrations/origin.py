@@ -1,0 +1,55 @@
+"""Tells a library's code from the user's own."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# transformers lets `kernels`, where it is installed, wrap the `forward` of its layers.
+_LIBRARIES = frozenset(
+    ("accelerate", "kernels", "mpsfix", "peft", "sentence_transformers", "torch", "transformers", "trl")
+)
+
+
+def is_library_code(function: object) -> bool:
+    """By where each layer of it was written, since a wrapper takes the name of what it wraps."""
+    while function is not None:
+        function = getattr(function, "func", function)  # a partial
+        home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None) or ""
+        if home.partition(".")[0] not in _LIBRARIES:
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+def is_library_class(module_class: type[nn.Module]) -> bool:
+    """And its `forward` is still the library's."""
+    return module_class.__module__.partition(".")[0] in _LIBRARIES and is_library_code(module_class.forward)
+
+
+def without_adapters(model: nn.Module) -> nn.Module:
+    """The transformers model inside a PEFT model; any other as it is."""
+    unwrap = getattr(type(model), "get_base_model", None)
+    return unwrap(model) if unwrap else model
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook other than mpsfix's own sees its result, or the result's gradient."""
+    from torch.nn.modules import module as everywhere
+
+    tables = [module._forward_hooks, module._backward_hooks, module._backward_pre_hooks]
+    tables += [everywhere._global_forward_hooks, everywhere._global_backward_hooks]
+    tables.append(everywhere._global_backward_pre_hooks)
+    homes = (getattr(hook, "__module__", None) or "" for table in tables for hook in table.values())
+    return any(not home.startswith("mpsfix.") for home in homes)
+
+
+def only_libraries_see(path: list[nn.Module]) -> bool:
+    """Whether none of the user's code runs between the head and the end of the model's call."""
+    for module in path:
+        replaced = [vars(module).get(name) for name in ("forward", "_loss_function")]
+        if has_hooks(module) or not all(map(is_library_code, [type(module).forward, *replaced])):
+            return False
+    return True

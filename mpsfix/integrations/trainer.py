@@ -1,0 +1,74 @@
+"""transformers' Trainer: what it will do with a model's logits, and its own label smoothing."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+
+from mpsfix import tree
+from mpsfix.integrations import origin
+from mpsfix.patching.call import Call
+from mpsfix.patching.patcher import Patcher
+from mpsfix.step import context
+from mpsfix.step.context import Fate
+
+
+def patch_trainer(patcher: Patcher, module: ModuleType) -> None:
+    utilities = sys.modules["transformers.trainer_pt_utils"]
+    patcher.wrap(module, "Trainer.prediction_step", _prediction_step)
+    patcher.wrap(module, "Trainer.compute_loss", _compute_loss)
+    patcher.wrap(utilities, "LabelSmoother.__call__", _smooth_labels)
+    patcher.wrap(utilities, "nested_concat", _concatenate_plain_tensors)
+
+
+def with_plain_tensors(value: object) -> object:
+    if "mpsfix.ops.loss.tensor" not in sys.modules:
+        return value
+    from mpsfix.ops.loss.tensor import DeferredLogits, plain
+
+    return tree.map_tensors(value, lambda tensor: plain(tensor) if isinstance(tensor, DeferredLogits) else tensor)
+
+
+def _prediction_step(call: Call) -> object:
+    if not call.get("prediction_loss_only"):
+        with context.within(expected=(call.get("model"), Fate.READ), loss_only=False):
+            return with_plain_tensors(call.proceed())
+    with context.within(expected=None, loss_only=origin.is_library_code(call.instance.compute_loss)):
+        return call.proceed()
+
+
+def _compute_loss(call: Call) -> object:
+    readers = (getattr(call.instance, "compute_loss_func", None), call.instance.label_smoother)
+    if (call.get("return_outputs") and not context.thread.loss_only) or not all(map(origin.is_library_code, readers)):
+        return call.proceed()
+    with context.within(expected=(call.get("model"), Fate.DROPPED), loss_only=False):
+        return call.proceed()
+
+
+def _concatenate_plain_tensors(call: Call) -> object:
+    """Before transformers 4.44 it asserts that both have one type. A subclass's `prediction_step` may give ours."""
+    for name in ("tensors", "new_tensors"):
+        call.set(name, with_plain_tensors(call.get(name)))
+    return call.proceed()
+
+
+def _smooth_labels(call: Call) -> object:
+    import torch
+
+    from mpsfix.ops.loss.tensor import scorer_of
+
+    output, labels, smoother = call.get("model_output"), call.get("labels"), call.instance
+    logits = next(iter([output.get("logits")] if isinstance(output, dict) else output), None)
+    if logits is None or (scorer := scorer_of(logits)) is None:
+        return call.proceed()
+    if call.get("shift_labels"):
+        logits, labels = logits[..., :-1, :], labels[..., 1:]
+    if (labels.shape, labels.dtype, labels.device) != (logits.shape[:-1], torch.int64, logits.device):
+        return call.proceed()
+    targets, count = labels.cpu().flatten(), call.get("num_items_in_batch")
+    labelled = targets != smoother.ignore_index
+    results = scorer.score(logits, targets.clamp(min=0), labelled, summed=True, smoothing=smoother.epsilon)
+    if results is None:
+        return call.proceed()
+    count = int(labelled.sum()) if count is None else count
+    return results[0] / (count.to(logits.device) if isinstance(count, torch.Tensor) else count)

@@ -1,0 +1,83 @@
+"""What became of a run's logits, for `status()` and the closing account."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from mpsfix.figures import Figures
+from mpsfix.sizes import describe
+
+SMALL = "the logits are small"
+
+
+@dataclass
+class Account:
+    #: The fix's own, kept up to date.
+    figures: Figures
+    #: Sets a topic's line in `status()`.
+    note: Callable[[object, str], None]
+    #: Around a chunked loss. If it swallows an error, the program goes on with real logits.
+    contained: Callable[[], AbstractContextManager[None]]
+    #: By size in bytes, how many logits gave a loss and have not been built.
+    unbuilt: Counter[int] = field(default_factory=Counter)
+    last_reason: str | None = None
+
+    def count_unbuilt(self, size: int, change: int) -> None:
+        self.unbuilt.update({size: change})
+        self.figures["largest_logits_avoided"] = max(+self.unbuilt, default=0)
+
+    def left_alone(self, model: str, reason: str) -> None:
+        self.figures.add("calls_left_alone")
+        if reason != SMALL:
+            self.last_reason = reason
+        self.note((model, "left alone", reason), f"{model}: some calls were left alone, because {reason}")
+
+    def summary(self) -> str | None:
+        if avoided := self.figures.get("largest_logits_avoided"):
+            return f"loss did without logits of up to {describe(avoided)}"
+        if "losses_in_chunks" in self.figures:
+            return f"loss made no copies of the logits, but built them ({self.last_reason})"
+        return self.last_reason and f"loss stood aside ({self.last_reason})"
+
+
+@dataclass
+class Entry:
+    """Is told what became of one call's logits."""
+
+    account: Account
+    model: str
+    entries: int
+    #: Is told the number of logits that are about to be built for training.
+    make_room: Callable[[int], None] = lambda _: None
+    _why_built: str | None = None
+    _avoided: int = 0
+
+    def scored(self, tile_bytes: int, entry_bytes: int) -> None:
+        self.account.figures.add("losses_in_chunks")
+        self.account.figures.keep_largest("largest_chunk", tile_bytes)
+        self.account.note((self.model, "chunks"), f"{self.model}: the loss is computed in chunks")
+        if self._why_built:
+            self.account.last_reason = self._why_built
+        elif not self._avoided:
+            self._avoided = self.entries * entry_bytes
+            self.account.count_unbuilt(self._avoided, 1)
+
+    def copied(self, weight_bytes: int) -> None:
+        self.account.figures.keep_largest("largest_copy_of_the_head", weight_bytes)
+
+    def building(self, reason: str, with_gradient: bool) -> None:
+        """Before the memory is taken."""
+        if with_gradient:
+            self.make_room(self.entries)
+        if self._why_built:
+            return
+        self._why_built = reason
+        if self._avoided or with_gradient:  # not for inference, where there is no loss to speak of
+            self.account.last_reason = reason
+        self.account.figures.add("logits_built")
+        self.account.note((self.model, "built"), f"{self.model}: some logits were built, because {reason}")
+        if self._avoided:
+            self.account.count_unbuilt(self._avoided, -1)

@@ -1,0 +1,77 @@
+"""Decides, from sizes alone, how a head's logits are deferred, so that they never need more memory than stock's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpsfix.backend import execution
+from mpsfix.ops.loss.account import SMALL, Entry
+from mpsfix.ops.loss.chunks import is_large
+from mpsfix.ops.loss.notes import FLOATS
+from mpsfix.ops.loss.source import Source
+from mpsfix.ops.loss.tensor import defer
+from mpsfix.step.context import Fate
+
+
+def positions(hidden: Tensor) -> int:
+    return hidden.numel() // hidden.size(-1)
+
+
+def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    """Why these operands need torch's own operators."""
+    operands = [hidden, weight] if bias is None else [hidden, weight, bias]
+    if execution.is_followed():
+        return "the model is being traced or transformed"
+    if any(type(one) not in (Tensor, torch.nn.Parameter) or one.dtype not in FLOATS for one in operands):
+        return "the head's tensors are not plain floating-point ones"
+    if hidden.is_nested or any(one.layout != torch.strided or one.device != weight.device for one in operands):
+        return "the head's tensors are not dense ones on one device"
+    if hidden.dim() < 2 or hidden.shape[-1:] != weight.shape[1:]:
+        return "the hidden states do not fit the head"
+    if not is_large(positions(hidden), len(weight)):
+        return SMALL
+    if execution.saved_tensors_are_hooked():
+        return "the head runs inside a checkpoint, or under other hooks on saved tensors"
+    return None
+
+
+def _dtype_of_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
+    """As autocast decides. None where torch refuses the operands' dtypes."""
+    try:
+        offset = None if bias is None else bias.new_zeros(1)
+        return F.linear(hidden.new_zeros((1, 1)), weight.new_zeros((1, 1)), offset).dtype
+    except RuntimeError:
+        return None
+
+
+def linear(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    fate: Fate,
+    entry: Entry,
+    dtype: torch.dtype | None = None,
+    failed_check: Callable[[torch.dtype], str | None] = lambda _: None,
+) -> tuple[Tensor, Source] | str:
+    """`F.linear` as deferred logits, or the reason why not. Given a `dtype`, it casts the operands."""
+    if reason := _obstacle(hidden, weight, bias):
+        return reason
+    dtype = dtype or _dtype_of_product(hidden, weight, bias)
+    if dtype is None:
+        return "the hidden states do not fit the head"
+    count, width = positions(hidden), weight.shape[1]
+    trained = torch.is_grad_enabled() and weight.requires_grad
+    if trained and fate is not Fate.DROPPED and count * dtype.itemsize < width * weight.element_size():
+        return "the head's gradient is larger than the logits"
+    if reason := failed_check(dtype):
+        return reason
+    logits, source = defer(hidden, weight, bias, dtype, entry)
+    if fate is Fate.READ:
+        source.multiply("Trainer returns them as predictions")
+    elif fate is Fate.UNKNOWN and count <= width:
+        source.multiply("they are smaller than the copy of the head that would stand in for them")
+    return logits, source

@@ -1,0 +1,115 @@
+"""One call of a head, and the tensors derived from it that have no memory yet."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mpsfix.ops.loss.account import Entry
+from mpsfix.ops.loss.graph import Shortcut
+from mpsfix.ops.loss.projection import Projection, Step, without_autocast
+
+
+class Layout(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> Layout:
+        return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The memory that a tensor and its views would share: contiguous rows, each of the whole vocabulary."""
+
+    #: On the CPU: the row of the hidden states behind each of its rows.
+    rows: Tensor
+    steps: tuple[Step, ...]
+    #: The function that computes it, and afterwards its result. The function keeps the buffer that it reads alive.
+    content: Callable[[], Tensor] | Tensor
+    #: Whether a log-softmax follows the steps.
+    normalized: bool = False
+
+    def view(self, layout: Layout) -> Tensor:
+        assert isinstance(self.content, Tensor)
+        return self.content.as_strided(*layout)
+
+
+class Source:
+    def __init__(self, projection: Projection, shortcut: Shortcut, entry: Entry) -> None:
+        #: None once the logits are built.
+        self.projection: Projection | None = projection
+        self.vocabulary = len(projection.weight)
+        self.shortcut, self.entry = shortcut, entry
+        self.inference = torch.is_inference_mode_enabled()
+        self.lock = threading.RLock()
+        self._buffers: list[weakref.ref[Buffer]] = []
+        self._current_weight: Callable[[], Tensor | None] = lambda: None
+
+    def add(self, buffer: Buffer) -> Buffer:
+        self._buffers.append(weakref.ref(buffer))
+        return buffer
+
+    def multiply(self, reason: str) -> None:
+        """Computes the head's product now. The loss still works in chunks, and later operations still wait."""
+        assert self.projection is not None
+        self.entry.building(reason, any(self.shortcut.wanted))
+        with without_autocast():
+            self.projection = replace(self.projection, product=self.projection.logits())
+        if not any(self.shortcut.wanted):  # only their shapes are needed now, and the model may be deleted
+            blank = self.projection.hidden.new_empty((1, 0))
+            hidden, weight = blank.expand(len(self.projection.hidden), 0), blank.expand(self.vocabulary, 0)
+            self.projection = Projection(hidden, weight, None, self.projection.product)
+
+    def protect(self, current_weight: Callable[[], Tensor | None]) -> None:
+        """Copies the operands, before code runs that may change them.
+
+        Nothing less is safe: torch gives no notice before a write, and none at all of one through `.data`.
+        """
+        with self.lock:
+            if self.projection is not None and self.projection.product is None:
+                with torch.inference_mode(self.inference), torch.no_grad():
+                    self.projection = self.projection.cast(copy=True)
+                self._current_weight = current_weight
+                self.entry.copied(self.projection.weight.nbytes)
+
+    def build(self, reason: str) -> None:
+        """Computes every buffer that is still in use, in the program's order. Stock would hold just these.
+
+        Building all at once means that none is later computed from one that the program has overwritten.
+        """
+        with self.lock:
+            if not self._buffers:
+                return
+            self.entry.building(reason, any(self.shortcut.wanted))
+            with torch.inference_mode(self.inference), torch.no_grad(), without_autocast():
+                while self._buffers:
+                    buffer = self._buffers[0]()
+                    if buffer is not None and not isinstance(buffer.content, Tensor):
+                        buffer.content = buffer.content().contiguous()
+                    del self._buffers[0]  # only now, so that running out of memory can be retried
+
+    def take_product(self) -> Tensor:
+        """The content of the first buffer."""
+        self._drop_needless_copy()
+        assert self.projection is not None
+        product, self.projection = self.projection.logits(), None
+        return product
+
+    def _drop_needless_copy(self) -> None:
+        """Or the logits and the copy together would need more than stock does."""
+        current = self._current_weight()
+        if current is None or self.projection is None:
+            return
+        copy = self.projection.weight
+        alike = (current.device, current.dtype, current.shape) == (copy.device, copy.dtype, copy.shape)
+        if alike and torch.equal(current, copy):
+            self.projection = replace(self.projection, weight=current.detach())

@@ -1,0 +1,1 @@
+"""What one training step knows and decides. `fixes/step.py` opens it."""
