@@ -46,6 +46,13 @@ def tensors(value: object) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value).values() if isinstance(leaf, tensor)]
 
 
+def first_tensor(value: object) -> torch.Tensor | None:
+    if isinstance(value, sys.modules["torch"].Tensor):
+        return value  # type: ignore[no-any-return]
+    items = value if isinstance(value, list | tuple) else value.values() if isinstance(value, Mapping) else ()
+    return next((tensor for item in items if (tensor := first_tensor(item)) is not None), None)
+
+
 def map_tensors(value: _Tree, change: Callable[[torch.Tensor], object]) -> _Tree:
     tensor = sys.modules["torch"].Tensor
     changed: _Tree = map_leaves(value, lambda _, leaf: change(leaf) if isinstance(leaf, tensor) else leaf)

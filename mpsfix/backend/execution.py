@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from mpsfix.backend import mps
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+#: Tells `saved_tensors_are_hooked` from a program that disables hooks.
+PROBE = "mpsfix is checking for hooks"
 
 
 class _Tracked(threading.local):
@@ -45,6 +54,76 @@ def is_followed() -> bool:
     return is_transformed() or in_forward_mode()
 
 
+def dispatch_modes() -> list[object]:
+    import torch
+
+    return (
+        list(torch.utils._python_dispatch._get_current_dispatch_mode_stack())
+        if torch._C._len_torch_dispatch_stack()
+        else []
+    )
+
+
+def function_modes() -> list[object]:
+    import torch
+
+    return [torch._C._get_function_stack_at(place) for place in range(torch._C._len_torch_function_stack())]
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Tensor subclasses still work."""
+    import torch
+
+    with contextlib.ExitStack() as stack:
+        for _ in function_modes():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        if dispatch_modes():
+            stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        yield
+
+
+def linear_is_replaced() -> bool:
+    import torch
+
+    return torch.nn.functional.linear is not torch._C._nn.linear
+
+
+def address_of(tensor: Tensor) -> int:
+    """Of its storage's record, which is the same for all its views."""
+    address: int = tensor.untyped_storage()._cdata
+    return address
+
+
+class _EagerStance:
+    """torch.compile's stance, which is one for the whole process, but "force_eager" for one thread."""
+
+    def __init__(self, usual: Any) -> None:
+        self.usual, self.thread = usual, threading.get_ident()
+
+    def __getattr__(self, name: str) -> object:
+        is_ours = name == "stance" and threading.get_ident() == self.thread
+        return "force_eager" if is_ours else getattr(self.usual, name)
+
+
+@contextlib.contextmanager
+def eager_in_this_thread() -> Iterator[None]:
+    """Compiled functions run as they were written. torch has no such setting before 2.6."""
+    from torch._dynamo import eval_frame
+
+    names = vars(eval_frame)
+    if "_stance" not in names:
+        yield
+        return
+    stance = names["_stance"] = _EagerStance(names["_stance"])
+    try:
+        yield
+    finally:
+        stance.thread = 0  # another thread's `set_stance` may yet put it back
+        if names["_stance"] is stance:
+            names["_stance"] = stance.usual
+
+
 def compiles_backward() -> bool:
     return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
 
@@ -53,8 +132,10 @@ def saved_tensors_are_hooked() -> bool:
     """As inside a checkpoint, whose second run must save what the first did."""
     import torch
 
+    if mps.release().shows_saved_tensor_hooks:
+        return unpack_hook() is not None
     try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("mpsfix is checking for hooks"):
+        with torch.autograd.graph.disable_saved_tensors_hooks(PROBE):
             return False
     except RuntimeError:
         return True

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -119,7 +121,11 @@ def driver_bytes() -> int:
 
 def graph_bytes() -> int | None:
     """The part of driver memory that compiled graphs hold; None where this torch cannot tell."""
-    return max(0, driver_bytes() - int(_torch().accelerator.memory_reserved())) if release().merges_buffers else None
+    if not release().merges_buffers:
+        return None
+    driver = driver_bytes()  # first, since it starts the allocator
+    # `memory_reserved` would flatten and sort all the statistics, at every model call.
+    return max(0, driver - int(getattr(_torch()._C, READ_STATISTICS)(0)["reserved_bytes"]["all"]["current"]))
 
 
 def recommended_bytes() -> int:
@@ -176,10 +182,16 @@ def generator_state() -> torch.Tensor:
     if release().restores_generator:
         return state
     offset = _mps()._get_default_mps_generator().get_offset()
-    return state.new_tensor([*state.tolist(), *offset.to_bytes(_OFFSET_BYTES, "little")])
+    with _torch()._C._DisableTorchDispatch():
+        return state.new_tensor([*state.tolist(), *offset.to_bytes(_OFFSET_BYTES, "little")])
 
 
 def set_generator_state(state: torch.Tensor) -> None:
+    with _torch()._C._DisableTorchDispatch():  # selective checkpointing refuses an operator that its first pass lacked
+        _set_generator_state(state)
+
+
+def _set_generator_state(state: torch.Tensor) -> None:
     if len(state) == _STATE_BYTES_BEFORE_OFFSET:  # from a checkpoint that has no position
         state = state.new_tensor([*state.tolist(), *bytes(_OFFSET_BYTES)])
     if release().restores_generator:
@@ -187,6 +199,17 @@ def set_generator_state(state: torch.Tensor) -> None:
     else:
         _mps().set_rng_state(state[:-_OFFSET_BYTES].clone())
         _mps()._get_default_mps_generator().set_offset(int.from_bytes(bytes(state[-_OFFSET_BYTES:].tolist()), "little"))
+
+
+@contextlib.contextmanager
+def generator_at(state: torch.Tensor) -> Iterator[None]:
+    """For a while."""
+    now = generator_state()
+    set_generator_state(state)
+    try:
+        yield
+    finally:
+        set_generator_state(now)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -13,6 +13,7 @@ from mpsfix.fixes.float64 import Float64
 from mpsfix.fixes.governor import Governor
 from mpsfix.fixes.growth import Growth
 from mpsfix.fixes.loss import Loss
+from mpsfix.fixes.memory_limit import MemoryLimit
 from mpsfix.fixes.metrics import Metrics
 from mpsfix.fixes.out_of_memory import OutOfMemory
 from mpsfix.fixes.padding import Padding
@@ -30,6 +31,7 @@ FIXES: tuple[type[Fix], ...] = (
     Cache,
     Metrics,
     Device,
+    MemoryLimit,
     Governor,
     StepOwner,
     Padding,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
+import weakref
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from mpsfix import sizes
 from mpsfix.backend import mps
 from mpsfix.fixes.rewrite import RewriteFix
 from mpsfix.hooks import operator_call
+from mpsfix.integrations import checkpoint
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
 from mpsfix.sizes import MIB
@@ -33,21 +34,27 @@ class Attention(RewriteFix):
     reports = ("pytorch/pytorch#179294", "pytorch/pytorch#184126")
 
     _stood_aside: str | None = None
+    _masks: weakref.ref[MaskReader] | None = None
 
     @patch("torch", "blocks")
     def patch_attention(self, _: ModuleType) -> None:
         operator_call.wrap(self, "scaled_dot_product_attention", self._on_attention, _is_long_or_drops)
+
+    @patch("torch.utils.checkpoint", "blocks", optional=True)
+    def patch_checkpoints(self, module: ModuleType) -> None:
+        checkpoint.keep_guards_answers(self.patcher, module)
 
     def summary(self) -> str | None:
         if largest := self.figures.get("largest_scores_bytes"):
             return f"attention in blocks avoided scores of up to {sizes.describe(largest)} a layer"
         return self._stood_aside and f"left long calls to torch, because {self._stood_aside}"
 
-    @functools.cached_property
-    def _masks(self) -> MaskReader:
+    def _mask_reader(self) -> MaskReader:
         from mpsfix.ops.attention.masks import MaskReader
 
-        return MaskReader()
+        reader = (self._masks and self._masks()) or MaskReader()
+        self._masks = weakref.ref(reader)
+        return reader
 
     def _on_attention(self, call: Call) -> object:
         from mpsfix.ops.attention import function as attention
@@ -66,10 +73,15 @@ class Attention(RewriteFix):
         return call.proceed()
 
     def _in_blocks(self, inputs: Inputs, call: Call) -> Tensor:
+        from mpsfix.integrations import data_attribute
         from mpsfix.ops.attention import function as attention
 
+        if inputs.wants_gradient and inputs.attn_mask is not None:
+            data_attribute.watch(self.patcher)
+        if inputs.wants_gradient and (inputs.dropout_p or mps.release().keeps_attention_matrix):
+            inputs = attention.with_copies(inputs)
         seed = _draw_seed(inputs.query) if inputs.dropout_p else 0
-        output = attention.in_blocks(inputs, self._masks, seed, call.proceed if _is_fused(inputs) else None)
+        output = attention.in_blocks(inputs, self._mask_reader(), seed, call.proceed if _is_fused(inputs) else None)
         self.figures.add("calls_in_blocks")
         self.figures.keep_largest("largest_scores_bytes", inputs.score_bytes)
         return output

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import functools
 from types import ModuleType
 
 from mpsfix.backend import mps
+from mpsfix.integrations import checkpoint
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, NotNeeded, patch
-
-# torch 2.16 moved the work into the first. `checkpoint` itself stays unwrapped: torch.compile knows it by
-# identity, and every alias of it reaches these.
-_NON_REENTRANT = ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
 
 
 class Checkpointing(Fix):
@@ -22,34 +20,10 @@ class Checkpointing(Fix):
     def replay_the_generator(self, module: ModuleType) -> None:
         if mps.checkpoint_saves_generator():
             raise NotNeeded("torch saves the MPS generator")
-        self.patcher.wrap(module, next(name for name in _NON_REENTRANT if hasattr(module, name)), _non_reentrant)
-        self.patcher.wrap(module, "CheckpointFunction.forward", _reentrant_forward)
+        checkpoint.surround_replays(self.patcher, module, _with_generator_as_now)
 
 
-def _non_reentrant(call: Call) -> object:
-    if call.get("preserve_rng_state", True):
-        # This function keeps its first argument for the replay alone.
-        call.args = (_replaying_from_now(call.args[0]), *call.args[1:])
-    return call.proceed()
-
-
-def _reentrant_forward(call: Call) -> object:
-    context, function, preserve_rng_state = call.args[:3]
-    replay = _replaying_from_now(function) if preserve_rng_state else function
-    result = call.proceed()
-    context.run_function = replay
-    return result
-
-
-def _replaying_from_now(function: Callable[..., object]) -> Callable[..., object]:
-    at_forward = mps.generator_state()
-
-    def replay(*args: object, **kwargs: object) -> object:
-        at_backward = mps.generator_state()
-        mps.set_generator_state(at_forward)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            mps.set_generator_state(at_backward)
-
-    return replay
+def _with_generator_as_now(call: Call) -> checkpoint.Surroundings:
+    if not call.get("preserve_rng_state", True):
+        return contextlib.nullcontext
+    return functools.partial(mps.generator_at, mps.generator_state())

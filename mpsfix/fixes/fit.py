@@ -6,12 +6,11 @@ import contextlib
 import logging
 import math
 import sys
-import weakref
 from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from mpsfix import log, sizes, tree
+from mpsfix import log, tree
 from mpsfix.backend import mps
 from mpsfix.fixes.rewrite import RewriteFix
 from mpsfix.integrations.transformers import description
@@ -20,10 +19,11 @@ from mpsfix.memory.account import Account, Weights
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
 from mpsfix.settings import Settings
-from mpsfix.step import context
-from mpsfix.step.context import Step
-from mpsfix.step.ledger import Ledger
-from mpsfix.step.plan import BYTES_PER_LOGIT, LARGE_LOGITS, Plan
+from mpsfix.sizes import describe
+from mpsfix.step import context, plan
+from mpsfix.step.context import Fate, Step
+from mpsfix.step.ledger import BackwardWatch, Booking, Ledger
+from mpsfix.step.plan import BYTES_PER_LOGIT, Sizes
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -37,8 +37,7 @@ class Fit(RewriteFix):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._ledger = Ledger()
-        self._last: tuple[weakref.ref[nn.Module], Plan] | None = None
+        self._ledger = Ledger(self.figures)
         self._stood_aside: str | None = None
         self._remedies: list[str] = []
 
@@ -47,15 +46,14 @@ class Fit(RewriteFix):
         self.patcher.wrap(module, "Optimizer.__init__", remember_optimizer, ask_device=False)
 
     @patch("transformers.modeling_utils")
-    def patch_saved_tensor_hooks(self, _: ModuleType) -> None:
-        from mpsfix.integrations.torch import track_saved_tensor_hooks
+    def patch_torch(self, _: ModuleType) -> None:
+        from mpsfix.integrations.torch import patch_for_recordings
 
-        if not mps.release().shows_saved_tensor_hooks:
-            track_saved_tensor_hooks(self.patcher)
+        patch_for_recordings(self.patcher)
 
     def summary(self) -> str | None:
         if calls := self.figures.get("calls_recomputed"):
-            most, freed = self.figures["most_layers_recomputed"], sizes.describe(self.figures["most_bytes_freed"])
+            most, freed = self.figures["most_layers_recomputed"], describe(self.figures["most_bytes_freed"])
             batches = f"{calls:,} of {self.figures.get('calls', calls):,} batches"
             return f"freed up to {freed} by recomputing up to {most} layers, in {batches}"
         if self._stood_aside and self.figures.get("most_bytes_short"):
@@ -69,42 +67,37 @@ class Fit(RewriteFix):
 
     def last_account(self, model: nn.Module) -> Account | None:
         """What this model's latest training call needed, with every layer recomputed that can be."""
-        return _account(self._last[1], model) if self._last and self._last[0]() is model else None
+        latest = self._ledger.latest
+        return _account(latest.sizes, model) if latest and latest.model() is model else None
 
     def plan(self, step: Step, called: nn.Module, chunks_loss: bool) -> None:
-        torch = sys.modules["torch"]
+        torch, described, earlier = sys.modules["torch"], step.description, self._ledger.latest
         if not torch.is_grad_enabled() or torch._C._is_tracing():
             return
-        self.figures.add("calls")
-        step.layers = [] if description.is_compiled(called) else description.find_layers(step.model)
-        for layer_class in set(map(type, step.layers)):
+        limit = self.settings.memory_limit
+        sizes = Sizes(budget.live_ceiling(limit), mps.live_bytes(), has_hard_limit=limit is not None)
+        sizes.layers, sizes.first_gradients = described.layer_calls, described.first_gradients()
+        had_logits = earlier is not None and earlier.model() is step.model and earlier.has_had_logits
+        step.booking = self._ledger.open(step.model, sizes, had_logits or not chunks_loss)
+        for layer_class in () if description.is_compiled(called) else described.layer_classes:
             self.patcher.wrap_once(layer_class, "__call__", self._on_layer_call)
-        step.plan = Plan(
-            budget.live_ceiling(self.settings.memory_limit),
-            mps.live_bytes() - self._ledger.droppable_bytes(),
-            description.expected_calls(step.model, step.layers),
-            account.size_of(description.trainable_outside(step.model, step.layers)),
-            not chunks_loss or bool(self._last and self._last[0]() is step.model and self._last[1].materializes_logits),
-        )
-        if self._last:  # an earlier call may still wait for its backward pass, and fill the memory
-            self._make_room(step.plan, 2 * self._last[1].backward_workspace)
-        self._last = weakref.ref(step.model), step.plan
+        if earlier and sizes.waiting:  # this call's first layer may be as large as that one's
+            self._make_room(step.booking, 2 * plan.backward_workspace(earlier.sizes))
 
     def finish(self, step: Step, output: object) -> None:
-        if (plan := step.plan) is None:
+        if (booking := step.booking) is None:
             return
-        if plan.layer is None:  # no layer was seen, but gradients and optimizer state are still to come
-            self._warn_if_too_large(plan, step.model)
+        if booking.sizes.layer is None:  # no layer was seen, but gradients and optimizer state are still to come
+            self._warn_if_too_large(booking.sizes, step.model)
         logits = output.get("logits") if isinstance(output, Mapping) else None
         if logits is not None and type(logits) is sys.modules["torch"].Tensor:  # the program's loss may read them
-            plan.materializes_logits |= logits.numel() * BYTES_PER_LOGIT > LARGE_LOGITS
-            self._make_room(plan, logits.numel() * BYTES_PER_LOGIT - account.size_of([logits]))
+            booking.has_had_logits = True
+            self._make_room(booking, logits.numel() * BYTES_PER_LOGIT - account.size_of([logits]))
 
-    def make_room_for_logits(self, count: int) -> None:
-        if self._last:
-            plan = self._last[1]
-            plan.materializes_logits |= count * BYTES_PER_LOGIT > LARGE_LOGITS
-            self._make_room(plan, count * BYTES_PER_LOGIT + plan.first_gradients)
+    def make_room_for_logits(self, booking: Booking | None, count: int) -> None:
+        if booking is not None:
+            booking.has_had_logits = True
+            self._make_room(booking, count * BYTES_PER_LOGIT + booking.sizes.first_gradients)
 
     def run_linear(self, layer: nn.Linear, hidden: Tensor) -> Tensor | None:
         from mpsfix.ops import frozen_linear
@@ -117,102 +110,106 @@ class Fit(RewriteFix):
     def _on_layer_call(self, call: Call) -> object:
         """The layers' classes are patched, not the layers, so a model pickles and copies as before."""
         step = context.thread.step
-        if step is None or step.plan is None or step.in_layer or not any(call.instance is one for one in step.layers):
+        if step is None or step.booking is None or step.in_layer or id(call.instance) not in step.description.layer_ids:
             return call.proceed()
-        hidden = next(iter(tree.tensors([call.args, call.kwargs])), None)
+        hidden = tree.first_tensor((call.args, call.kwargs))
         if hidden is None or hidden.dim() < 2 or not hidden.is_mps or not sys.modules["torch"].is_grad_enabled():
             return call.proceed()
         step.in_layer = True  # a layer within a layer is part of it
         try:
-            return self._run_layer(step, step.plan, call, hidden)
+            return self._run_layer(step, step.booking, call, hidden)
         finally:
             step.in_layer = False
 
-    def _run_layer(self, step: Step, plan: Plan, call: Call, hidden: Tensor) -> object:
-        plan.rows, plan.layer_input = hidden.shape[0], account.size_of([hidden])
-        plan.loss = _loss_bytes(step, plan, hidden)
-        self._make_room(plan, (plan.layer or 0) + plan.after_layers)
+    def _run_layer(self, step: Step, booking: Booking, call: Call, hidden: Tensor) -> object:
+        sizes = booking.sizes
+        sizes.rows, sizes.layer_input = hidden.shape[0], account.size_of([hidden])
+        sizes.loss = _loss_bytes(step, booking, hidden)
+        self._make_room(booking, (sizes.layer or 0) + plan.after_layers(sizes))
 
         before = mps.live_bytes()
         recording = None
-        if plan.should_record(before, description.generous_guess(step.model, hidden)):
-            recording = self._recording_for(plan, call.instance, hidden)
+        if plan.should_record(sizes, before, step.description.generous_guess(hidden)):
+            recording = self._recording_for(sizes, call.instance, hidden)
         with recording.record() if recording else contextlib.nullcontext():
             output = call.proceed()
         kept = max(0, mps.live_bytes() - before)
 
-        plan.layers_done += 1
-        if recording:
-            self._ledger.add(recording, max(0, kept - plan.layer_input))
-        if kept > (plan.layer or 0) and any(tensor.requires_grad for tensor in tree.tensors(output)):
-            plan.layer = kept
-            self._warn_if_too_large(plan, step.model)
-        if call.instance is step.layers[-1]:
-            self._make_room(plan, plan.after_layers)
+        sizes.layers_done += 1
+        self._ledger.add_layer(kept, recording)
+        if (result := tree.first_tensor(output)) is not None and result.grad_fn is not None:
+            booking.watch = booking.watch or BackwardWatch(result)
+            if kept > (sizes.layer or 0):
+                sizes.layer = kept
+                self._warn_if_too_large(sizes, step.model)
+        if id(call.instance) == step.description.last_layer_id:
+            self._make_room(booking, plan.after_layers(sizes))
         return output
 
-    def _recording_for(self, plan: Plan, layer: nn.Module, hidden: Tensor) -> Recording | None:
-        from mpsfix.ops import recomputation
+    def _recording_for(self, sizes: Sizes, layer: nn.Module, hidden: Tensor) -> Recording | None:
+        from mpsfix.ops import recomputation, replay
 
         if not (hidden.requires_grad or any(weight.requires_grad for weight in layer.parameters())):
             return None
         reason = description.why_left_alone(layer) or recomputation.why_not_recordable()
         if reason := reason or self.failed_check("recomputation", mps.dtype_of_products(hidden)):
-            plan.can_recompute, self._stood_aside = False, reason
+            sizes.can_recompute, self._stood_aside = False, reason
             self.note(reason, f"layers were left alone, because {reason}")
             return None
-        generator = recomputation.Generator(mps.generator_state, mps.set_generator_state)
-        return recomputation.Recording(hidden.device, generator)
+        return recomputation.Recording(hidden.device, replay.Generator(mps.generator_state, mps.generator_at))
 
-    def _make_room(self, plan: Plan, size: int) -> None:
-        freed = self._ledger.drop_until(plan.ceiling - size) if plan.recomputing_pays else []
-        if (short := mps.live_bytes() + size - plan.ceiling) > 0:
-            self.figures.keep_largest("most_bytes_short", short)
-        if not freed:
+    def _make_room(self, booking: Booking, coming: int) -> None:
+        sizes = booking.sizes
+        if mps.live_bytes() + coming <= sizes.ceiling:
             return
-        self.figures.add("calls_recomputed", plan.recomputed == 0)
-        self.figures.add("layers_recomputed", len(freed))
-        plan.recomputed, plan.freed = plan.recomputed + len(freed), plan.freed + sum(freed)
-        self.figures.keep_largest("most_layers_recomputed", plan.recomputed)
-        self.figures.keep_largest("most_bytes_freed", plan.freed)
-        begun = f"recomputing some layers in backward, in the steps that would not fit in {self._budget()}"
-        self.note("begun", begun)
-        log.once("fit", f"{begun}. The gradients are the same.", logging.INFO)
+        if booking.optimizer_peak is None:  # only now, since it takes a walk over the weights
+            model = booking.model()
+            booking.optimizer_peak = 0 if model is None else _account(sizes, model).optimizer_peak
+        if (most_live := plan.most_live(sizes, coming, booking.optimizer_peak)) is not None:
+            self._ledger.free_until(most_live, booking)
+        if (short := mps.live_bytes() + coming - max(sizes.ceiling, booking.optimizer_peak)) > 0:
+            self.figures.keep_largest("most_bytes_short", short)
+        if booking.recomputed:
+            begun = f"recomputing some layers in backward, in the steps that would not fit in {self._budget()}"
+            self.note("begun", begun)
+            log.once("fit", f"{begun}. The gradients are the same.", logging.INFO)
 
     def _budget(self) -> str:
-        size = sizes.describe(budget.budget_bytes(self.settings.memory_limit))
+        size = describe(budget.budget_bytes(self.settings.memory_limit))
         return f"the {size} of MPSFIX_MEMORY_LIMIT" if self.settings.memory_limit else f"this Mac's budget of {size}"
 
-    def _warn_if_too_large(self, plan: Plan, model: nn.Module) -> None:
+    def _warn_if_too_large(self, sizes: Sizes, model: nn.Module) -> None:
         allowed = budget.budget_bytes(self.settings.memory_limit)
         # Gradients and Adam's state are at most thrice the weights. This bound saves most calls a walk over them.
-        if "bytes_needed" in self.figures or 4 * plan.fixed + plan.least_activations + plan.loss <= allowed:
+        if "bytes_needed" in self.figures or 4 * sizes.fixed + plan.least_activations(sizes) + sizes.loss <= allowed:
             return
-        if (needs := _account(plan, model)).total > allowed and (model.training or needs.weights.optimizer_state):
+        if (needs := _account(sizes, model)).total > allowed and (model.training or needs.weights.optimizer_state):
             self.figures["bytes_needed"], self._remedies = needs.total, needs.remedies()[:3]
             outcome = "may run out of memory" if self.settings.memory_limit else "is likely to make the Mac swap"
-            amount = "at least" if plan.layer is None else "about"
+            amount = "at least" if sizes.layer is None else "about"
             lines = [
-                f"this training step needs {amount} {sizes.describe(needs.total)}, more than {self._budget()}, "
+                f"this training step needs {amount} {describe(needs.total)}, more than {self._budget()}, "
                 f"and {outcome}: {needs.describe()}. Most likely to help:",
                 *(f"- {remedy}" for remedy in self._remedies),
             ]
             log.once("step too large", "\n".join(lines))
 
 
-def _loss_bytes(step: Step, plan: Plan, hidden: Tensor) -> int:
+def _loss_bytes(step: Step, booking: Booking, hidden: Tensor) -> int:
     from mpsfix.ops.loss import chunks
 
-    shape, vocabulary = getattr(step.inputs.get("labels"), "shape", ()), description.vocabulary(step.model)
-    whole = math.prod(shape if len(shape) == 2 else hidden.shape[:-1]) * vocabulary * BYTES_PER_LOGIT
-    if plan.materializes_logits or whole <= LARGE_LOGITS:
-        return whole
-    return 3 * 4 * chunks.full_chunk(vocabulary) * vocabulary  # two float32 tiles, and one to spare
+    shape, vocabulary = getattr(step.inputs.get("labels"), "shape", ()), step.description.vocabulary
+    positions = math.prod(shape if len(shape) == 2 else hidden.shape[:-1])
+    if booking.expects_logits or not vocabulary or not chunks.is_large(positions, vocabulary):
+        return positions * vocabulary * BYTES_PER_LOGIT
+    tiles = 3 * 4 * chunks.full_chunk(vocabulary) * vocabulary  # two in float32, and one to spare
+    return tiles if step.fate is Fate.DROPPED else max(tiles, step.description.head_bytes)
 
 
-def _account(plan: Plan, model: nn.Module) -> Account:
+def _account(sizes: Sizes, model: nn.Module) -> Account:
     weights = Weights.of(model)
-    return Account(weights, plan.least_activations, plan.loss, max(0, plan.fixed - weights.allocated), plan.rows)
+    other = max(0, sizes.fixed - weights.allocated)
+    return Account(weights, plan.least_activations(sizes), sizes.loss, other, sizes.rows)
 
 
 def remember_optimizer(call: Call) -> None:

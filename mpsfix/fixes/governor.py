@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable, Iterator
 from types import ModuleType
 
@@ -13,14 +14,14 @@ from mpsfix.hooks.optimizer_step import OptimizerStepFix
 from mpsfix.memory.release_policy import ReleasePolicy
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
+from mpsfix.patching.status import FixStatus
 from mpsfix.settings import Settings
 
 
-class Governor(MemoryLimit, ModelCallFix, OptimizerStepFix):
+class Governor(ModelCallFix, OptimizerStepFix):
     name = "governor"
     purpose = "releases the cache between steps when varying shapes have bloated it"
     reports = ("huggingface/transformers#33717", "huggingface/transformers#30119", "huggingface/transformers#27181")
-    patches_depend_on = ("memory_limit",)
     order = Order.GOVERNOR
 
     def __init__(self, settings: Settings) -> None:
@@ -45,6 +46,13 @@ class Governor(MemoryLimit, ModelCallFix, OptimizerStepFix):
         """For loops whose model is no transformers model, which may have no optimizer either."""
         for loader_class in ("DataLoaderShard", "DataLoaderDispatcher"):
             self.patcher.wrap(module, f"{loader_class}.__iter__", self._iterate)
+
+    def status(self) -> FixStatus:
+        """With the hard limit, which earlier releases showed here."""
+        own, limit = super().status(), self.peer(MemoryLimit).status()
+        if not own.parts:
+            return own
+        return dataclasses.replace(own, notes=own.notes + limit.notes, parts={**own.parts, "limit": limit})
 
     def summary(self) -> str | None:
         freed = self.figures.get("largest_release")

@@ -15,20 +15,18 @@ from mpsfix.backend import mps
 from mpsfix.backend.execution import is_transformed
 from mpsfix.figures import Figures
 from mpsfix.fixes.rewrite import RewriteFix
-from mpsfix.integrations import origin, trainer
+from mpsfix.integrations import compiler, origin, trainer
 from mpsfix.integrations.transformers import description
 from mpsfix.ops.loss.account import SMALL, Account, Entry
-from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
 from mpsfix.settings import Settings
 from mpsfix.step.context import Fate, Step
+from mpsfix.step.habit import Habit
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype, nn
 
     from mpsfix.ops.loss.source import Source
-
-_LIBRARIES_THAT_COMPILE = ("transformers.", "peft.", "trl.", "torch._", "torch.nn.attention.")
 
 
 class Loss(RewriteFix):
@@ -38,8 +36,8 @@ class Loss(RewriteFix):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._account = Account(self.figures, self.note, self.contained)
-        self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
-        self._program_compiles = False
+        #: By head, and by whether gradients are wanted.
+        self._habits: weakref.WeakKeyDictionary[nn.Module, dict[bool, Habit]] = weakref.WeakKeyDictionary()
 
     def begin_run(self) -> None:
         super().begin_run()
@@ -54,11 +52,11 @@ class Loss(RewriteFix):
     def patch_heads(self, _: ModuleType) -> None:
         from mpsfix.integrations.torch import patch_data_assignment
 
-        patch_data_assignment(self.patcher, trainer.with_plain_tensors)
+        patch_data_assignment(self.patcher, compiler.with_plain_tensors)
 
     @patch("torch", "heads")
     def patch_compile(self, torch: ModuleType) -> None:
-        self.patcher.wrap(torch, "compile", self._on_compile, ask_device=False)
+        self.patcher.wrap(torch, "compile", compiler.compile_for_plain_tensors, ask_device=False)
 
     @patch("transformers.trainer", "trainer", optional=True)
     def patch_trainer(self, module: ModuleType) -> None:
@@ -72,17 +70,14 @@ class Loss(RewriteFix):
 
     def run_head(self, step: Step, layer: nn.Linear, hidden: Tensor, make_room: Callable[[int], None]) -> Tensor | None:
         """None for another linear layer, or where the logits must be real."""
-        model = origin.without_adapters(step.model)
-        if getattr(layer, "out_features", 0) not in description.head_widths(model):
-            return None
-        from torch import Tensor, is_grad_enabled, nn
+        from torch import Tensor, is_grad_enabled
 
         from mpsfix.ops.loss.chunks import is_large
         from mpsfix.ops.loss.head import linear, positions
 
         if not isinstance(hidden, Tensor) or not hidden.is_mps or is_transformed():
             return None
-        name, entries = type(model).__name__, positions(hidden) * layer.out_features
+        name, entries = step.description.name, positions(hidden) * layer.out_features
         if not is_large(positions(hidden), layer.out_features):
             self._account.left_alone(name, SMALL)
             return None
@@ -90,39 +85,38 @@ class Loss(RewriteFix):
             return None
         unseen = origin.only_libraries_see(path)
         fate = Fate.UNKNOWN if step.fate is Fate.DROPPED and not unseen else step.fate
-        outcome: tuple[Tensor, Source] | str
-        if type(layer) is not nn.Linear or any("base_layer" in holder._modules for holder in path):
-            outcome = "the head has an adapter, or is not a plain linear layer"
-        elif origin.has_hooks(layer):
-            outcome = "the head has a hook"
-        elif self._program_compiles and fate is not Fate.DROPPED:
-            outcome = "the program compiles code of its own, which needs real logits"
-        elif mps.release().vmap_loses_subclasses and fate is not Fate.DROPPED:
-            outcome = "this torch would crash if the program passed them to vmap"
-        else:
-            entry = Entry(self._account, name, entries, make_room)
-            outcome = linear(hidden, layer.weight, layer.bias, fate, entry, failed_check=self._failed_check)
+        habit = (
+            Habit()
+            if fate is Fate.DROPPED
+            else self._habits.setdefault(layer, {}).setdefault(is_grad_enabled(), Habit())
+        )
+        expected = habit.begin_call()
+        entry = Entry(self._account, name, entries, make_room, habit, expected.reduces or fate is Fate.REDUCED)
+        outcome = _obstacle(path, fate, expected) or linear(
+            hidden, layer.weight, layer.bias, Fate.READ if expected.reads else fate, entry, None, self._failed_check
+        )
         if isinstance(outcome, str):
             self._account.left_alone(name, outcome)
-            if is_grad_enabled():
-                make_room(entries)
+            make_room(entries)
             return None
         logits, source = outcome
-        self._sources.add(source)
         protect = functools.partial(_protect, weakref.ref(source), weakref.ref(layer))
         if not unseen:
             protect()
-        elif fate is Fate.UNKNOWN:  # later, so that the copy and the loss's chunks never exist together
+        elif fate is not Fate.DROPPED:  # later, so that the copy and the loss's chunks never exist together
             step.before_return.append(protect)
         return logits
 
     def _defer_fused_head(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, of_product: dtype
     ) -> Tensor | None:
+        from mpsfix.ops.loss.chunks import is_worth_a_sweep
         from mpsfix.ops.loss.head import linear
 
-        entry = Entry(self._account, "TRL", len(hidden) * len(weight))
-        outcome = linear(hidden, weight, bias, Fate.DROPPED, entry, of_product, self._failed_check)
+        outcome: tuple[Tensor, Source] | str = SMALL
+        if is_worth_a_sweep(len(hidden), len(weight)):  # TRL's own tiles take more than whole logits would
+            entry = Entry(self._account, "TRL", len(hidden) * len(weight))
+            outcome = linear(hidden, weight, bias, Fate.DROPPED, entry, of_product, self._failed_check)
         if isinstance(outcome, str):
             self._account.left_alone("TRL", outcome)
             return None
@@ -131,15 +125,18 @@ class Loss(RewriteFix):
     def _failed_check(self, of_product: dtype) -> str | None:
         return self.failed_check("loss", of_product, sys.modules["torch"].is_grad_enabled())
 
-    def _on_compile(self, call: Call) -> object:
-        """torch.compile runs what touches deferred logits uncompiled, which `fullgraph` makes an error."""
-        target = call.get("model")
-        home = getattr(target, "__module__", None) or ""
-        if target is not None and not home.startswith(_LIBRARIES_THAT_COMPILE):
-            self._program_compiles = True
-            if self._sources:
-                call.set("fullgraph", False)
-        return call.proceed()
+
+def _obstacle(path: list[nn.Module], fate: Fate, expected: Habit) -> str | None:
+    """`path` leads from the model to its head."""
+    if type(path[-1]) is not sys.modules["torch"].nn.Linear or origin.has_adapter(path):
+        return "the head has an adapter, or is not a plain linear layer"
+    if origin.has_hooks(path[-1]):
+        return "the head has a hook"
+    if expected.differentiates_both:
+        return "the program takes gradients through the logits as well as through their loss"
+    if mps.release().vmap_loses_subclasses and fate is not Fate.DROPPED:
+        return "this torch would crash if the program passed them to vmap"
+    return None
 
 
 def _protect(source: weakref.ref[Source], layer: weakref.ref[nn.Linear]) -> None:

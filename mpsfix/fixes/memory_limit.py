@@ -1,4 +1,4 @@
-"""The governor's hard limit: turns MPSFIX_MEMORY_LIMIT into torch's two watermarks."""
+"""The hard limit: turns MPSFIX_MEMORY_LIMIT into torch's two watermarks."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ _SMALLEST_HEAP = 8 * sizes.MIB
 
 
 class MemoryLimit(Fix):
+    name = "memory_limit"
+    purpose = "keeps the device's memory under MPSFIX_MEMORY_LIMIT"
+    patches_depend_on = ("memory_limit",)
+
     # torch reads the low watermark once, so the one that it was given outlives `disable`.
     _limits_given_in_time: ClassVar[list[int]] = []
     _watermarks_are_set = False

@@ -13,10 +13,12 @@ from mpsfix.fixes.rewrite import RewriteFix
 from mpsfix.hooks.checkpoint_files import CheckpointFileFix
 from mpsfix.hooks.model_call import ModelCall, is_on_mps, running_call
 from mpsfix.hooks.optimizer_step import OptimizerStepFix
+from mpsfix.integrations import checkpoint
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call, passes_through
 from mpsfix.patching.fix import NotNeeded, patch
 from mpsfix.settings import Settings
+from mpsfix.step import guards
 
 if TYPE_CHECKING:
     from torch import nn
@@ -48,6 +50,11 @@ class Padding(RewriteFix, OptimizerStepFix, CheckpointFileFix):
     def patch_models(self, _: ModuleType) -> None:
         self.check_optimizer_steps_needed()
         self.patcher.on_undo(self._models.clear)
+
+    @patch("torch.utils.checkpoint", optional=True)
+    def patch_checkpoints(self, module: ModuleType) -> None:
+        self.check_optimizer_steps_needed()
+        checkpoint.keep_guards_answers(self.patcher, module)
 
     def check_optimizer_steps_needed(self) -> None:
         if self.settings.pad == "off":
@@ -93,7 +100,7 @@ class Padding(RewriteFix, OptimizerStepFix, CheckpointFileFix):
             return call.proceed()
         caller = (model_call.model, model_call.inputs) if model_call else (backbone, inputs)
         stretch = padder.stretch(backbone, inputs, shape, self.settings.pad == "always", caller)
-        if stretch and (failure := self._failed_check(backbone)):
+        if stretch and (failure := guards.watcher() or self._failed_check(backbone)):
             stretch, padder.objection = None, failure
         if stretch is None:
             output = call.proceed()

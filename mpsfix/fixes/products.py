@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from mpsfix.backend import execution, mps
+from mpsfix.backend import mps
 from mpsfix.fixes.rewrite import RewriteFix
 from mpsfix.hooks import operator_call
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
 from mpsfix.sizes import MIB
+from mpsfix.step import guards
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -129,8 +130,8 @@ def _has_fixed_shape(tensor: Tensor) -> bool:
 
 
 def _are_plain(*tensors: Tensor) -> bool:
-    from mpsfix.ops.tape import is_plain, under_foreign_mode
+    from mpsfix.ops.tape import is_plain
 
     dtype = tensors[0].dtype
     alike = all(is_plain(tensor) and tensor.is_mps and tensor.dtype == dtype for tensor in tensors)
-    return alike and dtype.is_floating_point and not (execution.is_followed() or under_foreign_mode())
+    return alike and dtype.is_floating_point and not guards.operator_watcher()

@@ -10,6 +10,7 @@ from mpsfix.fixes.fit import Fit
 from mpsfix.fixes.loss import Loss
 from mpsfix.fixes.padding import Padding
 from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
+from mpsfix.integrations.transformers.description import describe
 from mpsfix.patching.fix import NotNeeded, patch
 from mpsfix.step import context
 from mpsfix.step.context import Fate, Step
@@ -50,7 +51,7 @@ class StepOwner(ModelCallFix):
         if call.generating:
             return call.proceed()
         step = _observe(call)
-        fit.attempt(fit.plan, step, call.instance, loss.is_on())
+        fit.attempt(fit.plan, step, call.instance, loss.is_on() and step.may_defer_logits)
         try:
             with context.within(step=step):
                 output = call.proceed()
@@ -59,17 +60,20 @@ class StepOwner(ModelCallFix):
             fit.attempt(fit.finish, step, output)
             return output
         finally:
-            call.recomputed_layers = step.plan.recomputed if step.plan else 0
+            call.recomputed_layers = step.booking.recomputed if step.booking else 0
 
     def _on_linear(self, step: Step, layer: nn.Linear, hidden: Tensor) -> Tensor | None:
         """None for torch's own."""
         _, fit, loss = self._rewrites
         if step.in_layer:
             return fit.attempt(fit.run_linear, layer, hidden)
-        make_room = functools.partial(fit.attempt, fit.make_room_for_logits)
-        return loss.attempt(loss.run_head, step, layer, hidden, make_room) if step.may_defer_logits else None
+        if not step.may_defer_logits or getattr(layer, "out_features", 0) not in step.description.head_widths:
+            return None
+        make_room = functools.partial(fit.attempt, fit.make_room_for_logits, step.booking)
+        return loss.attempt(loss.run_head, step, layer, hidden, make_room)
 
 
 def _observe(call: ModelCall) -> Step:
     model, fate = context.thread.expected or (None, Fate.UNKNOWN)
-    return Step(call.model, call.inputs, fate if model is call.model else Fate.UNKNOWN, call.instance is call.model)
+    fate = fate if model is call.model else Fate.UNKNOWN
+    return Step(call.model, call.inputs, fate, call.instance is call.model, describe(call.model))

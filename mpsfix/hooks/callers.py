@@ -36,9 +36,7 @@ class Caller:
         return self.module == "__main__" or not installed
 
     def is_probing_for(self, error: BaseException) -> bool:
-        """Whether a library tries this line to learn what the machine can do, and so needs the error."""
-        if self.is_script:
-            return False
+        """Whether this line is tried to learn what the machine can do, and so needs the error."""
         return any(kind.__name__ in _errors_handled_at(self.file, self.line) for kind in type(error).__mro__)
 
 
@@ -63,7 +61,7 @@ def _only_forwards(frame: FrameType) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _errors_handled_at(file: str, line: int) -> frozenset[str]:
-    """The names that a short `try` around the line catches, and does not raise again."""
+    """The names that a short `try` or `suppress` around the line catches, and goes on after."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:  # the file has changed since its import
@@ -71,15 +69,21 @@ def _errors_handled_at(file: str, line: int) -> frozenset[str]:
     probes = [
         node
         for node in ast.walk(tree)
-        if isinstance(node, ast.Try)
+        if isinstance(node, ast.Try | ast.With)
         and len(node.body) <= _LONGEST_PROBE
         and node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0)
     ]
-    return frozenset(
-        name.id
-        for probe in probes
-        for handler in probe.handlers
-        if not any(isinstance(node, ast.Raise) for node in ast.walk(handler))
-        for name in ast.walk(handler.type or ast.Name("Exception"))
-        if isinstance(name, ast.Name)
-    )
+    kinds = (name for probe in probes for kind in _caught_by(probe) for name in ast.walk(kind))
+    return frozenset(name.id for name in kinds if isinstance(name, ast.Name))
+
+
+def _caught_by(probe: ast.Try | ast.With) -> list[ast.expr]:
+    if isinstance(probe, ast.With):
+        calls = [item.context_expr for item in probe.items if isinstance(item.context_expr, ast.Call)]
+        return [kind for call in calls if ast.unparse(call.func).endswith("suppress") for kind in call.args]
+    handlers = [one for one in probe.handlers if not any(map(_gives_up, ast.walk(one)))]
+    return [handler.type or ast.Name("Exception") for handler in handlers]
+
+
+def _gives_up(node: ast.AST) -> bool:
+    return isinstance(node, ast.Raise) or (isinstance(node, ast.Call) and ast.unparse(node.func).endswith("exit"))

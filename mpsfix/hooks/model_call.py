@@ -151,10 +151,9 @@ class ModelCallFix(Fix):
         self.check_model_calls_needed()
         base = module.PeftModel if module.__name__.startswith("peft") else module.PreTrainedModel
         self.patcher.wrap(base, "__call__", self._dispatch, call_type=ModelCall)
-        if type(self).on_generate is not ModelCallFix.on_generate:
-            self.patcher.wrap(base, "__init_subclass__", self._on_subclass, parameters=(), ask_device=False)
-            for model_class in _family(base):
-                self._patch_generate(model_class)
+        self.patcher.wrap(base, "__init_subclass__", self._on_subclass, parameters=(), ask_device=False)
+        for model_class in _family(base):
+            self._patch_generate(model_class)
 
     @patch("torch._dynamo.eval_frame", optional=True)
     def patch_compiled_models(self, module: ModuleType) -> None:

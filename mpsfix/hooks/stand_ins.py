@@ -6,6 +6,7 @@ a fix is asked only after it has raised.
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -50,7 +51,7 @@ Redirect = Callable[[Operation], Substitute | None]
 
 _repairs: list[Repair] = []
 _redirects: list[Redirect] = []
-_restore: list[Callable[[], None]] = []
+_restore: list[Callable[[], object]] = []
 
 
 def add_repair(repair: Repair) -> Callable[[], None]:
@@ -58,6 +59,10 @@ def add_repair(repair: Repair) -> Callable[[], None]:
     if not _repairs:
         for name, stand_in in _stand_ins().items():
             _restore.append(wrapped.replace(*_place_of(name), stand_in))
+        # A generator's pickle names `torch.Generator`, and `torch.load` refuses the form that the stand-in's has.
+        generator = torch._C.Generator
+        copyreg.pickle(generator, lambda instance: (generator, *instance.__reduce__()[1:]))
+        _restore.append(functools.partial(copyreg.dispatch_table.pop, generator))
     _repairs.append(repair)
 
     def undo() -> None:

@@ -35,6 +35,10 @@ def without_adapters(model: nn.Module) -> nn.Module:
     return unwrap(model) if unwrap else model
 
 
+def has_adapter(path: list[nn.Module]) -> bool:
+    return any("base_layer" in holder._modules for holder in path)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether a hook other than mpsfix's own sees its result, or the result's gradient."""
     from torch.nn.modules import module as everywhere

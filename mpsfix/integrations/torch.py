@@ -1,4 +1,4 @@
-"""torch: where a step meets linear layers, `.data` and the hooks on saved tensors."""
+"""torch: where a step meets linear layers, and what a recorded layer must be told of."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from mpsfix.backend import execution
-from mpsfix.integrations import origin
+from mpsfix.backend import execution, mps
+from mpsfix.integrations import data_attribute, origin
+from mpsfix.ops import recomputation
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded
 from mpsfix.patching.patcher import Patcher
@@ -51,7 +53,24 @@ def patch_data_assignment(patcher: Patcher, before: Callable[[Tensor], object]) 
     patcher.on_undo(libraries.clear)  # a library's kernels go with it
 
 
-def track_saved_tensor_hooks(patcher: Patcher) -> None:
+def patch_for_recordings(patcher: Patcher) -> None:
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not execution.is_compiling():
+            recomputation.before_weights_change(one for group in optimizer.param_groups for one in group["params"])
+
+    def disable_hooks(call: Call) -> object:
+        if call.args[:1] != (execution.PROBE,):
+            recomputation.before_hooks_are_disabled()
+        return call.proceed()
+
+    data_attribute.watch(patcher)
+    patcher.on_undo(register_optimizer_step_pre_hook(before_step).remove)
+    patcher.wrap(torch._C._autograd, "_saved_tensors_hooks_disable", disable_hooks, parameters=(), ask_device=False)
+    if not mps.release().shows_saved_tensor_hooks:
+        _track_saved_tensor_hooks(patcher)
+
+
+def _track_saved_tensor_hooks(patcher: Patcher) -> None:
     """For releases that cannot say which are in force."""
 
     def push(call: Call) -> None:

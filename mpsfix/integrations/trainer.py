@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from types import ModuleType
 
-from mpsfix import tree
 from mpsfix.integrations import origin
+from mpsfix.integrations.compiler import with_plain_tensors
 from mpsfix.patching.call import Call
 from mpsfix.patching.patcher import Patcher
 from mpsfix.step import context
@@ -21,15 +21,10 @@ def patch_trainer(patcher: Patcher, module: ModuleType) -> None:
     patcher.wrap(utilities, "nested_concat", _concatenate_plain_tensors)
 
 
-def with_plain_tensors(value: object) -> object:
-    if "mpsfix.ops.loss.tensor" not in sys.modules:
-        return value
-    from mpsfix.ops.loss.tensor import DeferredLogits, plain
-
-    return tree.map_tensors(value, lambda tensor: plain(tensor) if isinstance(tensor, DeferredLogits) else tensor)
-
-
 def _prediction_step(call: Call) -> object:
+    if not call.get("prediction_loss_only") and call.instance.preprocess_logits_for_metrics is not None:
+        with context.within(expected=(call.get("model"), Fate.REDUCED), loss_only=False):
+            return call.proceed()
     if not call.get("prediction_loss_only"):
         with context.within(expected=(call.get("model"), Fate.READ), loss_only=False):
             return with_plain_tensors(call.proceed())

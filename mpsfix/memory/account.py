@@ -90,6 +90,12 @@ class Account:
     def total(self) -> int:
         return sum(self.parts.values())
 
+    @property
+    def optimizer_peak(self) -> int:
+        """What is live at the optimizer's step. 0 without optimizer state, when there may be no gradients either."""
+        weights = self.weights
+        return weights.optimizer_state and weights.total + weights.trainable + weights.optimizer_state + self.other
+
     def describe(self) -> str:
         shown = [
             (name, size)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mpsfix.ops import recomputation
 from mpsfix.ops.long_products import multiply
 from mpsfix.sizes import MIB
+from mpsfix.step import guards
 
 #: A smaller input is not worth a call into Python in backward.
 SMALLEST_INPUT = MIB
@@ -29,8 +30,10 @@ def suits(layer: nn.Linear, hidden: Tensor) -> bool:
     given = [weight] if bias is None and "bias" in layer._parameters else [weight, bias]
     if any(type(tensor) is not nn.Parameter or tensor.requires_grad or tensor.is_inference() for tensor in given):
         return False
+    if hidden.is_complex() or guards.watcher():
+        return False
     # A checkpoint's replay would run torch's own, and save other tensors than this did.
-    return not hidden.is_complex() and (recomputation.is_recording() or recomputation.why_not_recordable() is None)
+    return recomputation.is_recording() or recomputation.why_not_recordable() is None
 
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

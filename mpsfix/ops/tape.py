@@ -1,14 +1,14 @@
 """Records the operators that a piece of code runs, so that its tensors can be computed again without that code.
 
-The tape follows memory, not tensors: a view needs no step, and a write through any view is seen. Whatever cannot
-safely run twice is left off the tape, and its result is held like an input.
+The tape follows memory, not tensors: a view needs no entry, and a write through any view is seen. Whatever cannot
+safely run twice is left off the tape. So is what is computed from its result, until autograd saves a tensor: holding
+that one like an input costs nothing.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,67 +16,91 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch
 
+from mpsfix.backend.execution import address_of
+
+#: A storage of up to this size is not worth saving: it may be held, or copied.
+SMALL = 16 * 1024
 #: Libraries whose operators do nothing but what their signatures say.
 _PURE_NAMESPACES = ("aten", "bitsandbytes")
-#: Arguments that operators write to without saying so.
-_SILENTLY_WRITTEN = ("running_mean", "running_var", "noise")
+#: Batch norm updates these, mostly without saying so. Its results are the same from a copy.
+_STATISTICS = ("running_mean", "running_var")
+_SILENTLY_WRITTEN = (*_STATISTICS, "noise")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 #: What a custom autograd function hands to a kernel of its own, whose writes no mode sees.
 _KERNEL_OUTPUTS = {"clone", "zero_", "fill_"} | {
     form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")
 }
+_weakly: Callable[[torch.UntypedStorage], StorageWeakRef] = StorageWeakRef
+_NO_DISPATCH, _GENERATOR = Tensor.__torch_dispatch__, torch._C.Generator
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
-    """One storage: either made by steps on the tape, or held."""
+    """One storage: made by operators on the tape, made off it, or held."""
 
     #: Also keeps another storage from taking this one's address.
     storage: StorageWeakRef
-    #: A tensor of a held storage.
-    held: Tensor | None = None
-    #: The tensor whose version shows a write to a held storage.
-    watched: Tensor | None = None
     #: The version that the tape accounts for.
     version: int = 0
+    on_tape: bool = True
     initialised: bool = True
+    #: A tensor of a held storage.
+    held: Tensor | None = None
+    #: The tensor whose version shows a write to a held storage. None for a copy.
+    watched: Tensor | None = None
+    #: Whether a held storage is part of the graph, as a layer's input is.
+    is_activation: bool = False
 
 
-class View(NamedTuple):
+@dataclass(slots=True)
+class View:
     buffer: Buffer
-    dtype: torch.dtype
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-
-    @classmethod
-    def of(cls, tensor: Tensor, buffer: Buffer) -> View:
-        return cls(buffer, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+    #: The dtype, shape, strides and offset.
+    layout: tuple[Any, ...]
 
 
-@dataclass
-class Step:
+@dataclass(eq=False, slots=True)
+class Entry:
     function: Callable[..., object]
     #: With a View in the place of each tensor on the device.
     args: Sequence[object]
     kwargs: Mapping[str, object]
     reads: list[Buffer]
-    writes: list[Buffer]
-    generator_state: object = None
+    writes: Sequence[Buffer]
+    generator_state: object
     #: By position among the results.
-    makes: dict[int, View] = field(default_factory=dict)
+    makes: dict[int, View]
 
 
-class _Operator(NamedTuple):
-    name: str
-    repeatable: bool
-    random: bool
+class Snapshot(NamedTuple):
+    """In the place of an argument whose value is kept."""
+
+    tensor: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class _Operator:
+    function: Callable[..., object]
+    name: str = ""
+    repeatable: bool = True
+    #: False for one that only makes a view.
+    needs_entry: bool = True
+    random: bool = False
     #: Position and name of each argument that it writes to.
     written: tuple[tuple[int, str], ...] = ()
 
 
-@functools.cache
+class _Unrepeatable(Exception):
+    pass
+
+
+#: By `id`, since an operator's own hash is computed in Python. Each entry keeps its operator alive.
+_described: dict[int, tuple[object, _Operator]] = {}
+
+
 def _describe(operator: Any) -> _Operator:
+    if type(operator) is not torch._ops.OpOverload:
+        return _Operator(operator, repeatable=False, needs_entry=isinstance(operator, torch._ops.OpOverload))
     namespace, _, name = operator._schema.name.partition("::")
     written = tuple(
         (position, argument.name)
@@ -84,166 +108,198 @@ def _describe(operator: Any) -> _Operator:
         if (argument.alias_info and argument.alias_info.is_write) or argument.name in _SILENTLY_WRITTEN
     )
     repeatable = namespace in _PURE_NAMESPACES and torch.Tag.inplace_view not in operator.tags
-    return _Operator(name, repeatable, torch.Tag.nondeterministic_seeded in operator.tags, written)
+    random = torch.Tag.nondeterministic_seeded in operator.tags
+    return _Operator(operator._op, name, repeatable, not operator.is_view, random, written)
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a storage, a type and strides say all there is to say of it."""
     return (
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        type(tensor).__torch_dispatch__ is _NO_DISPATCH
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+        and (tensor.dtype.is_floating_point or not (tensor.is_quantized or tensor.is_conj()))
     )
 
 
-def tensors_in(value: object) -> Iterator[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
+        return [value]
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
 def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # made in inference mode
+        return 0
+
+
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def copy_of_storage(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0).clone()
 
 
-def _is_scalar(tensor: Tensor) -> bool:
-    return tensor.dim() == 0 and tensor.device.type == "cpu"
-
-
-def _address(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 class Tape(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device, generator_state: Callable[[], object]) -> None:
+    def __init__(
+        self, device: torch.device, generator_state: Callable[[], object], before_write: Callable[[Tensor], None]
+    ) -> None:
+        """`before_write` is told of each write to a storage that the tape did not make."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.steps: list[Step] = []
+        self.entries: list[Entry] = []
         self.error: Exception | None = None
-        self._device, self._generator_state = device, generator_state
+        self.is_running = True
+        #: The addresses of the storages that autograd has saved.
+        self.saved: set[int] = set()
+        self._device, self._generator_state, self._before_write = device, generator_state, before_write
         self._buffers: dict[int, Buffer] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch would hide each operator from the compiler, which is off while a layer is recorded."""
+        return False
 
     def __torch_dispatch__(
         self, operator: Any, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
-        if not isinstance(operator, torch._ops.OpOverload) or operator.is_view:
-            return operator(*args, **(kwargs or {}))
-        return self.run(operator, _describe(operator), args, kwargs or {})
+        _, described = _described.get(id(operator)) or _described.setdefault(
+            id(operator), (operator, _describe(operator))
+        )
+        if described.needs_entry:
+            return self.run(described, args, kwargs or {})
+        return described.function(*args, **(kwargs or {}))
 
-    def clear(self) -> None:
-        self.steps, self._buffers = [], {}
+    def stop(self) -> None:
+        self.entries, self._buffers, self.is_running = [], {}, False
 
-    def view_of(self, tensor: Tensor) -> View | None:
-        """None unless the tape can compute this tensor."""
-        buffer = self._buffers.get(_address(tensor)) if is_plain(tensor) else None
-        if buffer is None or buffer.held is not None or not buffer.initialised or version_of(tensor) > buffer.version:
-            return None
-        return View.of(tensor, buffer)
+    def view_of(self, tensor: Tensor, address: int) -> View | None:
+        """None unless the tape can compute this plain tensor."""
+        buffer = self._buffers.get(address)
+        return View(buffer, layout_of(tensor)) if buffer is not None and _is_computable(buffer, tensor) else None
 
-    def run(
-        self, function: Callable[..., object], operator: _Operator, args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> object:
+    def run(self, operator: _Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """An error in the book-keeping ends the recording, and is kept in `error`. The operator runs all the same."""
-        step = None
+        entry = None
         try:
-            step = None if self.error else self._begin(function, operator, args, kwargs)
+            entry = (
+                self._begin_write(operator, args, kwargs) if operator.written else self._begin(operator, args, kwargs)
+            )
         except Exception as error:
-            self.error = error
-        result = function(*args, **kwargs)
+            self.error, self.is_running = error, False
+        result = operator.function(*args, **kwargs)
         try:
-            if step is not None:
-                self._end(step, operator, result)
+            if self.is_running:
+                self._end(entry, operator, result)
         except Exception as error:
-            self.error = error
+            self.error, self.is_running = error, False
         return result
 
-    def _begin(
-        self, function: Callable[..., object], operator: _Operator, args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> Step | None:
-        inputs = list(tensors_in([args, list(kwargs.values())]))
-        written = list(tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in operator.written]))
-        if not self._can_repeat(operator, inputs, written, kwargs):
-            for tensor in filter(is_plain, written):
-                self._forget(tensor)
+    def _begin(self, operator: _Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> Entry | None:
+        if not (self.is_running and operator.repeatable):
             return None
-        step = Step(function, (), {}, [], [self._buffers[_address(tensor)] for tensor in written])
-        for buffer in step.writes:
-            buffer.initialised = True
-        step.args = [self._with_views(value, step.reads) for value in args]
-        step.kwargs = {name: self._with_views(value, step.reads) for name, value in kwargs.items()}
-        step.generator_state = self._generator_state() if operator.random else None
-        return step
-
-    def _end(self, step: Step, operator: _Operator, result: object) -> None:
-        for buffer in step.writes:
-            buffer.version += 1
-        for position, tensor in enumerate(tensors_in(result)):
-            if is_plain(tensor) and tensor.device == self._device and _address(tensor) not in self._buffers:
-                buffer = Buffer(StorageWeakRef(tensor.untyped_storage()), version=version_of(tensor))  # type: ignore[no-untyped-call]
-                buffer.initialised = operator.name not in _UNINITIALISED
-                self._buffers[_address(tensor)], step.makes[position] = buffer, View.of(tensor, buffer)
-        if step.makes or step.writes:
-            self.steps.append(step)
-
-    def _can_repeat(
-        self, operator: _Operator, inputs: list[Tensor], written: list[Tensor], kwargs: Mapping[str, object]
-    ) -> bool:
-        return (
-            operator.repeatable
-            and kwargs.get("generator") is None
-            and (torch.is_grad_enabled() or operator.name not in _KERNEL_OUTPUTS)
-            and all(is_plain(tensor) and (tensor.device == self._device or _is_scalar(tensor)) for tensor in inputs)
-            and all(self._can_write(tensor, operator) for tensor in written)
+        if operator.name in _KERNEL_OUTPUTS and not torch.is_grad_enabled():
+            return None
+        reads: list[Buffer] = []
+        try:
+            noted = self._with_views(args, reads)
+            named = dict(zip(kwargs, self._with_views(list(kwargs.values()), reads), strict=True)) if kwargs else kwargs
+        except _Unrepeatable:
+            return None
+        return Entry(
+            operator.function, noted, named, reads, (), self._generator_state() if operator.random else None, {}
         )
 
+    def _begin_write(self, operator: _Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> Entry | None:
+        written: list[Tensor] = []
+        for position, name in operator.written:
+            tensors = list(filter(is_plain, tensors_in(args[position] if position < len(args) else kwargs.get(name))))
+            if tensors and name in _STATISTICS and position < len(args) and self.is_running:
+                args = [*args[:position], Snapshot(tensors[0].clone()), *args[position + 1 :]]
+                self._forget(tensors[0])
+            else:
+                written += tensors
+        if all(self._can_write(tensor, operator) for tensor in written):
+            writes = [self._buffers[address_of(tensor)] for tensor in written]
+            for buffer in writes:
+                buffer.initialised = True
+            if entry := self._begin(operator, args, kwargs):
+                entry.writes = writes
+                return entry
+        for tensor in written:
+            self._forget(tensor)
+        return None
+
+    def _end(self, entry: Entry | None, operator: _Operator, result: object) -> None:
+        for position, tensor in enumerate(tensors_in(result)):
+            if not is_plain(tensor) or tensor.device != self._device:
+                continue
+            if (storage := tensor.untyped_storage())._cdata not in self._buffers:
+                buffer = self._buffers[storage._cdata] = Buffer(_weakly(storage), version_of(tensor), entry is not None)
+                if entry is not None:
+                    buffer.initialised = operator.name not in _UNINITIALISED
+                    entry.makes[position] = View(buffer, layout_of(tensor))
+        if entry is not None and (entry.makes or entry.writes):
+            for buffer in entry.writes:
+                buffer.version += 1
+            self.entries.append(entry)
+
     def _can_write(self, tensor: Tensor, operator: _Operator) -> bool:
-        buffer = self._buffers.get(_address(tensor))
+        buffer = self._buffers.get(address_of(tensor))
         if buffer is not None and not buffer.initialised:  # as dropout fills its mask; anything else might read it
             return operator.random or operator.name in ("copy_", "fill_", "zero_")
-        return self.view_of(tensor) is not None
+        return buffer is not None and _is_computable(buffer, tensor)
 
     def _forget(self, tensor: Tensor) -> None:
-        """Before a write that is not on the tape. Earlier steps keep what they read."""
-        buffer = self._buffers.pop(_address(tensor), None)
+        """Before a write that is not on the tape. Earlier entries keep what they read."""
+        buffer = self._buffers.pop(address_of(tensor), None)
         if buffer is not None and buffer.held is not None:
             buffer.held, buffer.watched = copy_of_storage(buffer.held), None
+        self._before_write(tensor)
 
-    def _with_views(self, value: object, reads: list[Buffer]) -> object:
-        if isinstance(value, list | tuple):
-            return [self._with_views(item, reads) for item in value]
-        if not isinstance(value, Tensor):
-            return value
-        if value.device != self._device:  # a scalar on the CPU
-            return value.clone()
-        view = self.view_of(value) or View.of(value, self._held(value))
-        reads.append(view.buffer)
-        return view
+    def _with_views(self, values: Sequence[object], reads: list[Buffer]) -> list[object]:
+        noted = list(values)
+        for position, value in enumerate(values):
+            if isinstance(value, Tensor):
+                noted[position] = self._read(value, reads)
+            elif type(value) in (list, tuple):
+                noted[position] = self._with_views(value, reads)  # type: ignore[arg-type]
+            elif _GENERATOR in type(value).__mro__:  # the program may draw from it again before backward
+                raise _Unrepeatable
+        return noted
 
-    def _held(self, tensor: Tensor) -> Buffer:
-        buffer = self._buffers.get(_address(tensor))
-        if buffer is None or buffer.held is None:
-            storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
-            buffer = self._buffers[_address(tensor)] = Buffer(storage, tensor.detach(), tensor, version_of(tensor))
-        return buffer
+    def _read(self, tensor: Tensor, reads: list[Buffer]) -> View | Snapshot:
+        if not is_plain(tensor):
+            raise _Unrepeatable
+        storage = tensor.untyped_storage()
+        buffer = self._buffers.get(storage._cdata)
+        if buffer is None and tensor.device != self._device:
+            if tensor.dim() or not tensor.is_cpu:
+                raise _Unrepeatable
+            return Snapshot(tensor.clone())
+        if buffer is None or (buffer.held is None and not _is_computable(buffer, tensor)):
+            if buffer is not None and storage._cdata not in self.saved and storage.nbytes() > SMALL:
+                raise _Unrepeatable  # stock would free it
+            buffer = Buffer(_weakly(storage), version_of(tensor), False, True, tensor.detach(), tensor)
+            self._buffers[storage._cdata] = buffer
+        reads.append(buffer)
+        return View(buffer, layout_of(tensor))
 
 
-def under_foreign_mode() -> bool:
-    return not all(isinstance(mode, Tape) for mode in _python_dispatch._get_current_dispatch_mode_stack())
+def _is_computable(buffer: Buffer, tensor: Tensor) -> bool:
+    return buffer.on_tape and buffer.initialised and version_of(tensor) <= buffer.version
 
 
-def as_one_step(function: Callable[..., Tensor], *args: Tensor | None) -> Tensor:
+def as_one_entry(function: Callable[..., Tensor], *args: Tensor | None) -> Tensor:
     """Calls a function that depends on its arguments alone and writes to none. A tape notes it as one operator."""
     tape = _python_dispatch._get_current_dispatch_mode()
     if not isinstance(tape, Tape):
         return function(*args)
     with _python_dispatch._pop_mode_temporarily():
-        result = tape.run(function, _Operator("", repeatable=True, random=False), args, {})
+        result = tape.run(_Operator(function), args, {})
     assert isinstance(result, Tensor)
     return result

@@ -9,7 +9,7 @@ import importlib
 
 import torch
 
-from mpsfix.backend import execution, mps
+from mpsfix.backend import mps
 from mpsfix.self_checks.isolation import isolated
 from mpsfix.self_checks.samples import TOLERANCES, Disagreement, Postponed, Samples
 
@@ -20,8 +20,6 @@ REWRITES = ("loss", "attention", "recomputation", "frozen_linear", "padding", "p
 
 def run(rewrite: str, dtype: torch.dtype, with_gradients: bool = True) -> str | None:
     """What went wrong, or None."""
-    if with_gradients and execution.compiles_backward():
-        raise Postponed("the program compiles its backward passes")
     check = importlib.import_module(f"{__name__}.{rewrite}").check
     mps.synchronize()  # an error of the program's earlier work is raised here, and is not taken for the check's
     try:

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch.utils import _python_dispatch
 
 from mpsfix.backend import execution
 
@@ -14,9 +13,7 @@ from mpsfix.backend import execution
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for _ in range(torch._C._len_torch_function_stack()):
-            stack.enter_context(torch.overrides._pop_mode_temporarily())
-        stack.enter_context(_python_dispatch._disable_current_modes())
+        stack.enter_context(execution.without_modes())
         stack.enter_context(torch.inference_mode(False))  # inside an operator's kernel, this turns autograd back on
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # autograd's thread may be waiting for us

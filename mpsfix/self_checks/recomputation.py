@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from mpsfix.backend import mps
-from mpsfix.ops.recomputation import Generator, Recording
+from mpsfix.ops.recomputation import Recording
+from mpsfix.ops.replay import Generator
 from mpsfix.self_checks.samples import Postponed, Samples
 
 
@@ -14,7 +15,7 @@ def check(samples: Samples) -> None:
     masks: list[Tensor] = []
 
     def recomputed(hidden: Tensor, weight: Tensor) -> Tensor:
-        recording = Recording(hidden.device, Generator(mps.generator_state, mps.set_generator_state))
+        recording = Recording(hidden.device, Generator(mps.generator_state, mps.generator_at))
         with recording.record():
             kept = torch.dropout(torch.ones_like(hidden), 0.5, train=True)
             output = _layer(hidden, weight, kept)
@@ -24,11 +25,8 @@ def check(samples: Samples) -> None:
         return output
 
     trained = {"hidden": samples.floats(24, 32), "weight": samples.floats(32, 32) / 8}
-    state = mps.generator_state()
-    try:
+    with mps.generator_at(mps.generator_state()):
         samples.compare("a recomputed layer", recomputed, lambda **given: _layer(**given, kept=masks[0]), trained)
-    finally:
-        mps.set_generator_state(state)
 
 
 def _layer(hidden: Tensor, weight: Tensor, kept: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ import enum
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from mpsfix.step.plan import Plan
+from mpsfix.step.ledger import Booking
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 
 class Fate(enum.Enum):
@@ -22,6 +22,24 @@ class Fate(enum.Enum):
     READ = enum.auto()
     #: They may be read after the weights have changed, so the caller must call `Source.protect`.
     UNKNOWN = enum.auto()
+    #: The same, but an `argmax` is likely.
+    REDUCED = enum.auto()
+
+
+class Description(Protocol):
+    """What an integration says of a model."""
+
+    name: str
+    layer_ids: frozenset[int]
+    layer_classes: frozenset[type[nn.Module]]
+    last_layer_id: int | None
+    layer_calls: int
+    head_widths: set[int]
+    vocabulary: int
+    head_bytes: int
+
+    def first_gradients(self) -> int: ...
+    def generous_guess(self, hidden: Tensor) -> int: ...
 
 
 @dataclass(eq=False)
@@ -31,9 +49,9 @@ class Step:
     fate: Fate
     #: False where the caller is compiled, or is not one that takes logits.
     may_defer_logits: bool
+    description: Description
     #: None where no backward pass can follow, or `fit` is off.
-    plan: Plan | None = None
-    layers: list[nn.Module] = field(default_factory=list)
+    booking: Booking | None = None
     in_layer: bool = False
     #: To run once the model has returned, before the program sees its outputs.
     before_return: list[Callable[[], object]] = field(default_factory=list)

@@ -1,34 +1,95 @@
-"""Gives room when asked, by freeing the activations of recorded layers. Calls that wait for backward share it."""
+"""The calls that wait for a backward pass, and their recorded layers, which give room when it is asked for."""
 
 from __future__ import annotations
 
 import collections
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
 from mpsfix.backend import mps
+from mpsfix.figures import Figures
+from mpsfix.step.plan import Sizes
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 
 class Droppable(Protocol):
     def drop(self) -> int: ...
 
 
+class _Hook:
+    has_run = False
+
+    def __call__(self, _: object) -> None:
+        self.has_run = True
+
+
+class BackwardWatch:
+    """Tells whether a tensor's graph is alive, and has not had its backward pass."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        assert tensor.grad_fn is not None
+        tensor.grad_fn.register_prehook(hook := _Hook())
+        self._hook = weakref.ref(hook)
+
+    @property
+    def is_waiting(self) -> bool:
+        return (hook := self._hook()) is not None and not hook.has_run
+
+
+@dataclass(eq=False)
+class Booking:
+    """One model call. It holds no tensor, and so may outlive the call."""
+
+    model: Callable[[], nn.Module | None]
+    sizes: Sizes
+    #: Whether it should plan for whole logits, and whether it has had them.
+    expects_logits: bool
+    has_had_logits: bool = False
+    watch: BackwardWatch | None = None
+    optimizer_peak: int | None = None
+    recomputed: int = 0
+    freed: int = 0
+
+
 class Ledger:
-    def __init__(self) -> None:
-        self._queue: collections.deque[tuple[weakref.ref[Droppable], int]] = collections.deque()
+    def __init__(self, figures: Figures) -> None:
+        self.latest: Booking | None = None
+        self._figures = figures
+        self._layers: collections.deque[weakref.ref[Droppable]] = collections.deque()
+        self._first: Booking | None = None
+        self._activations = 0
+        self._last_step: int | None = None
 
-    def add(self, layer: Droppable, size: int) -> None:
-        while self._queue and self._queue[0][0]() is None:
-            self._queue.popleft()
-        self._queue.append((weakref.ref(layer), size))
+    def open(self, model: nn.Module, sizes: Sizes, expects_logits: bool) -> Booking:
+        """Completes `sizes`, whose `fixed` is what is live now, with what the earlier calls have shown."""
+        booking, first = Booking(weakref.ref(model), sizes, expects_logits), self._first
+        if first is not None and first.watch is not None and first.watch.is_waiting:
+            sizes.waiting = max(0, sizes.fixed - first.sizes.fixed)
+            sizes.fixed -= sizes.waiting
+        else:
+            self._first, self._last_step, self._activations = booking, self._activations or self._last_step, 0
+        sizes.last_step, self.latest = self._last_step, booking
+        self._figures.add("calls")
+        return booking
 
-    def droppable_bytes(self) -> int:
-        return sum(size for layer, size in self._queue.copy() if layer() is not None)
+    def add_layer(self, kept: int, recording: Droppable | None) -> None:
+        self._activations += kept
+        while self._layers and self._layers[0]() is None:
+            self._layers.popleft()
+        if recording is not None:
+            self._layers.append(weakref.ref(recording))
 
-    def drop_until(self, live: int) -> list[int]:
-        """Returns what each dropped layer freed. The oldest go first: backward reaches them last, with most room."""
-        freed = []
-        while self._queue and (before := mps.live_bytes()) > live:
-            if (layer := self._queue.popleft()[0]()) is not None and layer.drop():
-                freed.append(max(0, before - mps.live_bytes()))
-        return freed
+    def free_until(self, live: int, booking: Booking) -> None:
+        """The oldest layers go first: backward reaches them last, when there is the most room."""
+        while self._layers and (before := mps.live_bytes()) > live:
+            if (layer := self._layers.popleft()()) is not None and layer.drop():
+                self._figures.add("calls_recomputed", booking.recomputed == 0)
+                self._figures.add("layers_recomputed")
+                booking.recomputed += 1
+                booking.freed += max(0, before - mps.live_bytes())
+                self._figures.keep_largest("most_layers_recomputed", booking.recomputed)
+                self._figures.keep_largest("most_bytes_freed", booking.freed)

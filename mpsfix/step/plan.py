@@ -1,4 +1,4 @@
-"""What the rest of a model call will need, from sizes alone. All are in bytes."""
+"""When to record a layer, and how much room to keep. From sizes alone, all in bytes, and without torch."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from mpsfix.sizes import MIB
 
 #: What a loss on whole logits holds at its peak: the logits, their log-softmax and a gradient of each, in float32.
 BYTES_PER_LOGIT = 16
-#: A loss that takes less is computed whole, and fits in the margin.
-LARGE_LOGITS = 128 * MIB
 #: Attention's blocks and the like, which a layer's backward pass holds beside its gradients.
 _LARGEST_WORKSPACE = 128 * MIB
 #: Activations under this share of the memory are not what keeps a step from fitting.
@@ -17,15 +15,21 @@ _WORTHWHILE_SHARE = 0.02
 
 
 @dataclass
-class Plan:
+class Sizes:
+    """What is known of one model call. It is filled in as the layers run."""
+
     #: How much may be live.
     ceiling: int
-    #: What was live at the call's start, less what recomputation can free.
+    #: What was live before the first of the calls that wait for one backward pass.
     fixed: int
-    layers: int
+    #: What the earlier of those calls have added.
+    waiting: int = 0
+    layers: int = 0
     #: They come before any activation is freed.
-    first_gradients: int
-    materializes_logits: bool
+    first_gradients: int = 0
+    #: The activations of the last whole step, had none been freed. None before there has been one.
+    last_step: int | None = None
+    has_hard_limit: bool = False
     layers_done: int = 0
     #: The most that one layer of this call has kept for backward; None until one has.
     layer: int | None = None
@@ -34,32 +38,49 @@ class Plan:
     loss: int = 0
     rows: int = 1
     can_recompute: bool = True
-    recomputed: int = 0
-    freed: int = 0
 
-    @property
-    def after_layers(self) -> int:
-        return self.first_gradients + max(self.loss, self.backward_workspace)
 
-    @property
-    def backward_workspace(self) -> int:
-        return (self.layer or 0) + min(self.layer or 0, _LARGEST_WORKSPACE)
+def backward_workspace(sizes: Sizes) -> int:
+    return (sizes.layer or 0) + min(sizes.layer or 0, _LARGEST_WORKSPACE)
 
-    @property
-    def recomputing_pays(self) -> bool:
-        return self.layer is None or self.layer * self.layers > self.ceiling * _WORTHWHILE_SHARE
 
-    @property
-    def least_activations(self) -> int:
-        whole = self.layers * (self.layer or 0)
-        recomputed = self.layers * self.layer_input + (self.layer or 0) + self.backward_workspace
-        return min(recomputed, whole) if self.can_recompute else whole
+def after_layers(sizes: Sizes) -> int:
+    """The room that the loss and the start of the backward pass need."""
+    return sizes.first_gradients + max(sizes.loss, backward_workspace(sizes))
 
-    def should_record(self, live: int, generous_guess: int) -> bool:
-        """Recording costs only time on the host, so it starts early.
 
-        What is not recorded takes at most half of the room. The rest is for a second call before backward, for
-        logits that nobody announced, and for layers that turn out larger.
-        """
-        rest = generous_guess if self.layer is None else self.layer * max(1, self.layers - self.layers_done)
-        return self.recomputing_pays and live + 2 * rest + self.after_layers > self.ceiling
+def least_activations(sizes: Sizes) -> int:
+    whole = sizes.layers * (sizes.layer or 0)
+    recomputed = sizes.layers * sizes.layer_input + (sizes.layer or 0) + backward_workspace(sizes)
+    return min(recomputed, whole) if sizes.can_recompute else whole
+
+
+def should_record(sizes: Sizes, live: int, generous_guess: int) -> bool:
+    """Recording costs only time on the host, so it starts early.
+
+    What is not recorded takes at most half of the room. The rest is for calls still to come before backward, for
+    logits that nobody announced, and for layers that turn out larger. Under a hard limit a wrong guess ends the run,
+    so there the first step is recorded whole.
+    """
+    if sizes.has_hard_limit and sizes.last_step is None:
+        return True
+    rest = generous_guess if sizes.layer is None else sizes.layer * max(1, sizes.layers - sizes.layers_done)
+    activations = max(live - sizes.fixed + rest, sizes.last_step or 0)
+    return sizes.fixed + 2 * activations + after_layers(sizes) > sizes.ceiling and _recomputing_pays(sizes)
+
+
+def most_live(sizes: Sizes, coming: int, optimizer_peak: int) -> int | None:
+    """How much may stay live before `coming` is allocated. None if freeing activations would not help.
+
+    The run reaches `optimizer_peak` whatever is recomputed, so activations up to that size are free.
+    """
+    if not _recomputing_pays(sizes):
+        return None
+    return max(sizes.ceiling, optimizer_peak) - coming
+
+
+def _recomputing_pays(sizes: Sizes) -> bool:
+    """Not where something else is far over the budget, and the activations are next to nothing."""
+    if sizes.layer is None or sizes.fixed < sizes.ceiling:
+        return True
+    return sizes.waiting + sizes.layer * sizes.layers > sizes.fixed * _WORTHWHILE_SHARE

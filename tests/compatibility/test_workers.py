@@ -63,11 +63,15 @@ def test_persistent_workers_on_a_stream_of_rows(as_on_macos):
     assert [batch.tolist() for batch in Accelerator().prepare(loader)] == [[0, 1, 2, 3]]
 
 
-@pytest.mark.parametrize("method", ["spawn", "fork"])
-def test_a_collator_that_holds_a_model_on_mps_starts_no_process(method):
+@pytest.mark.parametrize(
+    ("method", "holds_model", "has_workers"), [("spawn", True, False), ("fork", True, True), ("fork", False, False)]
+)
+def test_a_collator_that_holds_something_on_mps(method, holds_model, has_workers):
     mpsfix.enable()
-    loader = DataLoader([1], num_workers=2, collate_fn=HoldsModel(), multiprocessing_context=method)
-    assert list(loader) == [([1], os.getpid())]
+    collator = HoldsModel()
+    collator.model = collator.model if holds_model else collator.model.weight
+    ((rows, process),) = DataLoader([1], num_workers=1, collate_fn=collator, multiprocessing_context=method)
+    assert rows == [1] and (process != os.getpid()) == has_workers
 
 
 def test_a_collator_from_a_notebook(as_on_macos, monkeypatch, said):

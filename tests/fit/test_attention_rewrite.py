@@ -146,13 +146,11 @@ def test_a_mask_may_be_rewritten_before_backward():
     torch.testing.assert_close(ours, twice(lambda mask: stock(*args, mask)))
 
 
-def test_a_mask_is_read_once_in_a_step_and_again_in_the_next():
+def test_a_mask_is_read_once_until_it_changes():
     mask, reader, grid = causal(), MaskReader(), attention_blocks.Grid(8, LENGTH, LENGTH)
     first = reader.read(mask[:, :], grid, for_backward=True)
-    assert reader.read(mask[:, :], grid, for_backward=True) is first
-    reader.end_step()
-    mask.data.fill_(True)  # leaves no trace in the version
-    assert reader.read(mask, grid, for_backward=True).mask.all()
+    assert reader.read(mask[:, :], grid, for_backward=True).mask is first.mask
+    assert reader.read(mask.fill_(True), grid, for_backward=True).mask.all()
 
 
 def test_hidden_keys_are_left_out():

@@ -1,5 +1,6 @@
 """A recorded layer that drops its saved tensors gives the very same gradients, and its Python runs once."""
 
+import contextlib
 import ctypes
 import gc
 import random
@@ -12,12 +13,21 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from mpsfix.ops import recomputation
+from mpsfix.ops import recomputation, replay
 from mpsfix.ops.attention import function as attention
 from mpsfix.ops.attention.masks import MaskReader
 
 WIDTH = 32
-CPU = recomputation.Generator(torch.get_rng_state, torch.set_rng_state)
+
+
+@contextlib.contextmanager
+def cpu_generator_at(state):
+    with torch.random.fork_rng([]):
+        torch.set_rng_state(state)
+        yield
+
+
+CPU = replay.Generator(torch.get_rng_state, cpu_generator_at)
 
 
 class Layer(nn.Module):
@@ -222,4 +232,4 @@ def test_it_does_not_record_under_the_programs_own_hooks_or_transforms():
         assert "offloads" in recomputation.why_not_recordable()
     reasons = []
     torch.func.grad(lambda x: reasons.append(recomputation.why_not_recordable()) or x)(torch.ones(()))
-    assert "torch.func" in reasons[0]
+    assert "transforms" in reasons[0]

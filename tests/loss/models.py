@@ -14,7 +14,6 @@ VOCABULARY, ROWS, LENGTH = 8000, 8, 48
 LOGITS = 4 * VOCABULARY * ROWS * LENGTH
 SMALL = dict(vocab_size=VOCABULARY, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
 DECODER = dict(SMALL, num_key_value_heads=2, head_dim=4, initializer_range=0.3, use_cache=False)
-OTHER_REWRITES = ("padding", "attention", "fit")
 
 
 def llama(**config):
@@ -59,6 +58,6 @@ def compare(program, tolerance=1e-4):
         values = [torch.as_tensor(value).detach().cpu() for value in program()]
         return values, (mpssim.stats().peak_live - held) / LOGITS if support.SIMULATED else 0
 
-    (expected, stock_peak), (got, peak) = support.stock_and_fixed(run, skip=OTHER_REWRITES)
+    (expected, stock_peak), (got, peak) = support.stock_and_fixed(run)
     assert_same(got, expected, tolerance)
     return Comparison(stock_peak, peak, mpsfix.status()["loss"].figures)

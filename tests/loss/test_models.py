@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import mpsfix
 import support
 from loss.bare import cross_entropy
-from loss.models import DECODER, OTHER_REWRITES, SMALL, VOCABULARY, batch, compare, gradients, llama, step
+from loss.models import DECODER, SMALL, VOCABULARY, batch, compare, gradients, llama, step
 from mpsfix.ops.loss import losses
 
 
@@ -298,7 +298,6 @@ def test_kept_logits_do_not_keep_a_deleted_model(width):
 
 @pytest.mark.simulated
 def test_a_step_leaves_nothing_for_the_garbage_collector():
-    mpsfix.configure(skip=OTHER_REWRITES)
     mpsfix.enable()
     model, inputs = NEWER["capped"]().to("mps"), batch()
     before = torch.mps.current_allocated_memory()
@@ -322,7 +321,7 @@ def test_skipping_the_fix_gives_stocks_bits():
         T.set_seed(0)
         return step(llama())
 
-    stock, skipped = support.stock_and_fixed(run, skip=("loss", *OTHER_REWRITES))
+    stock, skipped = support.stock_and_fixed(run, skip=("loss",))
     assert all(map(torch.equal, stock, skipped))
 
 

@@ -298,11 +298,15 @@ def test_it_does_not_rewind_what_another_thread_draws(rewrite, monkeypatch):
     assert torch.rand(1, device="mps").item() not in torch.cat(drawn).tolist()
 
 
-def test_it_is_not_run_through_the_programs_compiler():
+def test_it_is_not_run_through_the_programs_compiler(checks_run):
     from torch._dynamo import compiled_autograd
 
-    with compiled_autograd._enable(lambda graph: 1 / 0), pytest.raises(self_checks.Postponed):
-        self_checks.run("attention", torch.float32)
+    support.use_release("2.14")
+    mpsfix.enable()
+    query = torch.ones(1, 8, 520, 8, device="mps", requires_grad=True)
+    with compiled_autograd._enable(lambda graph: 1 / 0):
+        F.scaled_dot_product_attention(query, query, query)
+    assert not checks_run
 
 
 def test_it_does_not_call_an_attention_that_the_program_has_replaced(monkeypatch):

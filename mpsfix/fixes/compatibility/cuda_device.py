@@ -78,13 +78,21 @@ class CudaDevice(CudaFix, FailedOperationFix):
     def _with_device_map(self, call: Call) -> object:
         places, limits = call.get("device_map"), call.get("max_memory")
         named = places if isinstance(places, dict) else {"": places}
-        if any(map(_is_card, named.values())):
+        if any(map(self._is_card, named.values())):
             self._redirect()
-            call.set("device_map", {name: self.target if _is_card(place) else place for name, place in named.items()})
-        if self.target == "mps" and isinstance(limits, dict) and any(map(_is_card, limits)):
+            call.set(
+                "device_map", {name: self.target if self._is_card(place) else place for name, place in named.items()}
+            )
+        if self.target == "mps" and isinstance(limits, dict) and any(map(self._is_card, limits)):
             self._redirect()
-            call.set("max_memory", {"mps" if _is_card(place) else place: size for place, size in limits.items()})
+            call.set("max_memory", {"mps" if self._is_card(place) else place: size for place, size in limits.items()})
         return call.proceed()
+
+    def _is_card(self, place: object) -> bool:
+        """Newer torch takes a bare index for the Mac's GPU, and then it stays."""
+        if type(place) is int:
+            return self.target == "cpu" or place > 0 or sys.modules["torch"].device(place).type != "mps"
+        return cuda.is_device(place)
 
     def _redirect(self) -> None:
         if not self._redirects_at_once:
@@ -130,10 +138,6 @@ class CudaDevice(CudaFix, FailedOperationFix):
             args = (*args[:3], False, *args[4:]) if args[3:] else args
             kwargs = {key: value for key, value in kwargs.items() if key != "non_blocking"}
         return operation._replace(args=args, kwargs=kwargs)
-
-
-def _is_card(place: object) -> bool:
-    return cuda.is_device(place) or type(place) is int
 
 
 def _pins_memory(operation: Operation) -> bool:

@@ -71,7 +71,9 @@ class Workers(SubstitutingFix):
 def _why_workers_would_fail(loader: DataLoader[object], forks: bool) -> str | None:
     """The failures that would come only inside a worker, as a hang or a death."""
     tensor = sys.modules["torch"].Tensor
-    held = [value for root in (loader.collate_fn, loader.dataset, loader.worker_init_fn) for value in _held_by(root)]
+    held = [
+        value for root in (loader.collate_fn, loader.dataset, loader.worker_init_fn) for value in _held_by(root, forks)
+    ]
     if forks:
         on_mps = any(issubclass(type(value), tensor) and value.is_mps for value in held)
         return "its dataset or collator holds tensors on MPS, which a forked process cannot use" if on_mps else None
@@ -85,8 +87,12 @@ def _why_workers_would_fail(loader: DataLoader[object], forks: bool) -> str | No
     return None
 
 
-def _held_by(root: object) -> Iterator[Any]:
-    """Nearest first. Of a function only its closure counts, and not the module that it was written in."""
+def _held_by(root: object, forks: bool) -> Iterator[Any]:
+    """Nearest first. Of a function only its closure counts, and not the module that it was written in.
+
+    A fork copies nothing, so there a model does not count: collators hold one to read its config.
+    """
+    closed = (type, ModuleType, FrameType, *[sys.modules["torch"].nn.Module] * forks)
     queue, seen = collections.deque([root]), {id(root)}
     for _ in range(_OBJECTS_SEARCHED):
         if not queue:
@@ -97,7 +103,7 @@ def _held_by(root: object) -> Iterator[Any]:
         elif type(value) in (list, tuple, set, dict):
             parts = value.values() if type(value) is dict else value
         else:
-            parts = () if issubclass(type(value), type | ModuleType | FrameType) else gc.get_referents(value)
+            parts = () if issubclass(type(value), closed) else gc.get_referents(value)
         for part in list(itertools.islice(parts, _ITEMS_SEARCHED)):
             if id(part) not in seen:
                 seen.add(id(part))

@@ -143,6 +143,8 @@ def _module_objection(backbone: nn.Module, checked: Checked) -> str | None:
         for table in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
             if state[table] and not all(map(_takes_any_shape, state[table].values())):
                 return f"a hook on {name} would see the padding"
+        if state.get("max_norm") is not None or state.get("scale_grad_by_freq") or state.get("sparse") is True:
+            return f"{name} changes with the ids that it is given"
         if checked.causal and state.get("is_causal") is False:
             return f"{name} is not causal"
         if any(type(variant).__name__ not in _ADAPTER_VARIANTS for variant in state.get("lora_variant", {}).values()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import TYPE_CHECKING
 
 from mpsfix.integrations import origin
@@ -13,7 +14,55 @@ if TYPE_CHECKING:
 _VOCABULARY_FIELDS = ("vocab_size", "decoder_vocab_size", "tgt_vocab_size")
 
 
-def find_layers(module: nn.Module) -> list[nn.Module]:
+class Description:
+    """Made once for a model, and again when its lists or outer weights change. It keeps no part of the model alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        from torch import nn
+
+        base, layers = origin.without_adapters(model), _find_layers(model)
+        outside = _outside(model, layers)
+        weights = {id(one): one for part in outside for one in part._parameters.values() if one is not None}
+        self.name = type(base).__name__
+        self.layer_ids, self.layer_classes = frozenset(map(id, layers)), frozenset(map(type, layers))
+        self.last_layer_id = id(layers[-1]) if layers else None
+        #: More than there are layers where one is applied again and again, as in ALBERT.
+        self.layer_calls = max(len(layers), _configured(model, "num_hidden_layers"))
+        #: The widths that a head may have. Deferring another layer of such a width does no harm.
+        self.head_widths = _head_widths(base)
+        #: 0 for a model that has no language-model head.
+        self.vocabulary, self.head_bytes = _head_size(base)
+        self._attention_heads = _configured(model, "num_attention_heads") or 16
+        self._weights = list(map(weakref.ref, weights.values()))
+        holders = [part for part in outside if part is model or isinstance(part, nn.ModuleList)]
+        self._holders = [(weakref.ref(part), list(map(id, part._modules.values()))) for part in holders]
+
+    def is_current(self) -> bool:
+        return all(weight() is not None for weight in self._weights) and all(
+            (part := reference()) is not None and list(map(id, part._modules.values())) == members
+            for reference, members in self._holders
+        )
+
+    def first_gradients(self) -> int:
+        """The bytes of the weights that learn in the embeddings, heads and the like."""
+        weights = (reference() for reference in self._weights)
+        return sum(one.numel() * one.element_size() for one in weights if one is not None and one.requires_grad)
+
+    def generous_guess(self, hidden: Tensor) -> int:
+        """The bytes that a layer keeps, before one has run: dozens of copies of its input, and eager attention."""
+        return 4 * (64 * hidden.numel() + 4 * self._attention_heads * hidden.shape[:-1].numel() * hidden.shape[-2])
+
+
+_descriptions: weakref.WeakKeyDictionary[nn.Module, Description] = weakref.WeakKeyDictionary()
+
+
+def describe(model: nn.Module) -> Description:
+    if (description := _descriptions.get(model)) is None or not description.is_current():
+        description = _descriptions[model] = Description(model)
+    return description
+
+
+def _find_layers(module: nn.Module) -> list[nn.Module]:
     """The members of its outermost lists of modules. Stages and whole models in a list are searched in turn."""
     from torch import nn
 
@@ -21,7 +70,7 @@ def find_layers(module: nn.Module) -> list[nn.Module]:
     for child in module._modules.values():
         if child is not None and child._modules:
             is_layer = isinstance(module, nn.ModuleList) and not _holds_layers(child)
-            found += [child] if is_layer else find_layers(child)
+            found += [child] if is_layer else _find_layers(child)
     return found
 
 
@@ -34,39 +83,23 @@ def _holds_layers(module: nn.Module) -> bool:
     return any(hasattr(member, "gradient_checkpointing") for members in lists for member in members)
 
 
-def trainable_outside(module: nn.Module, layers: list[nn.Module]) -> set[Tensor]:
-    """The weights that learn in the embeddings, heads and the like."""
-    skipped, waiting = set(map(id, layers)), [module]
-    found: set[Tensor] = set()
-    while waiting:
-        part = waiting.pop()
-        found.update(weight for weight in part._parameters.values() if weight is not None and weight.requires_grad)
-        waiting += [child for child in part._modules.values() if child is not None and id(child) not in skipped]
+def _outside(model: nn.Module, layers: list[nn.Module]) -> list[nn.Module]:
+    skipped, found = set(map(id, layers)), [model]
+    for part in found:  # it grows on the way
+        found += [child for child in part._modules.values() if child is not None and id(child) not in skipped]
     return found
 
 
-def expected_calls(model: nn.Module, layers: list[nn.Module]) -> int:
-    """More than there are layers where one is applied again and again, as in ALBERT."""
-    return max(len(layers), _configured(model, "num_hidden_layers"))
-
-
-def generous_guess(model: nn.Module, hidden: Tensor) -> int:
-    """The bytes that a layer keeps, before one has run: dozens of float32 copies of its input, and eager attention."""
-    scores = (_configured(model, "num_attention_heads") or 16) * hidden.shape[:-1].numel() * hidden.shape[-2]
-    return 4 * (64 * hidden.numel() + 4 * scores)
-
-
-def vocabulary(model: nn.Module) -> int:
-    """0 for a model that has no language-model head."""
-    find_head = getattr(origin.without_adapters(model), "get_output_embeddings", lambda: None)
+def _head_size(model: nn.Module) -> tuple[int, int]:
+    """Its words, and the bytes of its weight."""
     try:
-        return int(getattr(find_head(), "out_features", 0))
+        head = model.get_output_embeddings()  # type: ignore[operator]
+        return int(head.out_features), head.weight.numel() * head.weight.element_size()
     except (AttributeError, NotImplementedError):
-        return 0
+        return 0, 0
 
 
-def head_widths(model: nn.Module) -> set[int]:
-    """The widths that a head of this model may have. Deferring another layer of such a width does no harm."""
+def _head_widths(model: nn.Module) -> set[int]:
     configs = [getattr(model, "config", None)]
     configs += [getattr(configs[0], part, None) for part in ("text_config", "decoder")]
     sizes = [getattr(config, field, None) for config in configs if config is not None for field in _VOCABULARY_FIELDS]

@@ -15,6 +15,7 @@ from mpsfix.integrations.transformers.checked_backbones import Checked
 from mpsfix.ops.padding import ladder
 from mpsfix.ops.padding.history import History, OpenCall
 from mpsfix.ops.padding.padded_call import Inputs, Shape, Stretch, main_input
+from mpsfix.step.ledger import BackwardWatch
 
 _FLOPS_PER_WEIGHT = {True: 6, False: 2}  # by whether gradients are wanted
 # Metal aborts or miscomputes past 2^32 bytes and 2^31 or 2^32 elements: these counts, in 2- and 4-byte dtypes.
@@ -71,9 +72,12 @@ class Padder:
 
     def record_call(self, real: Shape, padded: Shape, output: object) -> None:
         """The calls of one step, as an encoder's and its decoder's, hold their activations together."""
-        hidden = next(iter(tree.tensors(output)), None)
+        hidden = tree.first_tensor(output)
         if hidden is not None and hidden.grad_fn is not None and not execution.in_backward():
-            calls = (*self._open_calls(), OpenCall(self.history, self._size(real), self._size(padded), hidden))
+            calls = (
+                *self._open_calls(),
+                OpenCall(self.history, self._size(real), self._size(padded), BackwardWatch(hidden)),
+            )
             calls[0].history.record_step([call.real_size for call in calls])
             self._thread.open_calls = calls[:_MOST_OPEN_CALLS]
 
@@ -82,7 +86,7 @@ class Padder:
             self.history.forget_padded_shapes()
 
     def _open_calls(self) -> list[OpenCall]:
-        return [call for call in self._thread.open_calls if call.is_open]
+        return [call for call in self._thread.open_calls if call.watch.is_waiting]
 
     def _size(self, shape: Shape) -> int:
         return shape.rows * shape.length * self._weights

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mpsfix.backend import execution
 from mpsfix.ops import tape
 from mpsfix.ops.attention import passes
 from mpsfix.ops.attention.blocks import Grid, unmasked_blocks
 from mpsfix.ops.attention.masks import MaskReader
 from mpsfix.ops.attention.passes import Plan
+from mpsfix.step import guards
 
 
 class Inputs(NamedTuple):
@@ -47,10 +47,8 @@ def why_unsupported(inputs: Inputs) -> str | None:
     query, key, value, mask = inputs.query, inputs.key, inputs.value, inputs.attn_mask
     if not all(tape.is_plain(tensor) and tensor.device == query.device for tensor in inputs.tensors):
         return "its tensors are traced, or of a special kind"
-    if torch._C._are_functorch_transforms_active() or execution.in_forward_mode():
-        return "it runs under torch.func or forward-mode differentiation"
-    if tape.under_foreign_mode():
-        return "it runs under a dispatch mode"
+    if reason := guards.operator_watcher():
+        return reason
     if inputs.wants_gradient and any(tensor.is_inference() for tensor in (query, key, value)):
         return "its tensors were made in inference mode"
     usual = (
@@ -92,6 +90,13 @@ def in_blocks(inputs: Inputs, masks: MaskReader, seed: int = 0, fused: Callable[
     return output if inputs.query.dim() == 4 else output[0]
 
 
+def with_copies(inputs: Inputs) -> Inputs:
+    """torch's path with full matrices saves copies of these, so the program may write to them before backward."""
+    saves_value = inputs.value.dtype == torch.float32 and inputs.value.is_contiguous() and not inputs.enable_gqa
+    value = inputs.value if saves_value else inputs.value.clone()
+    return inputs._replace(query=inputs.query.clone(), key=inputs.key.clone(), value=value)
+
+
 def in_one_piece(inputs: Inputs) -> Tensor:
     """torch's own path for training, which draws the same dropout mask whether or not a gradient is wanted."""
     mask = inputs.attn_mask
@@ -121,11 +126,11 @@ class _BlockedAttention(torch.autograd.Function):
             return fused().contiguous().detach()  # a view could not be written to in place
         with torch._C._DisableAutocast():
             run = functools.partial(passes.forward, plan)
-            return tape.as_one_step(run, query, key, value, mask)
+            return tape.as_one_entry(run, query, key, value, mask)
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        context.masks.end_step()
+        context.masks = None  # the next step reads its masks anew
         query, key, value, mask = context.saved_tensors
         batched = "Batched" in str(torch._C._dispatch_keys(grad))  # by either of torch's two vmaps
         backward = _differentiable_backward if torch.is_grad_enabled() or batched else passes.backward

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mpsfix.backend.execution import address_of
+from mpsfix.ops import data_aliases
 from mpsfix.ops.attention.blocks import Block, Grid, masked_blocks, unread_mask_blocks
 
 
@@ -16,15 +21,19 @@ class ReadMask(NamedTuple):
     blocks: list[Block]
 
 
+@dataclass
+class _Reading:
+    identity: object
+    blocks: list[Block]
+    #: Only autograd keeps it, so that a checkpoint's first pass does not.
+    copy: Callable[[], torch.Tensor | None]
+
+
 class MaskReader:
-    """A reading lasts until its mask is changed or freed, and no longer than one training step."""
+    """A reading lasts until its mask is changed or freed. The calls that used it keep the reader until backward."""
 
     def __init__(self) -> None:
         self._readings = WeakIdKeyDictionary()
-        self._step_has_ended = False
-
-    def end_step(self) -> None:
-        self._step_has_ended = True
 
     def read(self, given: torch.Tensor, grid: Grid, for_backward: bool) -> ReadMask:
         mask = _without_repeats(given, grid.keys)
@@ -34,17 +43,14 @@ class MaskReader:
         if not for_backward or given.is_inference():
             return ReadMask(mask.clone() if for_backward else mask, masked_blocks(grid, mask))
 
-        # A checkpoint's replay, which runs inside backward, still belongs to the step.
-        if self._step_has_ended and torch._C._current_graph_task_id() == -1:
-            self._readings.clear()
-            self._step_has_ended = False
         owner = given if given._base is None else given._base
-        identity = (grid, given._version, given.data_ptr(), given.shape, given.stride())
-        known: tuple[object, ReadMask] | None = self._readings.get(owner)  # type: ignore[no-untyped-call]
-        if known is None or known[0] != identity:
-            # A copy, since torch lets the caller write to the mask before backward.
-            known = self._readings[owner] = identity, ReadMask(mask.clone(), masked_blocks(grid, mask))
-        return known[1]
+        identity = (grid, given._version, data_aliases.takes, given.data_ptr(), given.shape, given.stride())
+        known: _Reading | None = self._readings.get(owner)  # type: ignore[no-untyped-call]
+        if known is None or known.identity != identity or address_of(given) in data_aliases.exposed():
+            known = self._readings[owner] = _Reading(identity, masked_blocks(grid, mask), lambda: None)
+        if (copy := known.copy()) is None:  # torch lets the caller write to the mask before backward
+            known.copy = weakref.ref(copy := mask.clone())
+        return ReadMask(copy, known.blocks)
 
 
 def _without_repeats(mask: torch.Tensor, keys: int) -> torch.Tensor:

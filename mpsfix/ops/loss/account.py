@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from mpsfix.figures import Figures
 from mpsfix.sizes import describe
+from mpsfix.step.habit import Habit
 
 SMALL = "the logits are small"
 
@@ -52,6 +53,9 @@ class Entry:
     entries: int
     #: Is told the number of logits that are about to be built for training.
     make_room: Callable[[int], None] = lambda _: None
+    habit: Habit = field(default_factory=Habit)
+    #: Whether the loss should note each position's likeliest word on its way.
+    expects_argmax: bool = False
     _why_built: str | None = None
     _avoided: int = 0
 

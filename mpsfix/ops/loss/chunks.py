@@ -34,6 +34,11 @@ def is_large(positions: int, vocabulary: int) -> bool:
     return positions * vocabulary >= FEWEST_ENTRIES and positions >= full_chunk(vocabulary)
 
 
+def is_worth_a_sweep(positions: int, vocabulary: int) -> bool:
+    """Each sweep reads the whole head, and a program may loop over very many small parts of a batch."""
+    return is_large(8 * positions, vocabulary)
+
+
 def chunk_sizes(count: int, full: int, at_most: int) -> list[int]:
     """Full, half and quarter chunks that cover `count` rows, with less than a quarter to spare."""
     quarter = full // 4

@@ -20,6 +20,7 @@ from mpsfix.ops.long_products import multiply
 from mpsfix.ops.loss.chunks import Request
 from mpsfix.ops.loss.projection import Projection, apply_steps, constant_slope, without_autocast
 from mpsfix.ops.loss.sweeps import Gradients, Results, RowSweep, Upstream, Wanted, sweep_words, weigh_rows
+from mpsfix.step.habit import Habit
 
 
 @dataclass
@@ -29,6 +30,8 @@ class Shortcut:
     wanted: Wanted
     #: Whether the head's weight is in half precision, and so cannot sum its own gradient.
     half_weight: bool
+    habit: Habit
+    has_loss: bool = False
     #: Set once the program shows an interest in the gradient of the logits.
     closed: bool = False
     logits: list[TensorWeakRef] = field(default_factory=list)
@@ -63,6 +66,7 @@ class Head(Function):
     def backward(ctx: Any, of_logits: Tensor | None) -> tuple[Tensor | None, ...]:
         sums = ctx.shortcut.receive()
         if of_logits is not None:
+            ctx.shortcut.habit.differentiates_both |= ctx.shortcut.has_loss
             hidden, weight = ctx.saved_tensors
             flat = of_logits.reshape(-1, of_logits.shape[-1])
             with without_autocast():
@@ -99,6 +103,7 @@ class _Anchor(Function):
 def score(logits: Tensor, projection: Projection, request: Request, shortcut: Shortcut) -> tuple[Tensor, ...]:
     """The loss, summed or for each position, then the statistics. All are float32, and 0 where there is no label."""
     wanted = shortcut.wanted if torch.is_grad_enabled() and logits.requires_grad else Wanted()
+    shortcut.has_loss |= any(wanted)
     with without_autocast():
         arguments = _Anchor.apply(logits), projection, request, shortcut, wanted  # type: ignore[no-untyped-call]
         return tuple(_Loss.apply(*arguments))  # type: ignore[no-untyped-call]

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpsfix.backend import execution
-from mpsfix.ops.loss.account import SMALL, Entry
-from mpsfix.ops.loss.chunks import is_large
+from mpsfix.ops.loss.account import Entry
 from mpsfix.ops.loss.notes import FLOATS
 from mpsfix.ops.loss.source import Source
 from mpsfix.ops.loss.tensor import defer
+from mpsfix.step import guards
 from mpsfix.step.context import Fate
 
 
@@ -24,16 +24,14 @@ def positions(hidden: Tensor) -> int:
 def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     """Why these operands need torch's own operators."""
     operands = [hidden, weight] if bias is None else [hidden, weight, bias]
-    if execution.is_followed():
-        return "the model is being traced or transformed"
+    if reason := guards.watcher():
+        return reason
     if any(type(one) not in (Tensor, torch.nn.Parameter) or one.dtype not in FLOATS for one in operands):
         return "the head's tensors are not plain floating-point ones"
     if hidden.is_nested or any(one.layout != torch.strided or one.device != weight.device for one in operands):
         return "the head's tensors are not dense ones on one device"
     if hidden.dim() < 2 or hidden.shape[-1:] != weight.shape[1:]:
         return "the hidden states do not fit the head"
-    if not is_large(positions(hidden), len(weight)):
-        return SMALL
     if execution.saved_tensors_are_hooked():
         return "the head runs inside a checkpoint, or under other hooks on saved tensors"
     return None
@@ -71,7 +69,7 @@ def linear(
         return reason
     logits, source = defer(hidden, weight, bias, dtype, entry)
     if fate is Fate.READ:
-        source.multiply("Trainer returns them as predictions")
-    elif fate is Fate.UNKNOWN and count <= width:
+        source.multiply("they are read at every step")
+    elif fate is not Fate.DROPPED and count <= width:
         source.multiply("they are smaller than the copy of the head that would stand in for them")
     return logits, source

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpsfix.backend import execution
-from mpsfix.ops.loss.chunks import Request, is_large
+from mpsfix.ops.loss.chunks import Request, is_worth_a_sweep
 from mpsfix.ops.loss.graph import leads_to_head, score
 from mpsfix.ops.loss.notes import rows_of
 from mpsfix.ops.loss.projection import Projection
@@ -44,18 +44,24 @@ class Scorer:
         vocabulary = self.source.vocabulary
         with torch._C.DisableTorchFunctionSubclass():
             rows = rows_of(self.buffer, Layout.of(logits), vocabulary)
-            # Each call reads the whole head, and a program may loop over very many small parts of a batch.
-            if rows is None or not is_large(8 * rows.numel(), vocabulary):
+            if rows is None or not is_worth_a_sweep(rows.numel(), vocabulary):
                 return None
-            if torch.is_grad_enabled() and logits.requires_grad and not leads_to_head(logits, self.source.shortcut):
+            # Until backward the loss keeps what the logits are made from, where stock keeps one tensor of their size.
+            keeps_too_much = self.source.outweighs(logits.numel() * logits.element_size())
+            is_trained = torch.is_grad_enabled() and logits.requires_grad
+            if is_trained and (keeps_too_much or not leads_to_head(logits, self.source.shortcut)):
                 return None
             positions = labelled.nonzero()[:, 0]
             rows, targets = rows.flatten()[positions], targets[positions]
             if ((targets < 0) | (targets >= vocabulary)).any():
                 return None
-            options = smoothing, summed, statistics, precise, picks
+            best = self.source.best_words(self.buffer) if self.source.entry.expects_argmax else None
+            options = smoothing, summed, statistics if best is None else (*statistics, "best_word"), precise, picks
             request = Request(rows, positions, targets, len(labelled), logits.device, self.buffer.steps, *options)
             results = score(logits, self.projection, request, self.source.shortcut)
+            if best is not None:
+                best.add(rows, results[-1][next(request.chunks([len(rows)])).positions].long())
+                results = results[:-1]
         tallest = max(row_chunks(request, vocabulary), default=0)
         self.source.entry.scored(4 * vocabulary * tallest, logits.element_size())
         return results

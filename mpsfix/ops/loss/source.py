@@ -13,7 +13,10 @@ from torch import Tensor
 
 from mpsfix.ops.loss.account import Entry
 from mpsfix.ops.loss.graph import Shortcut
-from mpsfix.ops.loss.projection import Projection, Step, without_autocast
+from mpsfix.ops.loss.projection import Projection, Step, apply_steps, without_autocast
+
+#: Of parts of the logits, each of which reads the whole head.
+_MOST_SWEEPS = 8
 
 
 class Layout(NamedTuple):
@@ -43,16 +46,63 @@ class Buffer:
         return self.content.as_strided(*layout)
 
 
+class BestWords:
+    """The `argmax` of the rows that have been computed so far, so that a loss and an accuracy share one product."""
+
+    def __init__(self, steps: tuple[Step, ...], rows: int, device: torch.device) -> None:
+        self.steps = steps
+        self.known = torch.zeros(rows, dtype=torch.bool, device="cpu")
+        self.words = torch.zeros(rows, dtype=torch.int64, device=device)
+
+    def add(self, rows: Tensor, words: Tensor) -> None:
+        """Not in place, since a later reader may be outside inference mode."""
+        self.known = self.known.index_fill(0, rows, True)
+        self.words = self.words.index_put((rows.to(words.device),), words)
+
+
 class Source:
     def __init__(self, projection: Projection, shortcut: Shortcut, entry: Entry) -> None:
         #: None once the logits are built.
         self.projection: Projection | None = projection
         self.vocabulary = len(projection.weight)
-        self.shortcut, self.entry = shortcut, entry
+        self.shortcut, self.entry, self.device = shortcut, entry, projection.hidden.device
         self.inference = torch.is_inference_mode_enabled()
         self.lock = threading.RLock()
         self._buffers: list[weakref.ref[Buffer]] = []
         self._current_weight: Callable[[], Tensor | None] = lambda: None
+        #: The bytes that it holds beside the model's own.
+        self._own_bytes = 0
+        self._rows_computed = self._sweeps = 0
+        self._best: BestWords | None = None
+
+    @property
+    def holds_product_and_head(self) -> bool:
+        return self.projection is not None and self.projection.product is not None and any(self.shortcut.wanted)
+
+    def outweighs(self, size: int) -> bool:
+        """Whether logits of this many bytes would take less than what stands in for them. A shift by one does not."""
+        return size < 0.875 * self._own_bytes
+
+    def may_compute(self, rows: int) -> bool:
+        """Counts a part that is computed for a reader. After the cost of all the logits, they are better built."""
+        assert self.projection is not None
+        self._rows_computed, self._sweeps = self._rows_computed + rows, self._sweeps + 1
+        is_cheap = self._rows_computed <= len(self.projection.hidden) and self._sweeps <= _MOST_SWEEPS
+        return is_cheap or self.projection.product is not None
+
+    def compute(self, buffer: Buffer, rows: Tensor) -> Tensor:
+        """A buffer's numbers for some rows of the hidden states."""
+        assert self.projection is not None
+        with without_autocast():
+            tile = apply_steps(buffer.steps, self.projection.logits(rows))[0]
+            return tile.log_softmax(-1) if buffer.normalized else tile
+
+    def best_words(self, buffer: Buffer) -> BestWords | None:
+        """None for a buffer whose order of words may differ from that of the first to ask."""
+        assert self.projection is not None
+        steps = tuple(step for step in buffer.steps if step.kind != "cast" or step.dtype != torch.float32)
+        self._best = self._best or BestWords(steps, len(self.projection.hidden), self.device)
+        return self._best if list(map(id, steps)) == list(map(id, self._best.steps)) and not buffer.normalized else None
 
     def add(self, buffer: Buffer) -> Buffer:
         self._buffers.append(weakref.ref(buffer))
@@ -63,7 +113,8 @@ class Source:
         assert self.projection is not None
         self.entry.building(reason, any(self.shortcut.wanted))
         with without_autocast():
-            self.projection = replace(self.projection, product=self.projection.logits())
+            product = self.projection.logits()
+        self.projection, self._own_bytes = replace(self.projection, product=product), product.nbytes
         if not any(self.shortcut.wanted):  # only their shapes are needed now, and the model may be deleted
             blank = self.projection.hidden.new_empty((1, 0))
             hidden, weight = blank.expand(len(self.projection.hidden), 0), blank.expand(self.vocabulary, 0)
@@ -79,6 +130,7 @@ class Source:
                 with torch.inference_mode(self.inference), torch.no_grad():
                     self.projection = self.projection.cast(copy=True)
                 self._current_weight = current_weight
+                self._own_bytes = self.projection.weight.nbytes + self.projection.hidden.nbytes
                 self.entry.copied(self.projection.weight.nbytes)
 
     def build(self, reason: str) -> None:
@@ -89,6 +141,7 @@ class Source:
         with self.lock:
             if not self._buffers:
                 return
+            self.entry.habit.reads = True
             self.entry.building(reason, any(self.shortcut.wanted))
             with torch.inference_mode(self.inference), torch.no_grad(), without_autocast():
                 while self._buffers:

@@ -10,6 +10,7 @@ from torch import Tensor
 #: From the logits and the targets.
 OF_LOGITS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mean_logits": lambda logits, _: logits.mean(1, keepdim=True),
+    "best_word": lambda logits, _: logits.argmax(1, keepdim=True).float(),  # exact up to 16 million words
     "is_top1": lambda logits, targets: (logits.argmax(1, keepdim=True) == targets).float(),
 }
 

@@ -14,7 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_flatten, tree_map_only
 from torch.utils.weak import TensorWeakRef
 
-from mpsfix.ops.loss import notes
+from mpsfix.ops.loss import notes, reductions
 from mpsfix.ops.loss.account import Entry
 from mpsfix.ops.loss.graph import Head, Shortcut
 from mpsfix.ops.loss.losses import Scorer
@@ -90,9 +90,7 @@ class DeferredLogits(Tensor):
                     tensor._source.shortcut.closed = True
             elif name in ("data", "detach"):
                 for tensor in _deferred_among(args, kwargs):
-                    # A product that is kept without its graph must not keep the head.
-                    projection = tensor._source.projection
-                    if assigns or (projection is not None and projection.product is not None):
+                    if assigns or tensor._source.holds_product_and_head:  # kept without its graph, it needs no head
                         tensor._fill(name)
             return func(*args, **kwargs)
 
@@ -119,7 +117,7 @@ class DeferredLogits(Tensor):
                 args, kwargs = tree_map_only(cls, Tensor.detach, (args, kwargs))
             return func(*args, **kwargs)  # another subclass must still get its turn
 
-    def _note(self, operator: Any, arguments: Sequence[object], options: Mapping[str, object]) -> Tensor | None:
+    def _note(self, operator: Any, arguments: Sequence[object], options: Mapping[str, object]) -> object:
         source, buffer, layout = self._source, self._buffer, Layout.of(self)
         if operator is notes.aten.detach.default and source.projection is None:
             return self._twin()
@@ -131,7 +129,11 @@ class DeferredLogits(Tensor):
             with torch.inference_mode(self.is_inference()):
                 return DeferredLogits(source, buffer, layout, self.dtype, self.device)
         rows = notes.rows_of(buffer, layout, source.vocabulary)
-        note = None if rows is None else notes.note(operator, self, rows, arguments, options)
+        if rows is None:
+            return None
+        if operator in reductions.OPERATORS:
+            return reductions.reduce(operator, source, buffer, rows, arguments, options)
+        note = notes.note(operator, self, rows, arguments, options)
         if note is None or (buffer.normalized and note.steps):
             return None
         result = Buffer(
@@ -141,6 +143,9 @@ class DeferredLogits(Tensor):
             buffer.normalized or note.normalizes,
         )
         size = (*note.rows.shape, source.vocabulary)
+        if source.outweighs(math.prod(size) * note.dtype.itemsize):  # the program may keep it, and drop the rest
+            is_cheap = source.may_compute(len(result.rows))
+            return source.compute(result, result.rows.to(self.device)).view(size) if is_cheap else None
         return DeferredLogits(source, source.add(result), _contiguous(size), note.dtype, self.device)
 
     def _twin(self) -> Tensor:
@@ -196,7 +201,7 @@ def defer(
     size = (*hidden.shape[:-1], len(weight))
     flat = hidden.reshape(-1, hidden.shape[-1]).to(dtype)
     trained = (torch.is_grad_enabled() and part is not None and part.requires_grad for part in (flat, weight, bias))
-    shortcut = Shortcut(Wanted(*trained), half_weight=weight.dtype != torch.float32)
+    shortcut = Shortcut(Wanted(*trained), weight.dtype != torch.float32, entry.habit)
     projection = Projection(flat.detach(), weight.detach(), None if bias is None else bias.detach())
     source = Source(projection, shortcut, entry)
     buffer = source.add(Buffer(torch.arange(len(flat), device="cpu"), (), source.take_product))

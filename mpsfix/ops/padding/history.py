@@ -2,38 +2,21 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from mpsfix.ops.padding.padded_call import Shape
+from mpsfix.step.ledger import BackwardWatch
 
 
-class _BackwardWatch:
-    """Lives as long as the graph that it is hooked to."""
-
-    has_run = False
-
-    def __call__(self, gradient: torch.Tensor) -> None:
-        self.has_run = True
-
-
-class OpenCall:
+class OpenCall(NamedTuple):
     """A call whose activations wait for backward. Its sizes are positions times the backbone's weights."""
 
-    def __init__(self, history: History, real_size: int, padded_size: int, output: torch.Tensor) -> None:
-        self.history, self.real_size, self.padded_size = history, real_size, padded_size
-        watch = _BackwardWatch()
-        output.register_hook(torch.utils.hooks.unserializable_hook(watch))  # type: ignore[no-untyped-call]
-        self._watch = weakref.ref(watch)
-
-    @property
-    def is_open(self) -> bool:
-        watch = self._watch()
-        return watch is not None and not watch.has_run
+    history: History
+    real_size: int
+    padded_size: int
+    watch: BackwardWatch
 
 
 @dataclass

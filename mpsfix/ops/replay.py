@@ -1,0 +1,84 @@
+"""Runs the entries of a tape again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mpsfix.backend import execution
+from mpsfix.ops.tape import Buffer, Entry, Snapshot, View, layout_of, tensors_in
+
+
+class Generator(NamedTuple):
+    """The default random generator of a device."""
+
+    state: Callable[[], Any]
+    #: Puts it in a state for a while.
+    at: Callable[[Any], AbstractContextManager[object]]
+
+
+def entries_for(wanted: set[Buffer], entries: list[Entry]) -> list[Entry]:
+    """Leaves out what no wanted buffer depends on, such as a layer's last product."""
+    needed, chosen = set(wanted), []
+    for entry in reversed(entries):
+        if not (needed.isdisjoint(entry.writes) and needed.isdisjoint(_made_by(entry))):
+            needed.update(entry.reads)
+            chosen.append(entry)
+    return chosen[::-1]
+
+
+def held_by(entries: Iterable[Entry]) -> set[Buffer]:
+    return {buffer for entry in entries for buffer in entry.reads if buffer.held is not None}
+
+
+def replay(entries: list[Entry], views: list[View], generator: Generator) -> list[Tensor]:
+    """Each buffer is freed after its last use. No mode of the program's sees this work, which stock does not do."""
+    wanted = {view.buffer for view in views}
+    last_use = {buffer: entry for entry in entries for buffer in (*_made_by(entry), *entry.reads)}
+    made: dict[Buffer, Tensor] = {}
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), execution.without_modes():
+        for entry in entries:
+            _run(entry, made, generator)
+            for buffer in (*_made_by(entry), *entry.reads):
+                if last_use[buffer] is entry and buffer not in wanted:
+                    made.pop(buffer, None)
+        return [_tensor_of(view, made) for view in views]
+
+
+def view_into(base: Tensor, layout: tuple[Any, ...]) -> Tensor:
+    dtype, shape, stride, offset = layout
+    if base.dtype != dtype:
+        return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, stride)
+    return base if layout_of(base) == layout else base.as_strided(shape, stride, offset)
+
+
+def _run(entry: Entry, made: dict[Buffer, Tensor], generator: Generator) -> None:
+    args = [_with_tensors(value, made) for value in entry.args]
+    kwargs = {name: _with_tensors(value, made) for name, value in entry.kwargs.items()}
+    with contextlib.nullcontext() if entry.generator_state is None else generator.at(entry.generator_state):
+        results = tensors_in(entry.function(*args, **kwargs))
+    for position, view in entry.makes.items():
+        if layout_of(results[position]) != view.layout:
+            raise RuntimeError(f"{entry.function} gave another layout when mpsfix repeated it. Set MPSFIX_SKIP=fit.")
+        made[view.buffer] = results[position]
+
+
+def _made_by(entry: Entry) -> list[Buffer]:
+    return [view.buffer for view in entry.makes.values()]
+
+
+def _with_tensors(value: object, made: dict[Buffer, Tensor]) -> object:
+    if isinstance(value, View):
+        return _tensor_of(value, made)
+    if isinstance(value, Snapshot):
+        return value.tensor
+    return [_with_tensors(item, made) for item in value] if isinstance(value, list) else value
+
+
+def _tensor_of(view: View, made: dict[Buffer, Tensor]) -> Tensor:
+    return view_into(made[view.buffer] if view.buffer.held is None else view.buffer.held, view.layout)

@@ -1,0 +1,59 @@
+"""Runs a program without mpsfix, and with every rewrite forced on."""
+
+import pytest
+import torch
+
+import mpsfix
+import mpssim
+import support
+from loss.bare import error
+from mpsfix.fixes import attention
+from mpsfix.memory import budget
+from mpsfix.ops import frozen_linear
+from mpsfix.ops.attention import blocks
+from mpsfix.ops.loss import chunks
+
+#: A rewrite's sizes, shrunk with the models. A new rewrite adds its own.
+SHRUNK = {
+    chunks: dict(FEWEST_ENTRIES=2**14, MOST_ROWS=32),
+    attention: dict(_SHORT_QUERIES=32, _SHORT_KEYS=32, _SMALLEST_KEPT=0, _SMALLEST_PASSING=0),
+    blocks: dict(LARGEST_BLOCK=1),
+    frozen_linear: dict(SMALLEST_INPUT=0),
+}
+#: Earlier allocators give a small tensor a whole freed buffer, and count it as live.
+COUNT_EXACTLY = ("2.14", "2.15", "2.16")
+
+
+def run(program, with_mpsfix):
+    mpsfix.disable()
+    support.start_afresh()
+    mpssim.reset(program.release)
+    if with_mpsfix:
+        mpsfix.enable()
+    held = mpssim.stats().live
+    return program.run(), mpssim.stats().peak_live - held, held
+
+
+def differences(program):
+    """One line for each. `mpsfix.status()` still has the figures of the second run."""
+    expected, stock_peak, held = run(program, False)
+    with pytest.MonkeyPatch.context() as patches:
+        for module, sizes in SHRUNK.items():
+            for name, size in sizes.items():
+                patches.setattr(module, name, size)
+        patches.setattr(budget, "live_ceiling", lambda _: held + int(program.budget * stock_peak))
+        patches.setattr("mpsfix.self_checks.run", lambda *_: None)  # they would be as large as these models
+        found, peak, _ = run(program, True)
+
+    lines = []
+    if peak > stock_peak and program.release in COUNT_EXACTLY:
+        lines.append(f"the peak is {peak / stock_peak:.3f} of stock's")
+    exact = program.dtype == "float32"
+    for name, value in expected.items():
+        if value.dtype == torch.int64:  # rounding may settle a near tie the other way
+            off, tolerance = float((found[name] != value).float().mean()), 0.01 if exact else 0.2
+        else:
+            off, tolerance = error(found[name], value), 1e-4 if exact else 0.05
+        if off > tolerance or found[name].dtype != value.dtype:
+            lines.append(f"{name} is off by {off:.2g}")
+    return lines

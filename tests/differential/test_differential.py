@@ -1,0 +1,28 @@
+"""Drawn programs give stock's results in no more memory. PROGRAMS=2000 runs more than the usual sample."""
+
+import os
+
+import pytest
+
+import mpsfix
+from differential.compare import differences
+from differential.programs import Program
+
+pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 60))))
+def test_a_drawn_program(seed):
+    program = Program.draw(seed)
+    assert not (found := differences(program)), f"{program}: {found}"
+
+
+def test_every_rewrite_is_forced_on():
+    assert differences(Program("llama", "lora", "loop", "float32", "2.16", 0, ())) == []
+    used = {
+        "loss": ["losses_in_chunks"],
+        "attention": ["calls_in_blocks"],
+        "fit": ["layers_recomputed", "frozen_inputs_freed"],
+        "padding": ["padded_positions"],
+    }
+    assert all(mpsfix.status()[fix].figures[name] for fix, names in used.items() for name in names)
