@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mpsfix.backend import mps
+from mpsfix.memory import watermarks
 
 _SHARE_OF_RECOMMENDED = 0.9
 _SHARE_OF_HEAPS_IN_USE = 0.85
@@ -17,8 +18,9 @@ def live_ceiling(limit: int | None) -> int:
     """How many bytes of tensors keep driver memory within the budget.
 
     Graphs count against it, and so do the gaps between tensors. Without a limit a single tensor may also claim a
-    whole new heap; a limit has the last heaps cut to size.
+    whole new heap; a limit has the last heaps cut to size, and leaves room for one small one.
     """
     budget = budget_bytes(limit)
-    for_heaps = budget - (mps.graph_bytes() or 0) - (0 if limit else mps.LARGEST_HEAP)
+    allowed = watermarks.hard_mark_for_limit(limit, low_mark_is_set=True) if limit else budget - mps.LARGEST_HEAP
+    for_heaps = allowed - (mps.graph_bytes() or 0)
     return int(max(for_heaps, budget / 2) * _SHARE_OF_HEAPS_IN_USE)

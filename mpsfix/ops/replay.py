@@ -32,8 +32,8 @@ def entries_for(wanted: set[Buffer], entries: list[Entry]) -> list[Entry]:
     return chosen[::-1]
 
 
-def held_by(entries: Iterable[Entry]) -> set[Buffer]:
-    return {buffer for entry in entries for buffer in entry.reads if buffer.held is not None}
+def held_by(entries: Iterable[Entry]) -> list[Buffer]:
+    return list(dict.fromkeys(buffer for entry in entries for buffer in entry.reads if buffer.held is not None))
 
 
 def replay(entries: list[Entry], views: list[View], generator: Generator) -> list[Tensor]:
