@@ -91,6 +91,17 @@ def test_device_maps():
         torch.testing.assert_close(loaded(ids.cuda()).logits.cpu(), model(ids).logits)
 
 
+def test_an_index_in_max_memory_stays_an_index():
+    support.language_model(hidden_size=64, num_hidden_layers=6).save_pretrained("saved")
+
+    def places():
+        options = dict(device_map="auto", max_memory={0: "300KB", "cpu": "1GB"})
+        return transformers.AutoModelForCausalLM.from_pretrained("saved", **options).hf_device_map
+
+    stock, fixed = support.stock_and_fixed(places)
+    assert fixed == stock and set(stock.values()) == {0, "cpu"}
+
+
 @pytest.mark.every_stack
 def test_a_pipeline():
     Path("vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nhello\n")

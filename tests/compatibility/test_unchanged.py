@@ -1,5 +1,6 @@
 """Programs that never say "cuda" cannot tell the stand-ins from torch's builtins."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -107,6 +108,26 @@ def pickles():
     return to(zeros(1), torch.int8).dtype, bound(torch.int8).dtype, kind().device, generator.initial_seed()
 
 
+def loads_a_generator_as_weights_only():
+    torch.save(torch.Generator().manual_seed(7), "state.pt")
+    with torch.serialization.safe_globals([torch.Generator]):
+        return torch.load("state.pt", weights_only=True).initial_seed()
+
+
+def tries_cuda_and_falls_back():
+    try:
+        return torch.ones(1, device="cuda").device
+    except (AssertionError, RuntimeError):
+        return "cpu"
+
+
+def keeps_float64_where_it_cannot_move():
+    value = torch.tensor(2**30 + 0.5, dtype=torch.float64)
+    with contextlib.suppress(TypeError):
+        value = value.to("mps")
+    return value.item()
+
+
 def knows_its_types():
     class Own(torch.Generator):
         factory = torch.zeros
@@ -181,6 +202,9 @@ def gets_its_own_errors():
         exports,
         transforms,
         pickles,
+        loads_a_generator_as_weights_only,
+        tries_cuda_and_falls_back,
+        keeps_float64_where_it_cannot_move,
         knows_its_types,
         has_a_default_device,
         moves_a_lazy_module,

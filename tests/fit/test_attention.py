@@ -227,3 +227,53 @@ def test_another_librarys_kernel_is_still_called():
     mpsfix.disable()
     library._destroy()
     assert torch.equal(found, args[0] + 1)
+
+
+@pytest.mark.simulated
+def test_no_copy_of_a_mask_outlives_the_backward_pass():
+    mpsfix.enable()
+    args, mask = tensors(), torch.ones(LONG, LONG, dtype=torch.bool, device="mps").tril()
+    before = mpssim.stats().live
+    with_gradients(lambda *args: F.scaled_dot_product_attention(*args, mask), args)
+    assert calls_in_blocks() == 1 and mpssim.stats().live == before
+
+
+def test_a_mask_that_is_rewritten_through_data_is_read_again():
+    def run():
+        support.use_release("2.14")
+        mask = torch.ones(LONG, LONG, dtype=torch.bool, device="mps").tril()
+        first = F.scaled_dot_product_attention(*tensors(), mask)
+        mask.data.fill_(True)
+        return first.cpu(), F.scaled_dot_product_attention(*tensors(), mask).cpu()
+
+    assert_same(*stock_and_fixed(run))
+    assert calls_in_blocks() == 2
+
+
+@pytest.mark.simulated
+def test_keys_may_be_overwritten_where_torch_saves_a_copy():
+    def run():
+        mpssim.reset("2.14")
+        query, cache = tensors()[0].bfloat16(), tensors(learning=False)[1].bfloat16()
+        output = F.scaled_dot_product_attention(query, cache, cache)
+        cache.zero_()
+        return torch.autograd.grad(output.sum(), query)[0].cpu()
+
+    assert_same(*stock_and_fixed(run), tolerance=0.02)
+    assert calls_in_blocks() == 1
+
+
+@pytest.mark.parametrize("watcher", ["selective checkpointing", "a mode around the first pass"])
+def test_a_checkpoint_that_watches_operators(watcher):
+    from torch.utils.checkpoint import create_selective_checkpoint_contexts
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def attend(*args):
+        checkpointed = functools.partial(checkpoint, F.scaled_dot_product_attention, *args, use_reentrant=False)
+        if watcher == "selective checkpointing":
+            return checkpointed(context_fn=lambda: create_selective_checkpoint_contexts([torch.ops.aten.bmm.default]))
+        with FlopCounterMode(display=False):
+            return checkpointed()
+
+    support.use_release("2.14")
+    assert_same(*stock_and_fixed(lambda: with_gradients(attend, tensors())))

@@ -205,3 +205,18 @@ def test_trls_trainers(method):
 
     result = compare(program, 1e-3)
     assert result.figures["losses_in_chunks"] and result.peak <= result.stock_peak / 4
+
+
+@pytest.mark.simulated
+def test_trls_head_takes_no_more_memory_for_a_short_batch(real_sizes, without_self_checks):
+    from trl.trainer.utils import add_fused_lm_head
+
+    def peak(length):
+        ids = support.tokens(1, length).to("mps")
+        mpssim.reset()
+        model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs.sum().backward()
+        return mpssim.stats().peak_live
+
+    mpsfix.enable()
+    add_fused_lm_head(model := llama(vocab_size=50_000))
+    assert peak(150) <= 1.1 * peak(300)

@@ -260,3 +260,14 @@ def test_the_peak_stays_stocks_even_with_two_calls_in_a_step(steps):
 
     stock, fixed = stock_and_fixed(peak)
     assert padded_positions() > 0 and fixed <= stock * 1.01
+
+
+def test_an_embedding_that_renormalizes_its_rows_is_not_padded():
+    def run():
+        model = support.language_model(initializer_range=1.0, pad_token_id=None).to("mps")
+        model.get_input_embeddings().max_norm = 1.0
+        for length in LENGTHS:
+            model(support.tokens(2, length).to("mps"), use_cache=False).logits.sum().backward()
+        return support.weights(model)
+
+    assert_same(run, padded=False)

@@ -1,0 +1,106 @@
+"""What programs do with logits at every step: keep a small part, take the best words, or read them all."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+import mpssim
+import support
+from loss.models import LENGTH, ROWS, batch, compare, gradients, llama, rows
+
+pytestmark = pytest.mark.usefixtures("without_self_checks")
+
+PARTS = {
+    "masked": lambda logits: logits[(torch.arange(LENGTH, device="mps") == 7).expand(ROWS, -1)],
+    "cloned": lambda logits: logits[:, -1].clone(),
+    "cast": lambda logits: logits[:, -1].bfloat16(),
+    "scaled": lambda logits: logits[:, -1] / 0.7,
+    "normalized": lambda logits: logits[:, -1].log_softmax(-1),
+}
+REDUCTIONS = {
+    "argmax": lambda logits: [logits.argmax(-1)],
+    "argmax that keeps the axis": lambda logits: [torch.argmax(logits[:, :-1], 2, keepdim=True)],
+    "max": lambda logits: list(logits.max(dim=-1)),
+    "amax": lambda logits: [logits.float().amax(-1)],
+    "topk": lambda logits: list(logits.topk(5)),
+    "topk of log-probabilities": lambda logits: list(logits.log_softmax(-1).topk(2, largest=False)),
+}
+
+
+@pytest.mark.parametrize("width", [64, 512], ids=["the head is copied", "the product is held"])
+@pytest.mark.parametrize("part", PARTS)
+def test_small_parts_of_many_batches_keep_nothing_else(part, width):
+    def program():
+        model = llama(hidden_size=width)
+        with torch.no_grad():
+            return [torch.cat([PARTS[part](model(batch()["input_ids"]).logits) for _ in range(8)])]
+
+    found = compare(program, 1e-2 if part == "cast" else 1e-4)
+    assert found.peak <= found.stock_peak
+
+
+def test_losses_on_small_parts_that_wait_for_one_backward_pass():
+    def program():
+        model, ids = llama(hidden_size=256), batch()["input_ids"]
+        model.lm_head.requires_grad_(False)
+        sum(F.cross_entropy(model(ids).logits[:, -3:].flatten(0, 1), ids[:, :3].flatten()) for _ in range(6)).backward()
+        return gradients(model)
+
+    found = compare(program)
+    assert found.peak <= found.stock_peak
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_the_best_words_are_found_in_chunks(reduction):
+    def program():
+        with torch.no_grad():
+            return REDUCTIONS[reduction](llama()(batch()["input_ids"]).logits)
+
+    found = compare(program)
+    assert "logits_built" not in found.figures and found.peak <= 0.5 * found.stock_peak
+
+
+@pytest.mark.simulated
+def test_trainers_loss_and_best_words_share_one_product():
+    def evaluate():
+        torch.manual_seed(0)
+        parts = {
+            "preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1),
+            "compute_metrics": lambda found: {"words": found.predictions.sum()},
+        }
+        metrics = support.trainer(llama(), rows(), with_trainer=parts).evaluate()
+        return metrics["eval_words"], mpssim.stats()
+
+    (expected, stock), (found, fixed) = support.stock_and_fixed(evaluate)
+    assert found == expected and fixed.peak_live < 0.2 * stock.peak_live and fixed.flops < 1.05 * stock.flops
+
+
+@pytest.mark.simulated
+def test_distillation_does_stocks_work_from_its_second_step():
+    def second_step():
+        model = llama()
+        for _ in range(2):
+            before = mpssim.stats().flops
+            outputs = model(**batch())
+            (outputs.loss + outputs.logits.softmax(-1).square().sum()).backward()
+        return mpssim.stats().flops - before
+
+    stock, fixed = support.stock_and_fixed(second_step)
+    assert fixed <= stock
+
+
+def test_a_function_mode_sees_the_head():
+    class HalvesWeights(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is F.linear:
+                args = (args[0], args[1] / 2, *args[2:])
+            return function(*args, **(kwargs or {}))
+
+    def program():
+        with HalvesWeights():
+            outputs = llama()(**batch())
+        return [outputs.loss, outputs.logits]
+
+    compare(program)
+    assert "a function mode" in support.notes("loss")
