@@ -15,7 +15,8 @@ pytestmark = pytest.mark.simulated
 
 def narrow_layers():
     model = support.language_model(vocab_size=16000, hidden_size=64, intermediate_size=192, num_hidden_layers=24)
-    return model, lambda ids=support.tokens(8, 128): model(ids.to("mps"), labels=ids.to("mps"), use_cache=False).loss
+    ids = support.tokens(8, 128).to("mps")
+    return model, lambda: model(ids, labels=ids, use_cache=False).loss
 
 
 def swin():
@@ -71,7 +72,8 @@ def test_the_limit_holds_without_the_governor():
 def test_nothing_is_recomputed_where_the_peak_is_the_optimizers(monkeypatch, optimizer, recomputes):
     mpsfix.enable()
     model = support.language_model(hidden_size=256, intermediate_size=512, num_hidden_layers=6).to("mps")
-    monkeypatch.setattr(budget, "live_ceiling", lambda _, weights=mpssim.stats().live: int(1.1 * weights))
+    ceiling = int(1.1 * mpssim.stats().live)
+    monkeypatch.setattr(budget, "live_ceiling", lambda _: ceiling)
     optimizer, ids = optimizer(model.parameters()), support.tokens(2, 32).to("mps")
     for _ in range(2):
         model(ids, labels=ids, use_cache=False).loss.backward()
@@ -101,7 +103,8 @@ def test_the_oldest_layers_are_recomputed(monkeypatch):
     model = support.language_model(hidden_size=32, intermediate_size=256, num_hidden_layers=8).to("mps")
     ids = support.tokens(4, 100).to("mps")
     model(ids, labels=ids, use_cache=False).loss.backward()
-    monkeypatch.setattr(budget, "live_ceiling", lambda _, whole=mpssim.stats().peak_live: int(0.7 * whole))
+    ceiling = int(0.7 * mpssim.stats().peak_live)
+    monkeypatch.setattr(budget, "live_ceiling", lambda _: ceiling)
 
     flops_on_reaching = []
     for layer in model.model.layers:
