@@ -95,6 +95,14 @@ def address_of(tensor: Tensor) -> int:
     return address
 
 
+def tensors_sharing(tensor: Tensor) -> int:
+    """How many tensors have its storage, itself included."""
+    import torch
+
+    storage = tensor.untyped_storage()  # which counts as one more
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 class _EagerStance:
     """torch.compile's stance, which is one for the whole process, but "force_eager" for one thread."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 import sys
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from mpsfix.ops.recomputation import Recording
+
+_MAY_CHANGE = "the program takes `.data` of their weights or inputs, or changes those, before backward"
 
 
 class Fit(RewriteFix):
@@ -153,10 +156,15 @@ class Fit(RewriteFix):
             return None
         reason = description.why_left_alone(layer) or recomputation.why_not_recordable()
         if reason := reason or self.failed_check("recomputation", mps.dtype_of_products(hidden)):
-            sizes.can_recompute, self._stood_aside = False, reason
-            self.note(reason, f"layers were left alone, because {reason}")
+            sizes.can_recompute = False
+            self._leave_alone(reason)
             return None
-        return recomputation.Recording(hidden.device, replay.Generator(mps.generator_state, mps.generator_at))
+        generator = replay.Generator(mps.generator_state, mps.generator_at)
+        return recomputation.Recording(hidden.device, generator, functools.partial(self._leave_alone, _MAY_CHANGE))
+
+    def _leave_alone(self, reason: str) -> None:
+        self._stood_aside = reason
+        self.note(reason, f"layers were left alone, because {reason}")
 
     def _make_room(self, booking: Booking, coming: int) -> None:
         sizes = booking.sizes

@@ -58,6 +58,11 @@ class Loss(RewriteFix):
     def patch_compile(self, torch: ModuleType) -> None:
         self.patcher.wrap(torch, "compile", compiler.compile_for_plain_tensors, ask_device=False)
 
+    @patch("torch._dynamo.eval_frame", "heads", optional=True)
+    def patch_compiled_modules(self, module: ModuleType) -> None:
+        initialize = compiler.initialize_for_plain_tensors
+        self.patcher.wrap(module, "OptimizedModule._initialize", initialize, ask_device=False)
+
     @patch("transformers.trainer", "trainer", optional=True)
     def patch_trainer(self, module: ModuleType) -> None:
         trainer.patch_trainer(self.patcher, module)

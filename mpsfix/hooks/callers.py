@@ -14,6 +14,7 @@ from types import FrameType
 _LIBRARIES = ("accelerate", "peft", "sentence_transformers", "torch", "transformers", "trl", "transformers_modules")
 _FORWARDING_MODULES = ("torch.nn.modules.module", "torch.overrides", "typing_extensions", "warnings")
 _FORWARDING_FUNCTIONS = ("__torch_function__", "cuda", "double", "to", "type")
+#: In statements. Longer code is the program's own work, unless its handler shows that it has a fallback.
 _LONGEST_PROBE = 3
 
 
@@ -35,16 +36,38 @@ class Caller:
         installed = self.package in _LIBRARIES or {"site-packages", "dist-packages"} & {*PurePath(self.file).parts}
         return self.module == "__main__" or not installed
 
-    def is_probing_for(self, error: BaseException) -> bool:
-        """Whether this line is tried to learn what the machine can do, and so needs the error."""
-        return any(kind.__name__ in _errors_handled_at(self.file, self.line) for kind in type(error).__mro__)
-
 
 def find_caller(past_torch: bool = False) -> Caller:
     """Past mpsfix, and past functions such as `Module.to`, which only pass a request on."""
+    return _caller_at(_asking_frame(past_torch))
+
+
+def is_probing_for(error: type[BaseException], past_libraries: bool = False) -> bool:
+    """Whether the request is tried to learn what the machine can do, and so needs the error.
+
+    The `try` may be around a short function of the script's that makes the request.
+    """
+    frame: FrameType | None = _asking_frame()
+    while frame is not None:
+        caller = _caller_at(frame)
+        if not past_libraries or (caller.is_script and not _only_forwards(frame)):
+            if any(kind.__name__ in _errors_handled_at(caller.file, caller.line) for kind in error.__mro__):
+                return True
+            lines = {line for _, _, line in frame.f_code.co_lines()} - {None, frame.f_code.co_firstlineno}
+            if not caller.is_script or len(lines) > _LONGEST_PROBE:
+                return False
+        frame = frame.f_back
+    return False
+
+
+def _asking_frame(past_torch: bool = False) -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and (_only_forwards(frame) or (past_torch and _module_of(frame).startswith("torch."))):
         frame = frame.f_back
+    return frame
+
+
+def _caller_at(frame: FrameType) -> Caller:
     return Caller(_module_of(frame), frame.f_code.co_filename, frame.f_lineno)
 
 
@@ -61,7 +84,7 @@ def _only_forwards(frame: FrameType) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _errors_handled_at(file: str, line: int) -> frozenset[str]:
-    """The names that a short `try` or `suppress` around the line catches, and goes on after."""
+    """The names that a `try` or `suppress` around the line catches, and goes on after."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:  # the file has changed since its import
@@ -69,9 +92,7 @@ def _errors_handled_at(file: str, line: int) -> frozenset[str]:
     probes = [
         node
         for node in ast.walk(tree)
-        if isinstance(node, ast.Try | ast.With)
-        and len(node.body) <= _LONGEST_PROBE
-        and node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0)
+        if isinstance(node, ast.Try | ast.With) and node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0)
     ]
     kinds = (name for probe in probes for kind in _caught_by(probe) for name in ast.walk(kind))
     return frozenset(name.id for name in kinds if isinstance(name, ast.Name))
@@ -82,6 +103,8 @@ def _caught_by(probe: ast.Try | ast.With) -> list[ast.expr]:
         calls = [item.context_expr for item in probe.items if isinstance(item.context_expr, ast.Call)]
         return [kind for call in calls if ast.unparse(call.func).endswith("suppress") for kind in call.args]
     handlers = [one for one in probe.handlers if not any(map(_gives_up, ast.walk(one)))]
+    if len(probe.body) > _LONGEST_PROBE:
+        handlers = [one for one in handlers if any(isinstance(part, ast.Pass | ast.Assign) for part in one.body)]
     return [handler.type or ast.Name("Exception") for handler in handlers]
 
 

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from mpsfix.backend import mps
-from mpsfix.hooks.callers import find_caller
+from mpsfix.hooks.callers import is_probing_for
 from mpsfix.patching.fix import Fix, patch
 
 if TYPE_CHECKING:
@@ -47,6 +47,6 @@ class FailedOperationFix(Fix):
         if mps.is_device_error(error):
             return None
         with self.contained():
-            if self.concerns(operation, error) and not find_caller().is_probing_for(error) and self.is_on():
+            if self.concerns(operation, error) and not is_probing_for(type(error)) and self.is_on():
                 return self.substitute_for(operation, error)
         return None

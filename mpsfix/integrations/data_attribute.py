@@ -26,20 +26,30 @@ class _Data:
             return _ORIGINAL
         alias = _ORIGINAL.__get__(tensor)  # type: ignore[attr-defined]
         if not execution.is_compiling():
-            _on_take(alias)
+            with torch._C.DisableTorchFunction():
+                if _is_watched(alias):
+                    _expose(alias, tensor._base)
         return alias
 
     def __set__(self, tensor: Tensor, other: Tensor) -> None:
         if not execution.is_compiling():
-            recomputation.before_swap(tensor)
+            with torch._C.DisableTorchFunction():
+                if _is_watched(tensor):
+                    recomputation.before_swap(tensor)
+                if isinstance(other, Tensor) and _is_watched(other):  # as one flat vector behind many weights
+                    base = data_aliases.base_of(other)
+                    if base is not tensor and _is_watched(base):
+                        _expose(base)
         _ORIGINAL.__set__(tensor, other)  # type: ignore[attr-defined]
 
 
-def _on_take(alias: Tensor) -> None:
-    with torch._C.DisableTorchFunction():
-        if alias.is_mps and is_plain(alias) and torch._C._has_storage(alias):
-            data_aliases.add(alias)
-            recomputation.before_unseen_write(alias)
+def _is_watched(tensor: Tensor) -> bool:
+    return tensor.is_mps and is_plain(tensor) and torch._C._has_storage(tensor)
+
+
+def _expose(alias: Tensor, base: Tensor | None = None) -> None:
+    data_aliases.add(alias, base)
+    recomputation.before_unseen_write(alias)
 
 
 def watch(patcher: Patcher) -> None:

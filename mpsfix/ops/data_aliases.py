@@ -1,25 +1,48 @@
-"""The tensors that `.data` has handed out. A write through one changes no version, so taking it is the only notice."""
+"""The tensors that share memory through `.data`. A write through one changes no version of the other."""
 
 from __future__ import annotations
 
 import weakref
+from typing import NamedTuple
 
 from torch import Tensor
 
 from mpsfix.backend.execution import address_of
 
-_alive: dict[int, tuple[weakref.ref[Tensor], int]] = {}
-#: How often `.data` has been taken. What was read before this number changed may be out of date.
-takes = 0
+
+class Period:
+    """The time between two takings of one storage's `.data`. What was read in an earlier one may be out of date."""
 
 
-def add(alias: Tensor) -> None:
-    global takes
-    takes += 1
-    key = id(alias)
-    _alive[key] = weakref.ref(alias, lambda _: _alive.pop(key, None)), address_of(alias)
+class _Alias(NamedTuple):
+    reference: weakref.ref[Tensor]
+    address: int
+    #: The tensor that `.data` was taken from, if that was a view of it.
+    base: weakref.ref[Tensor] | None
+
+
+_alive: dict[int, _Alias] = {}
+_periods: weakref.WeakValueDictionary[int, Period] = weakref.WeakValueDictionary()
+
+
+def add(alias: Tensor, base: Tensor | None = None) -> None:
+    key, address = id(alias), address_of(alias)
+    reference = weakref.ref(alias, lambda _: _alive.pop(key, None))
+    _alive[key] = _Alias(reference, address, None if base is None else weakref.ref(base))
+    _periods.pop(address, None)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, also by way of `.data`. Otherwise itself."""
+    known = _alive.get(id(tensor))
+    base = known.base() if known and known.base else tensor._base
+    return tensor if base is None else base
+
+
+def period_of(address: int) -> Period:
+    return _periods.setdefault(address, Period())
 
 
 def exposed() -> set[int]:
     """The addresses of the storages that can be written to unseen."""
-    return {address for _, address in list(_alive.values())}
+    return {alias.address for alias in list(_alive.values())}

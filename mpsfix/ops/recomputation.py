@@ -9,11 +9,12 @@ to copy, and takes its tensors back before any other input may be written to.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -29,10 +30,13 @@ from mpsfix.step import guards
 _SHARE_WORTH_COPYING = 1 / 256
 #: torch keeps some of a mode's state for the whole process, and two threads would restore it in the wrong order.
 _recording = threading.Lock()
+#: Any thread may take `.data`, and so make a layer take its tensors back.
+_state = threading.RLock()
 #: Those that have dropped tensors, or still can.
 _finished: weakref.WeakSet[Recording] = weakref.WeakSet()
-#: Layers share inputs such as a mask, and so their copies. By address, version and `data_aliases.takes`.
-_copies: weakref.WeakValueDictionary[tuple[int, int, int], Tensor] = weakref.WeakValueDictionary()
+#: Layers share inputs such as a mask, and so their copies. By version and period.
+_copies: weakref.WeakValueDictionary[tuple[int, data_aliases.Period], Tensor] = weakref.WeakValueDictionary()
+_CAST = torch.ops.aten._to_copy.default._op
 
 
 class _Thread(threading.local):
@@ -63,17 +67,21 @@ def before_unseen_write(alias: Tensor) -> None:
 
 def before_weights_change(weights: Iterable[Tensor]) -> None:
     """An optimizer may step between a forward pass and its backward pass, if autograd saved only casts."""
-    if waiting := [recording for recording in list(_finished) if not recording.has_had_backward]:
-        addresses = {address_of(weight) for weight in weights if is_plain(weight)}
-        for recording in waiting:
-            if not recording.inputs.isdisjoint(addresses):
+    with _state:
+        addresses = {address_of(weight) for weight in weights if is_plain(weight)} if _finished else set()
+        for recording in list(_finished):
+            if not recording.inputs.isdisjoint(addresses) and recording.may_have_backward_after_change(addresses):
                 recording.take_back()
 
 
 def before_swap(tensor: Tensor) -> None:
-    """`tensor.data = other` reaches the operators that saved it as an input, and not the one that made it."""
+    """`tensor.data = other` frees the old memory, as when a layer moves to the CPU. No recording may keep that."""
     if _thread.recording is not None:
-        _thread.recording.keep_old_data(tensor)
+        _thread.recording.before_swap(tensor)
+    with _state:
+        for recording in list(_finished):
+            if address_of(tensor) in recording.inputs:
+                recording.take_back()
 
 
 def before_hooks_are_disabled() -> None:
@@ -83,8 +91,9 @@ def before_hooks_are_disabled() -> None:
 
 
 def _before_write(tensor: Tensor) -> None:
-    for recording in list(_finished):
-        recording.before_write(tensor)
+    with _state:
+        for recording in list(_finished):
+            recording.before_write(tensor)
 
 
 class _Saved:
@@ -102,10 +111,11 @@ class _Saved:
         self.recording = recording
 
     def unpack(self) -> Tensor:
-        self.recording.has_had_backward = True
-        if self.tensor is None:
-            self.recording.recompute_for_backward()
-        tensor = self.tensor
+        with _state:
+            self.recording.has_had_backward = True
+            if self.tensor is None:
+                self.recording.recompute_for_backward()
+            tensor = self.tensor
         assert tensor is not None
         if not self.dropped and version_of(tensor) != self.version:  # torch leaves this check to whoever hooks
             raise RuntimeError(
@@ -118,11 +128,13 @@ class _Saved:
 class Recording:
     """One run of a layer. It lives as long as autograd keeps something that the layer saved."""
 
-    def __init__(self, device: torch.device, generator: Generator) -> None:
+    def __init__(
+        self, device: torch.device, generator: Generator, on_take_back: Callable[[], object] = lambda: None
+    ) -> None:
         self.has_had_backward = False
         #: The addresses of the program's storages that a recomputation would read.
         self.inputs: set[int] = set()
-        self._generator = generator
+        self._generator, self._on_take_back = generator, on_take_back
         self._tape = Tape(device, generator.state, _before_write)
         self._hooks = contextlib.ExitStack()
         self._references: list[weakref.ref[_Saved]] = []
@@ -144,38 +156,33 @@ class Recording:
         finally:
             _thread.recording = None
             _recording.release()
-            self._finish()
+            with _state:
+                self._finish()
         if error := self._tape.error:
             self._tape.error = None  # its traceback holds this recording
             raise error
+        self._drop_widened_inputs()
 
     def abandon(self) -> None:
         self._hooks.close()
         self._tape.stop()
 
-    def keep_old_data(self, tensor: Tensor) -> None:
+    def before_swap(self, tensor: Tensor) -> None:
+        """The swap reaches the operators that saved the tensor as an input, and not the one that made it."""
         for saved in self._saved():
             if saved.tensor is tensor and tensor.grad_fn and tensor.grad_fn._sequence_nr() == saved.next_node - 1:
                 saved.tensor = tensor.detach()
+        if self._tape.holds(address_of(tensor)) and _size(tensor) > SMALL:
+            self._tape.stop()
+
+    def may_have_backward_after_change(self, addresses: set[int]) -> bool:
+        """A graph that is retained would only fill up, where torch refuses its second pass anyway."""
+        return not self.has_had_backward or all(saved.address not in addresses for saved in self._saved())
 
     def drop(self) -> int:
         """Frees the saved tensors that can be computed again, and returns their size."""
-        droppable = [saved for saved in self._saved() if saved.view and not saved.dropped and _is_unchanged(saved)]
-        held = replay.held_by(self._entries)
-        if not droppable or any(map(_has_changed, held)):
-            return 0
-        freed = sum({one.view.buffer: _size(one.tensor) for one in droppable if one.view}.values())
-        for saved in droppable:
-            saved.tensor, saved.dropped = None, True
-        for buffer in held:
-            if buffer.held is not None and self._is_worth_copying(buffer, freed):
-                key = buffer.storage.cdata, buffer.version, data_aliases.takes
-                if (copy := _copies.get(key)) is None:
-                    with execution.without_modes(), torch.inference_mode(False):
-                        copy = _copies[key] = copy_of_storage(buffer.held)
-                buffer.held, buffer.watched = copy, None
-                self.inputs.discard(buffer.storage.cdata)
-        return freed
+        with _state:
+            return self._drop(lambda _: True)
 
     def before_write(self, tensor: Tensor) -> None:
         """As in stock, a tensor that was saved shows the write, and no other changes."""
@@ -195,6 +202,8 @@ class Recording:
             saved.view = None
         self._entries, self.inputs = [], set()
         _finished.discard(self)
+        if not self.has_had_backward:
+            self._on_take_back()
 
     def recompute_for_backward(self) -> None:
         """A graph that is retained would fill up again, so a layer is freed once more when backward has left it."""
@@ -209,15 +218,58 @@ class Recording:
             if saved.dropped and saved.view:
                 saved.tensor = None
 
+    def _drop(self, is_chosen: Callable[[Buffer], bool]) -> int:
+        sharers: dict[Buffer, list[_Saved]] = collections.defaultdict(list)
+        for saved in self._saved():
+            if saved.view and not saved.dropped and is_chosen(saved.view.buffer) and _is_unchanged(saved):
+                sharers[saved.view.buffer].append(saved)
+        # One that the program holds too would not be freed, and then exist twice.
+        sharers = {buffer: group for buffer, group in sharers.items() if _are_sole_users(group)}
+        held = replay.held_by(replay.entries_for(set(sharers), self._entries))
+        if not sharers or any(map(_has_changed, held)):
+            return 0
+        freed = sum(_size(group[0].tensor) for group in sharers.values())
+        for group in sharers.values():
+            for saved in group:
+                saved.tensor, saved.dropped = None, True
+        for buffer in held:
+            if buffer.held is not None and self._is_worth_copying(buffer, freed):
+                key = buffer.version, data_aliases.period_of(buffer.storage.cdata)
+                if (copy := _copies.get(key)) is None:
+                    with execution.without_modes(), torch.inference_mode(False):
+                        copy = _copies[key] = copy_of_storage(buffer.held)
+                buffer.held, buffer.watched = copy, None
+                self.inputs.discard(buffer.storage.cdata)
+        return freed
+
+    def _drop_widened_inputs(self) -> None:
+        """A norm saves a float32 cast of the layer's input. Stock frees the input, so a recording keeps just one."""
+        casts = {
+            entry.makes[0].buffer
+            for entry in self._entries
+            if entry.function is _CAST and entry.makes and isinstance(source := entry.args[0], View)
+            if source.buffer.is_activation and source.buffer.storage.cdata not in self._tape.saved
+            if entry.makes[0].layout[0].itemsize > source.layout[0].itemsize
+        }
+        if casts:
+            with _state:
+                self._drop(casts.__contains__)
+
     def _recompute(self) -> None:
         missing = [(saved, saved.view) for saved in self._saved() if saved.tensor is None and saved.view]
-        entries = replay.entries_for({view.buffer for _, view in missing}, self._entries)
+        rewritten = {buffer for entry in self._entries for buffer in entry.writes}  # an entry may read an earlier state
+        at_hand = {
+            saved.view.buffer: saved.tensor
+            for saved in self._saved()
+            if saved.tensor is not None and saved.view and saved.view.buffer not in rewritten and _is_unchanged(saved)
+        }
+        entries = replay.entries_for({view.buffer for _, view in missing}, self._entries, at_hand)
         if any(map(_has_changed, replay.held_by(entries))):
             raise RuntimeError(
                 "a weight or a large buffer was changed in place between the forward and the backward pass, so "
                 "mpsfix cannot recompute its layer. Change a copy, or set MPSFIX_SKIP=fit."
             )
-        tensors = replay.replay(entries, [view for _, view in missing], self._generator)
+        tensors = replay.replay(entries, [view for _, view in missing], self._generator, at_hand)
         for (saved, _), tensor in zip(missing, tensors, strict=True):
             saved.tensor = tensor
 
@@ -248,7 +300,8 @@ class Recording:
                     # Its address is read again, since `tensor.data = other` may have changed it.
                     if tape.is_running and saved.address and (address := address_of(saved.tensor)) not in exposed:
                         saved.view = tape.view_of(saved.tensor, address)
-                    saved.tensor = saved.tensor if saved.tensor.grad_fn is None else saved.tensor.detach()
+                    if saved.view or saved.tensor.grad_fn is not None:
+                        saved.tensor = saved.tensor.detach()
             self._entries = replay.entries_for({saved.view.buffer for saved in kept if saved.view}, tape.entries)
             for buffer in replay.held_by(self._entries):
                 if (watched := buffer.watched) is not None:
@@ -265,11 +318,16 @@ class Recording:
 
 def _free(reference: weakref.ref[Recording] | None) -> None:
     if reference is not None and (recording := reference()) is not None:
-        recording.free_again()
+        with _state:
+            recording.free_again()
 
 
 def _size(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.untyped_storage().nbytes()
+
+
+def _are_sole_users(group: list[_Saved]) -> bool:
+    return group[0].tensor is not None and execution.tensors_sharing(group[0].tensor) <= len(group)
 
 
 def _is_unchanged(saved: _Saved) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -22,12 +22,12 @@ class Generator(NamedTuple):
     at: Callable[[Any], AbstractContextManager[object]]
 
 
-def entries_for(wanted: set[Buffer], entries: list[Entry]) -> list[Entry]:
+def entries_for(wanted: set[Buffer], entries: list[Entry], at_hand: Container[Buffer] = ()) -> list[Entry]:
     """Leaves out what no wanted buffer depends on, such as a layer's last product."""
     needed, chosen = set(wanted), []
     for entry in reversed(entries):
         if not (needed.isdisjoint(entry.writes) and needed.isdisjoint(_made_by(entry))):
-            needed.update(entry.reads)
+            needed.update(buffer for buffer in entry.reads if buffer not in at_hand)
             chosen.append(entry)
     return chosen[::-1]
 
@@ -36,11 +36,13 @@ def held_by(entries: Iterable[Entry]) -> list[Buffer]:
     return list(dict.fromkeys(buffer for entry in entries for buffer in entry.reads if buffer.held is not None))
 
 
-def replay(entries: list[Entry], views: list[View], generator: Generator) -> list[Tensor]:
+def replay(
+    entries: list[Entry], views: list[View], generator: Generator, at_hand: Mapping[Buffer, Tensor]
+) -> list[Tensor]:
     """Each buffer is freed after its last use. No mode of the program's sees this work, which stock does not do."""
     wanted = {view.buffer for view in views}
     last_use = {buffer: entry for entry in entries for buffer in (*_made_by(entry), *entry.reads)}
-    made: dict[Buffer, Tensor] = {}
+    made = dict(at_hand)
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), execution.without_modes():
         for entry in entries:
             _run(entry, made, generator)

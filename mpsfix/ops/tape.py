@@ -177,6 +177,9 @@ class Tape(_python_dispatch.TorchDispatchMode):
     def stop(self) -> None:
         self.entries, self._buffers, self.is_running = [], {}, False
 
+    def holds(self, address: int) -> bool:
+        return (buffer := self._buffers.get(address)) is not None and buffer.held is not None
+
     def view_of(self, tensor: Tensor, address: int) -> View | None:
         """None unless the tape can compute this plain tensor."""
         buffer = self._buffers.get(address)

@@ -56,7 +56,7 @@ def least_activations(sizes: Sizes) -> int:
 
 
 def should_record(sizes: Sizes, live: int, generous_guess: int) -> bool:
-    """Recording costs only time on the host, so it starts early.
+    """Recording costs little but time on the host, so it starts early.
 
     What is not recorded takes at most half of the room. The rest is for calls still to come before backward, for
     logits that nobody announced, and for layers that turn out larger. Under a hard limit a wrong guess ends the run,

@@ -91,6 +91,21 @@ def test_device_maps():
         torch.testing.assert_close(loaded(ids.cuda()).logits.cpu(), model(ids).logits)
 
 
+def test_a_handler_that_only_reports_a_failure_of_the_whole_program_is_no_fallback():
+    def main():
+        model = nn.Linear(1, 1)
+        model.cuda()
+        model.eval()
+        return model.weight.device.type
+
+    mpsfix.enable()
+    try:
+        found = main()
+    except Exception as error:
+        pytest.fail(str(error))
+    assert found == "mps"
+
+
 def test_an_index_in_max_memory_stays_an_index():
     support.language_model(hidden_size=64, num_hidden_layers=6).save_pretrained("saved")
 

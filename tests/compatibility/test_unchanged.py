@@ -8,6 +8,7 @@ import typing
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -121,6 +122,39 @@ def tries_cuda_and_falls_back():
         return "cpu"
 
 
+def tries_cuda_in_a_helper():
+    def build():
+        return nn.Linear(1, 1).cuda()
+
+    try:
+        return build().weight.device
+    except AssertionError:
+        return "cpu"
+
+
+def tries_cuda_at_length():
+    model, place = nn.Linear(1, 1), "cuda"
+    try:
+        model.eval()
+        model.to(place)
+        model.half()
+        model.zero_grad()
+    except AssertionError:
+        place = "cpu"
+    return place
+
+
+def tries_to_load_onto_cuda():
+    torch.save(torch.ones(1), "state.pt")
+    support.language_model().save_pretrained("saved")
+    found = []
+    with contextlib.suppress(RuntimeError):
+        found.append(torch.load("state.pt", map_location="cuda:0"))
+    with contextlib.suppress(Exception):
+        found.append(transformers.AutoModel.from_pretrained("saved", device_map="cuda"))
+    return found
+
+
 def keeps_float64_where_it_cannot_move():
     value = torch.tensor(2**30 + 0.5, dtype=torch.float64)
     with contextlib.suppress(TypeError):
@@ -204,6 +238,9 @@ def gets_its_own_errors():
         pickles,
         loads_a_generator_as_weights_only,
         tries_cuda_and_falls_back,
+        tries_cuda_in_a_helper,
+        tries_cuda_at_length,
+        tries_to_load_onto_cuda,
         keeps_float64_where_it_cannot_move,
         knows_its_types,
         has_a_default_device,

@@ -238,6 +238,17 @@ def test_no_copy_of_a_mask_outlives_the_backward_pass():
     assert calls_in_blocks() == 1 and mpssim.stats().live == before
 
 
+@pytest.mark.simulated
+def test_layers_share_the_copy_of_a_mask_whatever_other_data_is_taken():
+    mpsfix.enable()
+    args, mask, outputs, live = tensors(), torch.zeros(LONG, LONG, device="mps"), [], []
+    for _ in range(3):
+        outputs.append(F.scaled_dot_product_attention(*args, mask))
+        args[0].data.norm()
+        live.append(mpssim.stats().live)
+    assert calls_in_blocks() == 3 and live[2] - live[0] < mask.nbytes
+
+
 def test_a_mask_that_is_rewritten_through_data_is_read_again():
     def run():
         support.use_release("2.14")

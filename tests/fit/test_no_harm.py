@@ -1,5 +1,8 @@
 """Layers and programs that a recomputation could change. Every layer is recomputed that can be."""
 
+import functools
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +13,7 @@ import mpsfix
 import mpssim
 import support
 from mpsfix.memory import budget
+from mpsfix.ops.recomputation import Recording
 
 WIDTH = 80  # a smaller weight would be copied
 
@@ -109,6 +113,100 @@ def test_weights_changed_through_data_before_backward(taken):
         return gradients(model, lambda: [alias.mul_(0.8) for alias in aliases])
 
     assert_same(program)
+
+
+def test_weights_that_are_parts_of_one_vector_change_through_it():
+    def program():
+        model = llama_with(nn.Identity)
+        vector = nn.utils.parameters_to_vector(model.parameters()).detach()
+        nn.utils.vector_to_parameters(vector, model.parameters())
+        return gradients(model, lambda: vector.mul_(0.8))
+
+    assert_same(program)
+    assert "the program takes `.data`" in support.notes("fit")
+
+
+def test_another_thread_takes_data_while_a_layer_is_dropped(monkeypatch):
+    def program():
+        model, threads = llama_with(nn.Identity), []
+
+        def drop_slowly(self, is_chosen, drop=Recording._drop):
+            threads.append(threading.Thread(target=lambda: [weight.data for weight in model.parameters()]))
+            return drop(self, functools.partial(after_the_thread, is_chosen))
+
+        def after_the_thread(is_chosen, buffer):
+            if threads[-1].ident is None:
+                threads[-1].start()
+                threads[-1].join(0.2)  # it must wait for the layer to be dropped
+                assert threads[-1].is_alive()
+            return is_chosen(buffer)
+
+        monkeypatch.setattr(Recording, "_drop", drop_slowly)
+        found = gradients(model, lambda: [thread.join() for thread in threads if thread.ident])
+        monkeypatch.setattr(Recording, "_drop", drop_slowly.__defaults__[0])
+        return found
+
+    assert_same(program)
+
+
+def test_an_optimizer_steps_between_two_passes_over_a_retained_graph():
+    def program():
+        model, ids = llama_with(nn.Identity).requires_grad_(False), support.tokens(4, 96).to("mps")
+        weight = model.model.layers[0].mlp[0].up_proj.weight.requires_grad_()
+        with torch.autocast("mps", torch.bfloat16):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward(retain_graph=True)
+        torch.optim.SGD([weight], lr=0.1).step()
+        loss.backward()
+        return weight.grad.cpu()
+
+    assert_same(program)
+
+
+def test_weights_can_be_swapped_after_a_call():
+    def program():
+        gradients(model := llama_with(nn.Identity))
+        torch.utils.swap_tensors(model.lm_head.weight, nn.Parameter(model.lm_head.weight.detach() * 2))
+        return gradients(model)
+
+    assert_same(program)
+
+
+@pytest.mark.simulated
+def test_a_layer_that_moves_to_the_cpu_frees_its_weights():
+    def left_on_the_device():
+        model, ids = llama_with(nn.Identity), support.tokens(1, 4).to("mps")
+        model.model.layers[0].register_forward_hook(lambda layer, *_: layer.to("cpu") and None)
+        loss = model(ids, labels=ids, use_cache=False).loss
+        model.model.layers[1].to("cpu")
+        return mpssim.stats().live, loss.item()
+
+    stock, fixed = support.stock_and_fixed(left_on_the_device)
+    assert fixed[0] <= 1.05 * stock[0]
+
+
+@pytest.mark.simulated
+def test_tensors_that_the_program_holds_are_not_computed_a_second_time():
+    def peak():
+        model = support.language_model(num_attention_heads=8, attn_implementation="eager").to("mps")
+        outputs = model.model(support.tokens(2, 256).to("mps"), output_attentions=True, use_cache=False)
+        (outputs.last_hidden_state.sum() + outputs.attentions[0].square().sum()).backward()
+        return mpssim.stats().peak_live
+
+    stock, fixed = support.stock_and_fixed(peak)
+    assert fixed <= 1.005 * stock and mpsfix.status()["fit"].figures["layers_recomputed"]
+
+
+@pytest.mark.simulated
+def test_recording_in_half_precision_keeps_no_more_than_stock(monkeypatch):
+    monkeypatch.setattr(budget, "live_ceiling", lambda _: 2**40)
+
+    def run():
+        model = support.language_model(hidden_size=WIDTH, num_hidden_layers=6).to("mps", torch.bfloat16)
+        return gradients(model), mpssim.stats().peak_live
+
+    (expected, stock), (found, fixed) = support.stock_and_fixed(run, memory_limit="2GB")  # which records the first step
+    assert torch.equal(found, expected) and fixed <= stock
 
 
 def test_a_layers_input_is_overwritten_by_the_model():

@@ -1,5 +1,9 @@
 """What programs do with logits at every step: keep a small part, take the best words, or read them all."""
 
+import copy
+import dataclasses
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,6 +63,45 @@ def test_the_best_words_are_found_in_chunks(reduction):
 
     found = compare(program)
     assert "logits_built" not in found.figures and found.peak <= 0.5 * found.stock_peak
+
+
+@pytest.mark.parametrize("reduction", ["argmax", "max", "amax", "topk"])
+def test_the_best_words_of_one_position(reduction):
+    compare(lambda: REDUCTIONS[reduction](llama()(batch()["input_ids"]).logits[0, -1]))
+
+
+@pytest.mark.parametrize(
+    ("width", "words", "scale"), [(384, 1, 1), (384, 1, 2), (368, 1, 1), (368, 1, 2), (8, 2000, 1)]
+)
+def test_chunks_are_not_used_where_they_would_take_more_than_the_logits(width, words, scale):
+    def program():
+        with torch.no_grad():
+            logits = llama(hidden_size=width)(batch()["input_ids"]).logits
+            return [(logits if scale == 1 else logits * scale).topk(words).values]
+
+    found = compare(program)
+    assert found.peak <= 1.002 * found.stock_peak
+
+
+@pytest.mark.parametrize("holder", ["dict", "dataclass", "copied module"])
+def test_a_compiled_function_finds_plain_logits_in_its_arguments(holder):
+    @dataclasses.dataclass
+    class Scores:
+        logits: torch.Tensor
+
+    def add_total(fields):
+        fields["total"] = fields["logits"].sum()
+
+    def program():
+        logits, whole = llama()(**batch()).logits, functools.partial(torch.compile, backend="eager", fullgraph=True)
+        if holder == "dict":
+            whole(add_total)(fields := {"logits": logits})
+            return [fields["total"]]
+        if holder == "dataclass":
+            return [whole(lambda scores: scores.logits.sum())(Scores(logits))]
+        return [copy.deepcopy(whole(torch.nn.Softplus()))(logits)]
+
+    assert compare(program).figures["logits_built"] == 1
 
 
 @pytest.mark.simulated

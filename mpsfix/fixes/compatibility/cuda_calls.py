@@ -9,7 +9,7 @@ from types import ModuleType
 
 from mpsfix.backend.card import Card, CpuCard, MpsCard
 from mpsfix.fixes.compatibility.base import CudaFix
-from mpsfix.hooks.callers import Caller, find_caller
+from mpsfix.hooks.callers import Caller, find_caller, is_probing_for
 from mpsfix.hooks.failed_operation import TORCH_IS_READY
 from mpsfix.hooks.module_functions import wrap_without_aliases
 from mpsfix.patching.call import Call
@@ -103,7 +103,7 @@ class CudaCalls(CudaFix):
             try:
                 return call.proceed()
             except Exception as error:
-                if caller.is_probing_for(error) or not self.is_on():
+                if is_probing_for(type(error)) or not self.is_on():
                     raise
         self._has_answered = True
         if caller.is_script or not self.redirected:

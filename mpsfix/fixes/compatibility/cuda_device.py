@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from mpsfix.backend import cuda
 from mpsfix.fixes.compatibility.base import CudaFix
+from mpsfix.hooks.callers import is_probing_for
 from mpsfix.hooks.failed_operation import FailedOperationFix
 from mpsfix.hooks.module_functions import wrap_without_aliases
 from mpsfix.patching.call import Call
@@ -50,7 +51,10 @@ class CudaDevice(CudaFix, FailedOperationFix):
     def redirect_torch_load(self, module: ModuleType) -> None:
         self.check_no_cuda()
         wrap_without_aliases(
-            self.patcher, module, "default_restore_location", lambda call: self._with_device(call, "location")
+            self.patcher,
+            module,
+            "default_restore_location",
+            lambda call: self._with_device(call, "location", RuntimeError),
         )
 
     @patch("transformers.modeling_utils", "loading", optional=True)
@@ -67,10 +71,10 @@ class CudaDevice(CudaFix, FailedOperationFix):
     @patch("transformers.pipelines.base", "pipelines", optional=True)
     def redirect_pipelines(self, module: ModuleType) -> None:
         self.check_no_cuda()
-        self.patcher.wrap(module, "Pipeline.__init__", lambda call: self._with_device(call, "device"))
+        self.patcher.wrap(module, "Pipeline.__init__", lambda call: self._with_device(call, "device", AssertionError))
 
-    def _with_device(self, call: Call, argument: str) -> object:
-        if cuda.is_device(call.get(argument)) and self.is_on():
+    def _with_device(self, call: Call, argument: str, refusal: type[Exception]) -> object:
+        if cuda.is_device(call.get(argument)) and self.is_on() and not self._script_expects(refusal):
             self._redirect()
             call.set(argument, self.target)
         return call.proceed()
@@ -79,6 +83,8 @@ class CudaDevice(CudaFix, FailedOperationFix):
         places, limits = call.get("device_map"), call.get("max_memory")
         named = places if isinstance(places, dict) else {"": places}
         if any(map(self._is_card, named.values())):
+            if self._script_expects(AssertionError):
+                return call.proceed()
             self._redirect()
             call.set(
                 "device_map", {name: self.target if self._is_card(place) else place for name, place in named.items()}
@@ -87,6 +93,9 @@ class CudaDevice(CudaFix, FailedOperationFix):
             self._redirect()
             call.set("max_memory", {"mps" if self._is_card(place) else place: size for place, size in limits.items()})
         return call.proceed()
+
+    def _script_expects(self, refusal: type[Exception]) -> bool:
+        return not self.redirected and is_probing_for(refusal, past_libraries=True)
 
     def _is_card(self, place: object) -> bool:
         """Newer torch takes a bare index for the Mac's GPU, and then it stays."""

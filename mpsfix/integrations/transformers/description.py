@@ -22,7 +22,7 @@ class Description:
 
         base, layers = origin.without_adapters(model), _find_layers(model)
         outside = _outside(model, layers)
-        weights = {id(one): one for part in outside for one in part._parameters.values() if one is not None}
+        places = {id(one): (weakref.ref(part), name) for part in outside for name, one in part._parameters.items()}
         self.name = type(base).__name__
         self.layer_ids, self.layer_classes = frozenset(map(id, layers)), frozenset(map(type, layers))
         self.last_layer_id = id(layers[-1]) if layers else None
@@ -33,19 +33,20 @@ class Description:
         #: 0 for a model that has no language-model head.
         self.vocabulary, self.head_bytes = _head_size(base)
         self._attention_heads = _configured(model, "num_attention_heads") or 16
-        self._weights = list(map(weakref.ref, weights.values()))
+        #: By where they are kept: torch cannot swap a tensor that has a weak reference.
+        self._weights = {key: place for key, place in places.items() if key != id(None)}
         holders = [part for part in outside if part is model or isinstance(part, nn.ModuleList)]
         self._holders = [(weakref.ref(part), list(map(id, part._modules.values()))) for part in holders]
 
     def is_current(self) -> bool:
-        return all(weight() is not None for weight in self._weights) and all(
+        return all(id(_weight_at(*place)) == key for key, place in self._weights.items()) and all(
             (part := reference()) is not None and list(map(id, part._modules.values())) == members
             for reference, members in self._holders
         )
 
     def first_gradients(self) -> int:
         """The bytes of the weights that learn in the embeddings, heads and the like."""
-        weights = (reference() for reference in self._weights)
+        weights = (_weight_at(*place) for place in self._weights.values())
         return sum(one.numel() * one.element_size() for one in weights if one is not None and one.requires_grad)
 
     def generous_guess(self, hidden: Tensor) -> int:
@@ -60,6 +61,10 @@ def describe(model: nn.Module) -> Description:
     if (description := _descriptions.get(model)) is None or not description.is_current():
         description = _descriptions[model] = Description(model)
     return description
+
+
+def _weight_at(module: weakref.ref[nn.Module], name: str) -> Tensor | None:
+    return None if (alive := module()) is None else alive._parameters.get(name)
 
 
 def _find_layers(module: nn.Module) -> list[nn.Module]:

@@ -44,7 +44,8 @@ class MaskReader:
             return ReadMask(mask.clone() if for_backward else mask, masked_blocks(grid, mask))
 
         owner = given if given._base is None else given._base
-        identity = (grid, given._version, data_aliases.takes, given.data_ptr(), given.shape, given.stride())
+        period = data_aliases.period_of(address_of(given))
+        identity = (grid, given._version, period, given.data_ptr(), given.shape, given.stride())
         known: _Reading | None = self._readings.get(owner)  # type: ignore[no-untyped-call]
         if known is None or known.identity != identity or address_of(given) in data_aliases.exposed():
             known = self._readings[owner] = _Reading(identity, masked_blocks(grid, mask), lambda: None)

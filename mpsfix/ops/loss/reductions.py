@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mpsfix.ops.loss.chunks import full_chunk
-from mpsfix.ops.loss.source import Buffer, Source
+from mpsfix.ops.loss.source import Buffer, Layout, Source
 
 aten = torch.ops.aten
 
@@ -22,27 +22,35 @@ _AXES: dict[object, tuple[int, object]] = {
 }
 OPERATORS = _AXES.keys()
 _FEWEST_ROWS = 8
+#: A value and an index, which exist twice more while the chunks' results are joined.
+_BYTES_PER_RESULT = 2 * (4 + 8)
 
 
 def reduce(
-    operator: Any, source: Source, buffer: Buffer, rows: Tensor, arguments: Sequence[object], options: Mapping[str, Any]
+    operator: Any, logits: Tensor, source: Source, buffer: Buffer, rows: Tensor, arguments: Sequence[Any]
 ) -> object:
-    """`rows` has the shape of the logits without their last axis. None for a reduction over another axis."""
+    """`rows` has the shape of the logits without their last axis. None where the logits must be built."""
+    assert source.projection is not None
     place, default = _AXES[operator]
     axis = arguments[place] if place < len(arguments) else default
-    if options or axis not in (-1, rows.dim(), [-1], [rows.dim()]):
+    if axis not in (-1, rows.dim(), [-1], [rows.dim()]):
         return None
+    if source.projection.product is not None and source.is_product(buffer):
+        source.entry.habit.reduces = True
+        return operator(source.projection.product.as_strided(*Layout.of(logits)), *arguments)
     arguments = [*arguments[:place], [-1] if isinstance(axis, list) else -1, *arguments[place + 1 :]]
     flat = rows.flatten()
     best = source.best_words(buffer) if operator is aten.argmax.default else None
     missing = flat if best is None else flat[~best.known[flat]]
-    if not source.may_compute(len(missing)):
+    tile = min(full_chunk(source.vocabulary), 2 * len(missing)) * source.vocabulary
+    results = len(flat) * (arguments[0] if operator is aten.topk.default else 1) * _BYTES_PER_RESULT
+    if not source.has_room_for(tile, results, buffer, logits.dtype) or not source.may_compute(len(missing)):
         return None
     source.entry.habit.reduces = True
     if best is None:
         parts = _in_chunks(lambda tile: operator(tile, *arguments), source, buffer, flat)
-        results = [part.view(*rows.shape, *part.shape[1:]) for part in parts]
-        return results[0] if len(results) == 1 else tuple(results)
+        parts = [part.view((*rows.shape, *part.shape[1:])) for part in parts]
+        return parts[0] if len(parts) == 1 else tuple(parts)
     if len(missing):
         best.add(missing, _in_chunks(lambda tile: tile.argmax(-1), source, buffer, missing)[0])
     keeps_axis = arguments[1:] == [True]

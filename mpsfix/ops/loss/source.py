@@ -83,6 +83,20 @@ class Source:
         """Whether logits of this many bytes would take less than what stands in for them. A shift by one does not."""
         return size < 0.875 * self._own_bytes
 
+    def is_product(self, buffer: Buffer) -> bool:
+        """Whether it is the head's own result, and not one made from that."""
+        return buffer.content == self.take_product
+
+    def has_room_for(self, tile: int, other_bytes: int, buffer: Buffer, dtype: torch.dtype) -> bool:
+        """Whether computing a buffer in tiles of this many entries takes less than stock, which builds it whole."""
+        assert self.projection is not None
+        per_entry, whole = self.projection.hidden.element_size(), len(self.projection.hidden) * self.vocabulary
+        stock, ours = whole * per_entry, self._own_bytes + tile * per_entry + other_bytes
+        if not self.is_product(buffer):
+            stock += len(buffer.rows) * self.vocabulary * dtype.itemsize
+            ours += tile * dtype.itemsize * (1 + buffer.normalized)
+        return ours < stock
+
     def may_compute(self, rows: int) -> bool:
         """Counts a part that is computed for a reader. After the cost of all the logits, they are better built."""
         assert self.projection is not None

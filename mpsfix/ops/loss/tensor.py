@@ -132,7 +132,7 @@ class DeferredLogits(Tensor):
         if rows is None:
             return None
         if operator in reductions.OPERATORS:
-            return reductions.reduce(operator, source, buffer, rows, arguments, options)
+            return None if options else reductions.reduce(operator, self, source, buffer, rows, arguments)
         note = notes.note(operator, self, rows, arguments, options)
         if note is None or (buffer.normalized and note.steps):
             return None
