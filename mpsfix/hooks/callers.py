@@ -14,7 +14,7 @@ from types import FrameType
 _LIBRARIES = ("accelerate", "peft", "sentence_transformers", "torch", "transformers", "trl", "transformers_modules")
 _FORWARDING_MODULES = ("torch.nn.modules.module", "torch.overrides", "typing_extensions", "warnings")
 _FORWARDING_FUNCTIONS = ("__torch_function__", "cuda", "double", "to", "type")
-#: In statements. Longer code is the program's own work, unless its handler shows that it has a fallback.
+#: In statements. Longer code is the program's own work, if its handler names the error and sets nothing.
 _LONGEST_PROBE = 3
 
 
@@ -104,7 +104,7 @@ def _caught_by(probe: ast.Try | ast.With) -> list[ast.expr]:
         return [kind for call in calls if ast.unparse(call.func).endswith("suppress") for kind in call.args]
     handlers = [one for one in probe.handlers if not any(map(_gives_up, ast.walk(one)))]
     if len(probe.body) > _LONGEST_PROBE:
-        handlers = [one for one in handlers if any(isinstance(part, ast.Pass | ast.Assign) for part in one.body)]
+        handlers = [one for one in handlers if not one.name or any(isinstance(part, ast.Assign) for part in one.body)]
     return [handler.type or ast.Name("Exception") for handler in handlers]
 
 

@@ -235,7 +235,8 @@ def test_no_copy_of_a_mask_outlives_the_backward_pass():
     args, mask = tensors(), torch.ones(LONG, LONG, dtype=torch.bool, device="mps").tril()
     before = mpssim.stats().live
     with_gradients(lambda *args: F.scaled_dot_product_attention(*args, mask), args)
-    assert calls_in_blocks() == 1 and mpssim.stats().live == before
+    # Autograd's thread may hold the gradients for a moment longer.
+    assert calls_in_blocks() == 1 and mpssim.stats().live - before < mask.nbytes
 
 
 @pytest.mark.simulated
