@@ -84,6 +84,7 @@ CASES = {
     "varying shapes, on a rung": [100, 110, 120, 128],
     "varying shapes, padded": [100, 110, 128, 120],
 }
+torch.set_num_threads(1)  # the simulated device's idle threads would spin beside the one that is timed
 print("| Case | Added by mpsfix, on this host's CPU |\n| --- | --- |")
 for name, lengths in CASES.items():
     print(f"| Model call, {name} | {model_call(lengths):.0f} µs |")

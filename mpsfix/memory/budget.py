@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from mpsfix.backend import mps
 from mpsfix.memory import watermarks
 
@@ -22,5 +24,11 @@ def live_ceiling(limit: int | None) -> int:
     """
     budget = budget_bytes(limit)
     allowed = watermarks.hard_mark_for_limit(limit, low_mark_is_set=True) if limit else budget - mps.LARGEST_HEAP
-    for_heaps = allowed - (mps.graph_bytes() or 0)
+    for_heaps = allowed - _graph_bytes(mps.driver_bytes())
     return int(max(for_heaps, budget / 2) * _SHARE_OF_HEAPS_IN_USE)
+
+
+@functools.lru_cache(maxsize=1)
+def _graph_bytes(driver_bytes: int) -> int:
+    """Slow to read, so it is read again only when driver memory has changed."""
+    return mps.graph_bytes() or 0

@@ -245,11 +245,11 @@ class Recording:
     def _drop_widened_inputs(self) -> None:
         """A norm saves a float32 cast of the layer's input. Stock frees the input, so a recording keeps just one."""
         casts = {
-            entry.makes[0].buffer
+            entry.makes[0]
             for entry in self._entries
             if entry.function is _CAST and entry.makes and isinstance(source := entry.args[0], View)
             if source.buffer.is_activation and source.buffer.storage.cdata not in self._tape.saved
-            if entry.makes[0].layout[0].itemsize > source.layout[0].itemsize
+            if entry.kwargs.get("dtype") is torch.float32 and source.layout[0].itemsize == 2
         }
         if casts:
             with _state:

@@ -26,14 +26,14 @@ def entries_for(wanted: set[Buffer], entries: list[Entry], at_hand: Container[Bu
     """Leaves out what no wanted buffer depends on, such as a layer's last product."""
     needed, chosen = set(wanted), []
     for entry in reversed(entries):
-        if not (needed.isdisjoint(entry.writes) and needed.isdisjoint(_made_by(entry))):
-            needed.update(buffer for buffer in entry.reads if buffer not in at_hand)
+        if not (needed.isdisjoint(entry.writes) and needed.isdisjoint(entry.makes.values())):
+            needed.update([one for one in entry.reads if one not in at_hand] if at_hand else entry.reads)
             chosen.append(entry)
     return chosen[::-1]
 
 
 def held_by(entries: Iterable[Entry]) -> list[Buffer]:
-    return list(dict.fromkeys(buffer for entry in entries for buffer in entry.reads if buffer.held is not None))
+    return list({buffer: None for entry in entries for buffer in entry.reads if buffer.held is not None})
 
 
 def replay(
@@ -41,12 +41,12 @@ def replay(
 ) -> list[Tensor]:
     """Each buffer is freed after its last use. No mode of the program's sees this work, which stock does not do."""
     wanted = {view.buffer for view in views}
-    last_use = {buffer: entry for entry in entries for buffer in (*_made_by(entry), *entry.reads)}
+    last_use = {buffer: entry for entry in entries for buffer in (*entry.makes.values(), *entry.reads)}
     made = dict(at_hand)
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), execution.without_modes():
         for entry in entries:
             _run(entry, made, generator)
-            for buffer in (*_made_by(entry), *entry.reads):
+            for buffer in (*entry.makes.values(), *entry.reads):
                 if last_use[buffer] is entry and buffer not in wanted:
                     made.pop(buffer, None)
         return [_tensor_of(view, made) for view in views]
@@ -64,14 +64,10 @@ def _run(entry: Entry, made: dict[Buffer, Tensor], generator: Generator) -> None
     kwargs = {name: _with_tensors(value, made) for name, value in entry.kwargs.items()}
     with contextlib.nullcontext() if entry.generator_state is None else generator.at(entry.generator_state):
         results = tensors_in(entry.function(*args, **kwargs))
-    for position, view in entry.makes.items():
-        if layout_of(results[position]) != view.layout:
+    for position, buffer in entry.makes.items():
+        if results[position].stride() != buffer.strides:
             raise RuntimeError(f"{entry.function} gave another layout when mpsfix repeated it. Set MPSFIX_SKIP=fit.")
-        made[view.buffer] = results[position]
-
-
-def _made_by(entry: Entry) -> list[Buffer]:
-    return [view.buffer for view in entry.makes.values()]
+        made[buffer] = results[position]
 
 
 def _with_tensors(value: object, made: dict[Buffer, Tensor]) -> object:

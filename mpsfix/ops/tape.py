@@ -50,6 +50,8 @@ class Buffer:
     watched: Tensor | None = None
     #: Whether a held storage is part of the graph, as a layer's input is.
     is_activation: bool = False
+    #: Of the result that it was made for. Views into it are right only if a repetition gives the same.
+    strides: tuple[int, ...] = ()
 
 
 @dataclass(slots=True)
@@ -69,7 +71,7 @@ class Entry:
     writes: Sequence[Buffer]
     generator_state: object
     #: By position among the results.
-    makes: dict[int, View]
+    makes: dict[int, Buffer]
 
 
 class Snapshot(NamedTuple):
@@ -238,14 +240,14 @@ class Tape(_python_dispatch.TorchDispatchMode):
         return None
 
     def _end(self, entry: Entry | None, operator: _Operator, result: object) -> None:
-        for position, tensor in enumerate(tensors_in(result)):
+        for position, tensor in enumerate((result,) if type(result) is Tensor else tensors_in(result)):
             if not is_plain(tensor) or tensor.device != self._device:
                 continue
-            if (storage := tensor.untyped_storage())._cdata not in self._buffers:
-                buffer = self._buffers[storage._cdata] = Buffer(_weakly(storage), version_of(tensor), entry is not None)
+            if (address := (storage := tensor.untyped_storage())._cdata) not in self._buffers:
+                buffer = self._buffers[address] = Buffer(_weakly(storage), version_of(tensor), entry is not None)
                 if entry is not None:
-                    buffer.initialised = operator.name not in _UNINITIALISED
-                    entry.makes[position] = View(buffer, layout_of(tensor))
+                    buffer.initialised, buffer.strides = operator.name not in _UNINITIALISED, tensor.stride()
+                    entry.makes[position] = buffer
         if entry is not None and (entry.makes or entry.writes):
             for buffer in entry.writes:
                 buffer.version += 1

@@ -126,7 +126,7 @@ def path_to(head: nn.Module, holder: nn.Module) -> list[nn.Module]:
 
 
 def why_left_alone(layer: nn.Module) -> str | None:
-    for module in layer.modules():
+    for module in _outside(layer, []):  # `modules()` would also make a name for each
         if module.training and vars(module).get("gradient_checkpointing"):
             return "the program checkpoints already"
         if is_compiled(module) or getattr(vars(module).get("config"), "_attn_implementation", "") == "flex_attention":
