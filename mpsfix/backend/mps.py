@@ -56,7 +56,7 @@ def release() -> releases.Release:
 
 
 def chip_fails_long_sums() -> bool:
-    """M1 and M2 do. So is any chip taken to that is not known to be later, since slices are right on all."""
+    """M1 and M2 do. An unknown chip counts as one of them, since slices are right on all."""
     chip = getattr(sys.modules.get("torch._C"), "_mps_simulated_chip", None) or system.chip()
     generation = re.match(r"Apple M(\d+)", chip or "")
     return generation is None or int(generation[1]) < 3

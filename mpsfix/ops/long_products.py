@@ -103,6 +103,6 @@ class _InSlices(torch.autograd.Function):
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         left, right = context.saved_tensors
         with torch._C._DisableAutocast():
-            return None if right is None else multiply(grad, right.mT), None if left is None else multiply(
-                left.mT, grad
-            )
+            of_left = None if right is None else multiply(grad, right.mT)
+            of_right = None if left is None else multiply(left.mT, grad)
+        return of_left, of_right
