@@ -49,11 +49,12 @@ def differences(program):
     if peak > stock_peak and program.release in COUNT_EXACTLY:
         lines.append(f"the peak is {peak / stock_peak:.3f} of stock's")
     exact = program.dtype == "float32"
+    rounding = 0.1 if program.model == "t5" else 0.05  # in half precision stock's T5 is 8% from float32's gradients
     for name, value in expected.items():
         if value.dtype == torch.int64:  # rounding may settle a near tie the other way
             off, tolerance = float((found[name] != value).float().mean()), 0.01 if exact else 0.2
         else:
-            off, tolerance = error(found[name], value), 1e-4 if exact else 0.05
+            off, tolerance = error(found[name], value), 1e-4 if exact else rounding
         if off > tolerance or found[name].dtype != value.dtype:
             lines.append(f"{name} is off by {off:.2g}")
     return lines

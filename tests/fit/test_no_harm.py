@@ -115,6 +115,24 @@ def test_weights_changed_through_data_before_backward(taken):
     assert_same(program)
 
 
+@pytest.mark.parametrize("room", [1, 2**40])
+@pytest.mark.parametrize("taken", ["before forward", "after forward"])
+def test_frozen_weights_that_autocast_has_cast_change_through_data(monkeypatch, taken, room):
+    monkeypatch.setattr(budget, "live_ceiling", lambda _: room)
+    monkeypatch.setattr("mpsfix.ops.frozen_linear.SMALLEST_INPUT", 0)
+
+    def program():
+        model = llama_with(nn.Identity).requires_grad_(False)
+        model.get_input_embeddings().requires_grad_()
+        aliases = (weight.data for weight in model.model.layers.parameters())
+        aliases = list(aliases) if taken == "before forward" else aliases
+        model.forward = torch.autocast("mps", torch.bfloat16)(model.forward)
+        return gradients(model, lambda: [alias.mul_(0.5) for alias in aliases])
+
+    stock, fixed = support.stock_and_fixed(program)
+    assert (fixed - stock).norm() < 0.01 * stock.norm() and mpsfix.status()["fit"].figures["frozen_inputs_freed"]
+
+
 def test_weights_that_are_parts_of_one_vector_change_through_it():
     def program():
         model = llama_with(nn.Identity)
