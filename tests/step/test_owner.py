@@ -99,15 +99,20 @@ def test_another_threads_compiled_code_stays_compiled_while_a_layer_is_recorded(
 
 
 def test_fullgraph_still_refuses_a_graph_break():
-    def breaks(logits):
-        torch._dynamo.graph_break()
-        return logits.sum()
+    """In a process of its own: after this error torch leaves its frame hook on, which keeps arguments alive."""
+    support.python("""
+        import mpsfix, pytest, torch
+        from loss.models import batch, llama
 
-    mpsfix.enable()
-    logits = llama()(**batch()).logits
-    assert figure("loss", "losses_in_chunks") == 1
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="graph_break"):
-        torch.compile(breaks, fullgraph=True, backend="eager")(logits)
+        def breaks(logits):
+            torch._dynamo.graph_break()
+            return logits.sum()
+
+        logits = llama(vocab_size=32000)(**batch()).logits
+        assert mpsfix.status()["loss"].figures["losses_in_chunks"] == 1
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="graph_break"):
+            torch.compile(breaks, fullgraph=True, backend="eager")(logits)
+    """)
 
 
 def test_an_unrelated_compiled_function_costs_no_saving():
