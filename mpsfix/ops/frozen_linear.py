@@ -48,8 +48,11 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def before_weight_changes(tensor: Tensor) -> None:
     """Through `.data`, which must not reach a cast."""
-    for saved, dtype in list(_uncast.items()) if _uncast else ():
-        if address_of(saved) == address_of(tensor) and _uncast.pop(saved, None):
+    if not _uncast:
+        return
+    address = address_of(tensor)
+    for saved, dtype in list(_uncast.items()):
+        if address_of(saved) == address and _uncast.pop(saved, None):
             with torch.inference_mode(False):
                 _assign_data(saved, saved.to(dtype))
 

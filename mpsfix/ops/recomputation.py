@@ -78,9 +78,10 @@ def before_swap(tensor: Tensor) -> None:
     """`tensor.data = other` frees the old memory, as when a layer moves to the CPU. No recording may keep that."""
     if _thread.recording is not None:
         _thread.recording.before_swap(tensor)
+    address = address_of(tensor)
     with _state:
         for recording in list(_finished):
-            if address_of(tensor) in recording.inputs:
+            if address in recording.inputs:
                 recording.take_back()
 
 
@@ -179,10 +180,10 @@ class Recording:
         """A graph that is retained would only fill up, where torch refuses its second pass anyway."""
         return not self.has_had_backward or all(saved.address not in addresses for saved in self._saved())
 
-    def drop(self) -> int:
+    def drop(self, only: set[Buffer] | None = None) -> int:
         """Frees the saved tensors that can be computed again, and returns their size."""
         with _state:
-            return self._drop(lambda _: True)
+            return self._drop(only)
 
     def before_write(self, tensor: Tensor) -> None:
         """As in stock, a tensor that was saved shows the write, and no other changes."""
@@ -218,11 +219,12 @@ class Recording:
             if saved.dropped and saved.view:
                 saved.tensor = None
 
-    def _drop(self, is_chosen: Callable[[Buffer], bool]) -> int:
+    def _drop(self, only: set[Buffer] | None) -> int:
         sharers: dict[Buffer, list[_Saved]] = collections.defaultdict(list)
         for saved in self._saved():
-            if saved.view and not saved.dropped and is_chosen(saved.view.buffer) and _is_unchanged(saved):
-                sharers[saved.view.buffer].append(saved)
+            view = saved.view
+            if view and not saved.dropped and (only is None or view.buffer in only) and _is_unchanged(saved):
+                sharers[view.buffer].append(saved)
         # One that the program holds too would not be freed, and then exist twice.
         sharers = {buffer: group for buffer, group in sharers.items() if _are_sole_users(group)}
         held = replay.held_by(replay.entries_for(set(sharers), self._entries))
@@ -252,8 +254,7 @@ class Recording:
             if entry.kwargs.get("dtype") is torch.float32 and source.layout[0].itemsize == 2
         }
         if casts:
-            with _state:
-                self._drop(casts.__contains__)
+            self.drop(casts)
 
     def _recompute(self) -> None:
         missing = [(saved, saved.view) for saved in self._saved() if saved.tensor is None and saved.view]

@@ -1,6 +1,5 @@
 """Layers and programs that a recomputation could change. Every layer is recomputed that can be."""
 
-import functools
 import threading
 
 import pytest
@@ -13,7 +12,7 @@ import mpsfix
 import mpssim
 import support
 from mpsfix.memory import budget
-from mpsfix.ops.recomputation import Recording
+from mpsfix.ops import recomputation
 
 WIDTH = 80  # a smaller weight would be copied
 
@@ -145,26 +144,23 @@ def test_weights_that_are_parts_of_one_vector_change_through_it():
 
 
 def test_another_thread_takes_data_while_a_layer_is_dropped(monkeypatch):
+    are_sole_users, readers = recomputation._are_sole_users, []
+
+    def in_the_middle_of_a_drop(group):
+        if (reader := readers[-1]).ident is None:
+            reader.start()
+            reader.join(0.2)  # it must wait for the layer to be dropped
+            assert reader.is_alive()
+        return are_sole_users(group)
+
     def program():
-        model, threads = llama_with(nn.Identity), []
+        model = llama_with(nn.Identity)
+        readers.append(reader := threading.Thread(target=lambda: [weight.data for weight in model.parameters()]))
+        return gradients(model, lambda: reader.ident and reader.join())
 
-        def drop_slowly(self, is_chosen, drop=Recording._drop):
-            threads.append(threading.Thread(target=lambda: [weight.data for weight in model.parameters()]))
-            return drop(self, functools.partial(after_the_thread, is_chosen))
-
-        def after_the_thread(is_chosen, buffer):
-            if threads[-1].ident is None:
-                threads[-1].start()
-                threads[-1].join(0.2)  # it must wait for the layer to be dropped
-                assert threads[-1].is_alive()
-            return is_chosen(buffer)
-
-        monkeypatch.setattr(Recording, "_drop", drop_slowly)
-        found = gradients(model, lambda: [thread.join() for thread in threads if thread.ident])
-        monkeypatch.setattr(Recording, "_drop", drop_slowly.__defaults__[0])
-        return found
-
+    monkeypatch.setattr(recomputation, "_are_sole_users", in_the_middle_of_a_drop)
     assert_same(program)
+    assert readers[-1].ident
 
 
 def test_an_optimizer_steps_between_two_passes_over_a_retained_graph():
