@@ -36,7 +36,9 @@ def test_list_shows_every_diff():
     assert names == [diff.stem for diff in sorted((ROOT / "patches").glob("*.patch"))]
 
 
-@pytest.mark.parametrize("project", ["accelerate", "sentence-transformers", "transformers", "trl"])
+@pytest.mark.parametrize(
+    "project", ["accelerate", "bitsandbytes", "peft", "sentence-transformers", "transformers", "trl"]
+)
 def test_apply_twice_and_revert_twice(project):
     before = contents()
     assert patch("check").stdout == each("applies", project)
@@ -44,7 +46,8 @@ def test_apply_twice_and_revert_twice(project):
     assert patch("apply").stdout == each("applied", project)
     applied = contents()
     assert all(applied[path] != before[path] for path in before if path.name not in ("__init__.py", "VERSION"))
-    assert len(applied) - len(before) == len(diffs_of(project)) * (project != "accelerate")  # the new tests
+    adds_test_files = project not in ("accelerate", "bitsandbytes")
+    assert len(applied) - len(before) == len(diffs_of(project)) * adds_test_files
     assert patch_in_process("check") == each("applied", project)
     assert patch_in_process("apply") == each("already applied", project)
     assert contents() == applied
@@ -97,10 +100,10 @@ def test_installed_files_are_replaced_and_the_installers_cache_is_not():
     ("words", "said"),
     [
         ("apply", "--path --installed is required"),
-        ("apply --path absent", "absent holds none of"),
-        ("apply --path ~nouser/x", "~nouser is no user's home folder"),
+        ("apply --path absent", "absent contains none of"),
+        ("apply --path ~nouser/x", "there is no home folder ~nouser"),
         (f"apply --path {'x' * 300}", "File name too long"),
-        ("apply --path checkout/src/accelerate/__init__.py", "holds none of"),
+        ("apply --path checkout/src/accelerate/__init__.py", "contains none of"),
         ("apply everything --path checkout", "no diff 'everything'"),
         ("apply transformers-pin-memory --path checkout", "is for transformers"),
     ],

@@ -118,7 +118,13 @@ class Tree:
             report = Path(scratch, "report.xml")
             options = ("-p", "no:cacheprovider", "--tb=short", f"--junitxml={report}", f"--rootdir={self.folder}")
             settings = os.devnull if self.base.wheel else self.folder / "pyproject.toml"
-            own_settings = ("-c", settings, f"--confcutdir={self.folder}", "--continue-on-collection-errors")
+            own_settings: tuple[str | Path, ...] = (
+                "-c",
+                settings,
+                f"--confcutdir={self.folder}",
+                "--continue-on-collection-errors",
+            )
+            own_settings += ("-o", "addopts=")  # PEFT's options need a coverage plugin
             paths = (self.folder / test for test in tests)
             run = self._run("-m", "pytest", *options, *own_settings, "-k", keywords, *paths, with_mpsfix=with_mpsfix)
             if run.returncode not in (0, 1) or not report.exists():
