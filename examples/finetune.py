@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 on a text file, in batches of varying length, and prints its memory figures."""
 
-import mpsfix  # isort: skip (the one line that this script adds; it goes first)
+import mpsfix  # noqa: F401  # isort: skip (the one line that this script adds; it goes first)
 
 import argparse
 import re
@@ -77,7 +77,6 @@ def main():
         if options.save:
             trainer.save_model(options.save)
 
-    print(f"\n{mpsfix.status()}\n")
     if trainer.args.device.type == "mps" and sys.platform != "darwin":
         print("These figures are from the simulated device, and the times are not a Mac's.")
     trainer.log_metrics("train", metrics)

@@ -1,5 +1,6 @@
-"""The `mpsfix` logger, which says each thing once."""
+"""The `mpsfix` logger. It keeps its messages out of progress bars, and can say a thing only once."""
 
+import contextlib
 import logging
 import sys
 
@@ -12,7 +13,7 @@ class _UnlessConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(logger.handlers) == 1 and not (logger.propagate and logging.root.handlers):
-            print(record.getMessage(), file=sys.stderr)
+            logging.StreamHandler(sys.stderr).emit(record)  # which survives a closed stream
 
 
 logger.addHandler(_UnlessConfigured())
@@ -20,11 +21,24 @@ if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 
 
+def say(message: str, level: int = logging.WARNING) -> None:
+    if logger.isEnabledFor(level):
+        with _progress_bars_cleared():
+            logger.log(level, "mpsfix: %s", message)
+
+
 def once(topic: str, message: str, level: int = logging.WARNING) -> None:
     if topic not in _said:
         _said.add(topic)
-        logger.log(level, "mpsfix: %s", message)
+        say(message, level)
 
 
 def forget() -> None:
     _said.clear()
+
+
+def _progress_bars_cleared() -> contextlib.AbstractContextManager[object]:
+    """Around the logger and not in the handler, since the program's own handlers write to the same terminal."""
+    bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    # Without a bar, tqdm would first have to create its lock, which is a semaphore of the system.
+    return bars.external_write_mode(sys.stderr) if bars and bars._instances else contextlib.nullcontext()

@@ -127,7 +127,7 @@ class Architecture:
         return model.to("mps").train()
 
 
-UNLISTED = "not on the list"
+UNLISTED = "not been tested on this model class"
 DYNAMIC_ROPE = {
     "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
     "max_position_embeddings": 14,
@@ -140,7 +140,7 @@ ARCHITECTURES = {
         "LlamaForCausalLM", DECODER | {"max_position_embeddings": 8}, per_token
     ),
     "llama with dynamic rotary scaling": Architecture(
-        "LlamaForCausalLM", DECODER | DYNAMIC_ROPE, per_token, "rescales"
+        "LlamaForCausalLM", DECODER | DYNAMIC_ROPE, per_token, "depend on the length"
     ),
     "llama without a mask": Architecture("LlamaForCausalLM", DECODER, without("attention_mask", per_token)),
     "llama on packed sequences": Architecture("LlamaForCausalLM", DECODER, packed),
@@ -166,7 +166,7 @@ ARCHITECTURES = {
     ),
     "bloom": Architecture("BloomForCausalLM", dict(vocab_size=50, hidden_size=16, n_layer=2, n_head=2), per_token),
     "mistral with a sliding cache": Architecture(
-        "MistralForCausalLM", DECODER | {"sliding_window": 16}, per_token, "its cache"
+        "MistralForCausalLM", DECODER | {"sliding_window": 16}, per_token, "sliding-window cache"
     ),
     "mistral with a window": Architecture(
         "MistralForCausalLM", DECODER | {"sliding_window": 16, "use_cache": False}, per_token

@@ -26,6 +26,7 @@ def test_the_loss_falls_and_the_memory_figures_are_printed():
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
     assert after < before
     assert all(figure in printed for figure in ("train_mem_gpu_peaked_delta", "train_mem_footprint"))
+    assert "governor" not in printed  # no table of fixes
     assert "model.safetensors" in os.listdir("tuned")
 
 

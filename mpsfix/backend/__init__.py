@@ -1,1 +1,1 @@
-"""The only reader of torch.mps, torch.accelerator and the system's memory figures."""
+"""Reads the device, macOS and torch's internal state, and knows what each torch release does."""

@@ -6,6 +6,9 @@ import functools
 import re
 from dataclasses import dataclass
 
+#: From which release on. They are the simulated device's counts, and a test keeps them so.
+_GRAPHS_PER_LENGTH = (((2, 16), 12), ((2, 15), 15), ((2, 14), 22), ((2, 13), 24), ((2, 5), 29), ((0, 0), 79))
+
 
 @dataclass(frozen=True)
 class Release:
@@ -34,6 +37,8 @@ class Release:
     has_kernel_for_long_sums: bool
     has_autocast: bool
     has_fused_adamw: bool
+    #: Dropout is one kernel, which keeps a mask of bytes. Before, the mask has the tensor's dtype.
+    has_fused_dropout: bool
     #: torch can say which hooks on saved tensors are in force.
     shows_saved_tensor_hooks: bool
     #: vmap can lose the class of a tensor subclass, and then crashes on one that has no memory.
@@ -57,13 +62,14 @@ def named(text: str) -> Release:
         merges_buffers=version >= (2, 14),
         compiles_sums=version < (2, 13),
         compiles_in_inference=version < (2, 14),
-        graphs_per_length=13 if version >= (2, 16) else {(2, 15): 15, (2, 14): 20}.get(version, 22),
+        graphs_per_length=next(count for first, count in _GRAPHS_PER_LENGTH if version >= first),
         keeps_attention_matrix=version < (2, 16),
         breaks_attention_dropout=(2, 12) <= version < (2, 16),
         mm_has_a_size_limit=(2, 3) <= version < (2, 5),
         has_kernel_for_long_sums=version >= (2, 14),
         has_autocast=version >= (2, 5),
         has_fused_adamw=version >= (2, 5),
+        has_fused_dropout=version >= (2, 15),
         shows_saved_tensor_hooks=version >= (2, 8),
         vmap_loses_subclasses=version < (2, 3),
     )

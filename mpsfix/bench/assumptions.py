@@ -215,7 +215,7 @@ ASSUMPTIONS = (
     Assumption("Large sizes round up in steps from torch 2.14, and not before", _rounding),
     Assumption("A freed buffer serves a slightly smaller tensor", _reuse),
     Assumption("Freed buffers merge from torch 2.14, and not before", _merging),
-    Assumption("A release returns unused heaps", _release),
+    Assumption("Freeing the cache returns unused heaps", _release),
     Assumption("One live tensor keeps its whole heap", _live_tensor_holds_heap),
     Assumption("torch reports a peak from 2.13, and not before", _peak),
     Assumption("The process footprint counts device memory", _footprint),
@@ -224,7 +224,8 @@ ASSUMPTIONS = (
     Assumption("Reading a counter does not wait for the GPU", _reading_does_not_wait),
     Assumption("A matrix product of a new shape compiles", _new_shapes_compile),
     Assumption(
-        "The governor's release keeps compiled graphs", lambda: _recompiles_after(mps.release_buffers, 200, False)
+        "mpsfix's way of freeing the cache keeps compiled graphs",
+        lambda: _recompiles_after(mps.release_buffers, 200, False),
     ),
     Assumption(
         "torch.mps.empty_cache() drops compiled graphs from 2.13, and not before",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -11,10 +12,21 @@ from mpsfix.cli import bench, doctor, patch, plan, report, run
 from mpsfix.errors import MpsfixError
 
 _COMMANDS = {"run": run, "plan": plan, "doctor": doctor, "bench": bench, "report": report, "patch": patch}
-_BAD_INPUT, _INTERRUPTED = 2, 130
+_BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run(arguments)
+        finally:
+            print(end="", flush=True)  # here, and not at exit, where the error could not be caught
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        return _BROKEN_PIPE
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     mpsfix.disable()  # the import has activated it; the commands' children must start from the user's environment
     parser = argparse.ArgumentParser(prog="mpsfix", description="Hugging Face fine-tuning on Apple Silicon.")
     parser.add_argument("--version", action="version", version=f"mpsfix {mpsfix.__version__}")

@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--workload",
         type=str.lower,
         choices=_WORKLOADS,
-        help="lora and tuning are of real size, and need peft (default: lora, or stories without peft)",
+        help="lora and tuning train a 135M model, and need peft (default: lora, or stories without peft)",
     )
     parser.add_argument("--steps", type=_positive(int), default=60, help="steps in each run (default: %(default)s)")
     parser.add_argument(
@@ -121,9 +121,9 @@ def _results(outcomes: Mapping[str, trials.Outcome], simulated: bool) -> str:
         "Steps",
         "Step time",
         "Time against stock",
-        "Peak live tensors",
-        "Peak driver memory",
-        "Peak footprint",
+        "Peak tensors",
+        "Peak GPU total",
+        "Peak of the whole process",
         "Loss differs from stock by",
     )
     return _table(columns, [row(label, outcome) for label, outcome in outcomes.items()])

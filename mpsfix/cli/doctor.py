@@ -1,4 +1,4 @@
-"""Check this machine, its libraries and its variables. Exits with 1 when something needs you."""
+"""Check this machine, its libraries and its variables. Exits with 1 if it finds a problem."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from mpsfix.cli import machine
 from mpsfix.errors import SettingError
 from mpsfix.fixes import FIX_NAMES
 from mpsfix.memory import watermarks
-from mpsfix.patching.status import FAILED, FixStatus, Status
+from mpsfix.patching.status import FAILED, SKIPPED
 
 _SHOWN_VARIABLES = ("MPSFIX", "PYTORCH_MPS_", mps.FALLBACK, "ACCELERATE_USE_CPU", "ACCELERATE_TORCH_DEVICE", "MTL_")
 _OLDEST = {"torch": "2.1", "transformers": "4.30.2", "accelerate": "0.20.3"}
@@ -32,7 +32,7 @@ _HARMFUL_WHEN_ON = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the state of every fix")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -53,7 +53,11 @@ def _examine() -> dict[str, Any]:
         *_installation_problems(findings, import_error),
         *([refusal] if refusal else []),
         *_variable_problems(variables),
-        *(f"The {name} fix does not fit: {fix['reason']}" for name, fix in fixes.items() if fix["state"] == FAILED),
+        *(
+            f"The {name} fix does not work with these library versions: {fix['reason']}"
+            for name, fix in fixes.items()
+            if fix["state"] == FAILED
+        ),
         *_self_check_problems(checks, checks_error),
     ]
     # Only these parts can hold a path.
@@ -131,28 +135,38 @@ def _variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
             yield f"{said} makes an operator that MPS lacks an error, or stops torch from loading. Use 1, or unset it."
         elif name in (mps.HIGH_WATERMARK, mps.LOW_WATERMARK) and not 0 < watermarks.parse_ratio(value) <= 2:
             yield (
-                f"{said} is refused by torch, or removes a limit so that the Mac swaps instead. "
-                "Use a number above 0 and up to 2, or unset it and use MPSFIX_MEMORY_LIMIT."
+                f"{said} is rejected by torch, or removes the memory limit so that the Mac swaps. Use a number above "
+                "0 and up to 2, or unset it and use MPSFIX_MEMORY_LIMIT."
             )
 
 
 def _as_text(findings: Mapping[str, Any]) -> str:
-    device = findings["mps"]
-    rows = {
-        "chip": findings["chip"],
-        "RAM": sizes.describe(findings["ram"]),
-        "memory budget": sizes.describe(findings["budget"]) if findings["budget"] else "none without MPS",
-        "system": findings["system"],
-        "Rosetta": "yes" if findings["rosetta"] else "no",
-        **{name: version or "not installed" for name, version in findings["versions"].items()},
+    """The machine and its problems come first. The rest is for a bug report."""
+    device, budget = findings["mps"], findings["budget"]
+    this_machine = {
+        "machine": f"{findings['chip']}, {sizes.describe(findings['ram'])} of RAM, {findings['system']}",
         "MPS": device["detail"] + (" (simulated device)" if device["simulated"] else ""),
-        "self-checks": _self_checks_as_text(findings["self_checks"]),
-        "start-up activation": "works" if findings["startup"] else "does not work",
-        **{name: repr(value) for name, value in findings["variables"].items()},
+        "memory budget": sizes.describe(budget) if budget else "none without MPS",
     }
-    width = max(map(len, rows))
-    sections = ["\n".join(f"{name:{width}}  {value}" for name, value in rows.items())]
-    if findings["fixes"]:
-        sections.append(repr(Status({name: FixStatus(**fix) for name, fix in findings["fixes"].items()})))
-    needs = [textwrap.indent(problem, "- ") for problem in findings["problems"]]
-    return "\n\n".join([*sections, "\n".join(["Needs you:", *needs]) if needs else "Nothing needs you."])
+    details = {
+        **{name: version or "not installed" for name, version in findings["versions"].items()},
+        "Rosetta": "yes" if findings["rosetta"] else "no",
+        "self-checks": _self_checks_as_text(findings["self_checks"]),
+        "MPSFIX=1": "works" if findings["startup"] else "does not work",
+        **{name: repr(value) for name, value in findings["variables"].items()},
+        **_fixes_by_state(findings["fixes"]),
+    }
+    width = max(map(len, this_machine | details))
+    first, last = ("\n".join(f"{name:{width}}  {rows[name]}" for name in rows) for rows in (this_machine, details))
+    problems = [textwrap.indent(problem, "- ") for problem in findings["problems"]]
+    return "\n\n".join([first, "\n".join(["Problems:", *problems]) if problems else "No problems found.", last])
+
+
+def _fixes_by_state(fixes: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """Only the skipped and the failed are named. `--json` has each fix, with its reason."""
+    states: dict[str, list[str]] = {}
+    for name, fix in fixes.items():
+        states.setdefault(fix["state"], []).append(name)
+    counts = ", ".join(f"{len(names)} {state}" for state, names in states.items())
+    named = {f"{state} fixes": ", ".join(states[state]) for state in (SKIPPED, FAILED) if state in states}
+    return {"fixes": counts, **named} if fixes else {}

@@ -72,7 +72,7 @@ def _try_here() -> bool:
     else:
         try:
             works = (torch.ones(256, device="mps") * 2).sum().item() == 512
-            detail = "a real allocation works" if works else "a small sum came out wrong"
+            detail = "works" if works else "a test sum came out wrong"
         except RuntimeError as error:
             works, detail = False, f"an allocation fails: {error}"
     trials.report(

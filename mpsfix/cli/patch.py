@@ -84,7 +84,7 @@ def _targets(options: argparse.Namespace, projects: list[str]) -> list[Target | 
     try:
         top = options.path.expanduser()
     except RuntimeError:
-        raise SettingError(f"--path {options.path}: {options.path.parts[0]} is no user's home folder.") from None
+        raise SettingError(f"--path {options.path}: there is no home folder {options.path.parts[0]}.") from None
     return [target.in_checkout(top, name) for name in projects]
 
 
@@ -93,7 +93,9 @@ def _choose(options: argparse.Namespace, diffs: list[Diff]) -> list[tuple[Diff, 
     targets = {place.project: place for place in _targets(options, projects) if place}
     where = f"--path {options.path}" if options.path else "this environment"
     if not targets:
-        raise SettingError(f"{where} holds none of {', '.join(projects)}. --path takes the top folder of a checkout.")
+        raise SettingError(
+            f"{where} contains none of {', '.join(projects)}. --path takes the top folder of a checkout."
+        )
     if not options.names:
         return [(diff, place) for place in targets.values() for diff in place.usual_diffs(diffs)]
 
@@ -102,6 +104,6 @@ def _choose(options: argparse.Namespace, diffs: list[Diff]) -> list[tuple[Diff, 
         if name not in by_name:
             raise SettingError(f"there is no diff {name!r}. There are {', '.join(by_name)}.")
         if by_name[name].project not in targets:
-            raise SettingError(f"{name} is for {by_name[name].project}, which {where} does not hold.")
+            raise SettingError(f"{name} is for {by_name[name].project}, which is not in {where}.")
         chosen.append((by_name[name], targets[by_name[name].project]))
     return chosen

@@ -20,20 +20,21 @@ _METHODS = {"full": "full fine-tune", "full_8bit": "full, 8-bit state", "lora": 
 _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _LARGEST_COUNT = 10**7
 _LEAST_RAM, _MOST_RAM = sizes.GIB, 2**14 * sizes.GIB
-_COLUMNS = ("Method", "Weights", "Gradients", "Optimizer", "Peak", "Least", "Fits")
+_COLUMNS = ("Method", "Weights", "Gradients", "Optimizer", "Peak", "Minimum", "Fits")
 _LEGEND = """\
-These are estimates for training under mpsfix with AdamW. They have not been checked on a Mac.
-Peak: the most that tensors will take. Least: the same with every layer recomputed, which mpsfix does as needed.
-Barely: the tensors fit the budget, but leave less room than the allocator usually takes beside them."""
+These are estimates for training with mpsfix and AdamW. They have not been checked on a Mac.
+Peak: the most memory that tensors will take.
+Minimum: the peak with every layer recomputed, which mpsfix does if needed.
+Barely: the tensors fit, but the Mac may swap. Setting MPSFIX_MEMORY_LIMIT to the budget packs memory more tightly."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder with a config.json")
     parser.add_argument("--memory", metavar="SIZE", help="the RAM of another Mac, such as 16GB (default: this Mac)")
-    parser.add_argument("--batch", default="1", metavar="N", help="rows in a batch (default: %(default)s)")
-    parser.add_argument("--length", default="1024", metavar="N", help="tokens in a row (default: %(default)s)")
-    parser.add_argument("--rank", default="16", metavar="N", help="of the LoRA (default: %(default)s)")
-    parser.add_argument("--dtype", type=str.lower, choices=_BYTES, help="of the weights (default: the config's)")
+    parser.add_argument("--batch", default="1", metavar="N", help="sequences in a batch (default: %(default)s)")
+    parser.add_argument("--length", default="1024", metavar="N", help="tokens in a sequence (default: %(default)s)")
+    parser.add_argument("--rank", default="16", metavar="N", help="the LoRA's rank (default: %(default)s)")
+    parser.add_argument("--dtype", type=str.lower, choices=_BYTES, help="the weights' dtype (default: the config's)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
@@ -108,9 +109,9 @@ def _as_text(findings: dict[str, Any], whose: str) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
     heading = (
-        "{model}: {parameters:,} parameters in {dtype}. Batch {batch:,}, {length:,} tokens a row, "
+        "{model}: {parameters:,} parameters in {dtype}. Batches of {batch:,} x {length:,} tokens, "
         "LoRA of rank {rank} on every linear layer."
     ).format(**findings)
     return "\n".join(
-        [heading, f"The budget of {whose} is {sizes.describe(findings['budget'])}.", "", *lines, "", _LEGEND]
+        [heading, f"Memory budget: {sizes.describe(findings['budget'])} ({whose}).", "", *lines, "", _LEGEND]
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.machinery
 import os
 import sys
 from typing import NoReturn
@@ -34,6 +35,8 @@ def execute(options: argparse.Namespace) -> NoReturn:
     words = words[1:] if words[0] == "--" else words
     if not words or (words[0] != "-m" and not os.path.exists(words[0])) or words == ["-m"]:
         raise SettingError(f"there is no script {' '.join(words[:1])!r}. Name a Python file, or -m and a module.")
+    if os.path.isdir(words[0]) and not importlib.machinery.PathFinder.find_spec("__main__", [words[0]]):
+        raise SettingError(f"{words[0]!r} is a folder with no __main__.py. Name a Python file, or -m and a module.")
     if not settings.switched_off(os.environ):
         settings.load(os.environ, {}, FIX_NAMES)
         os.environ["MPSFIX"] = "1"

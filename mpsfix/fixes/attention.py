@@ -7,13 +7,13 @@ import weakref
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from mpsfix import sizes
 from mpsfix.backend import mps
 from mpsfix.fixes.rewrite import RewriteFix
 from mpsfix.hooks import operator_call
 from mpsfix.integrations import checkpoint
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
+from mpsfix.patching.outcome import Outcome
 from mpsfix.sizes import MIB
 from mpsfix.step.context import thread
 
@@ -33,7 +33,7 @@ _SMALLEST_BLOCK = 2 * MIB
 
 class Attention(RewriteFix):
     name = "attention"
-    purpose = "long attention works in blocks"
+    purpose = "computes attention over long sequences in blocks, without the full score matrix"
     reports = ("pytorch/pytorch#179294", "pytorch/pytorch#184126")
 
     _stood_aside: str | None = None
@@ -47,10 +47,15 @@ class Attention(RewriteFix):
     def patch_checkpoints(self, module: ModuleType) -> None:
         checkpoint.keep_guards_answers(self.patcher, module)
 
-    def summary(self) -> str | None:
-        if largest := self.figures.get("largest_scores_bytes"):
-            return f"attention in blocks avoided scores of up to {sizes.describe(largest)} a layer"
-        return self._stood_aside and f"left long calls to torch, because {self._stood_aside}"
+    def begin_run(self) -> None:
+        super().begin_run()
+        self._stood_aside = None
+
+    def outcome(self) -> Outcome:
+        if "calls_in_blocks" in self.figures:
+            twice = "computed attention scores twice" if "calls_computed_twice" in self.figures else None
+            return Outcome("computed attention in blocks", twice or "split attention into more GPU calls")
+        return Outcome(not_used=self._stood_aside and f"attention in blocks, because {self._stood_aside}")
 
     def _mask_reader(self) -> MaskReader:
         from mpsfix.ops.attention.masks import MaskReader
@@ -69,7 +74,7 @@ class Attention(RewriteFix):
             if not reason:
                 return self._in_blocks(inputs, call)
             self._stood_aside = reason
-            self.note(reason, f"a long call was left to torch, because {reason}")
+            self.note(reason, f"some calls used torch's own attention, because {reason}")
         if inputs.dropout_p and not inputs.wants_gradient and mps.release().breaks_attention_dropout:
             self.figures.add("dropout_repairs")
             call.function = lambda *_, **__: attention.in_one_piece(inputs)
@@ -77,6 +82,7 @@ class Attention(RewriteFix):
 
     def _in_blocks(self, inputs: Inputs, call: Call) -> Tensor:
         from mpsfix.integrations import data_attribute
+        from mpsfix.ops import unkept
         from mpsfix.ops.attention import function as attention
 
         if inputs.wants_gradient and inputs.attn_mask is not None:
@@ -87,6 +93,9 @@ class Attention(RewriteFix):
         fused = call.proceed if _is_fused(inputs) else None
         output = attention.in_blocks(inputs, self._mask_reader(), seed, fused, _SMALLEST_BLOCK)
         self.figures.add("calls_in_blocks")
+        if inputs.wants_gradient and _keeps_scores(inputs):
+            self.figures.add("calls_computed_twice")
+            unkept.count(inputs.score_bytes * (2 if inputs.dropout_p else 1))  # before the dropout, and after it
         self.figures.keep_largest("largest_scores_bytes", inputs.score_bytes)
         return output
 

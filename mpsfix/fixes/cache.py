@@ -19,13 +19,13 @@ _HELD_BY_THE_ACCELERATOR = ("_schedulers", "_optimizers", "_models", "_dataloade
 
 class Cache(Fix):
     name = "cache"
-    purpose = "release_memory, free_memory and find_executable_batch_size return MPS memory"
+    purpose = "makes accelerate's release_memory, free_memory and find_executable_batch_size free MPS memory"
     reports = ("huggingface/transformers#27181",)
 
     @patch("accelerate.utils.memory", "release_memory", diffs=("accelerate-0.23.0-cache-release",))
     def empty_cache_after_collecting(self, module: ModuleType) -> None:
         if hasattr(module, "clear_device_cache"):
-            raise NotNeeded("accelerate empties the MPS cache")
+            raise NotNeeded("this accelerate already empties the MPS cache")
         # Both functions collect garbage just before they empty CUDA's cache. A wrapper around them would
         # keep their arguments alive.
         self.patcher.replace(module, "gc", SimpleNamespace(collect=self._collect))
@@ -33,19 +33,19 @@ class Cache(Fix):
     @patch("accelerate.utils.memory", "out_of_memory", diffs=("accelerate-out-of-memory-error",))
     def recognise_out_of_memory(self, module: ModuleType) -> None:
         if all(map(module.should_reduce_batch_size, _out_of_memory_errors())):
-            raise NotNeeded("accelerate knows MPS's out-of-memory errors")
+            raise NotNeeded("this accelerate already recognizes MPS's out-of-memory errors")
         self.patcher.wrap(module, "should_reduce_batch_size", _reduce_when_out_of_memory)
 
     @patch("accelerate.utils.memory", "retry", diffs=("accelerate-retry-traceback",))
     def free_the_failed_attempt(self, module: ModuleType) -> None:
         if hasattr(module, "clear_device_cache") and probes.holds(lambda: _retry_frees_the_attempt(module)):
-            raise NotNeeded("accelerate lets go of a failed attempt before it empties the cache")
+            raise NotNeeded("this accelerate frees a failed attempt's tensors before it empties the cache")
         self.patcher.wrap(module, "should_reduce_batch_size", _clear_frames_when_reducing)
 
     @patch("accelerate.accelerator", "free_memory", diffs=("accelerate-free-memory-order",))
     def drop_references_first(self, module: ModuleType) -> None:
         if probes.holds(lambda: _drops_references_first(module)):
-            raise NotNeeded("accelerate drops its references before it empties the cache")
+            raise NotNeeded("this accelerate drops its references before it empties the cache")
         self.patcher.wrap(module, "Accelerator.free_memory", _free_memory)
 
     @patch("accelerate.utils.memory", "failed_cell")
@@ -73,8 +73,9 @@ def _reduce_when_out_of_memory(call: Call) -> bool:
     if out_of_memory and mps.FAILED_COMMAND in str(error):
         log.once(
             "retry after failed work",
-            "the GPU ran out of memory in work that was under way, so a smaller batch is tried. If that work was an "
-            "optimizer's step, the weights are damaged: give Trainer a model_init, or start again at the new size.",
+            "the GPU ran out of memory partway through an operation, so a smaller batch is tried. If that operation "
+            "was an optimizer step, the weights are damaged: give Trainer a model_init, or restart with the smaller "
+            "batch.",
         )
     return bool(call.proceed()) or out_of_memory
 
@@ -122,7 +123,10 @@ def _free_the_failed_cell() -> None:
     if shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
         shell.InteractiveTB.tb = None
     gc.collect()
-    log.once("failed cell", "freed what the last out-of-memory error held, so %debug can no longer look into it.")
+    log.once(
+        "failed cell",
+        "freed the tensors that the last out-of-memory error held, so %debug can no longer inspect that error.",
+    )
 
 
 def _after_freeing_the_failed_cell(call: Call) -> object:

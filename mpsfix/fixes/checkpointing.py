@@ -14,12 +14,12 @@ from mpsfix.patching.fix import Fix, NotNeeded, patch
 
 class Checkpointing(Fix):
     name = "checkpointing"
-    purpose = "gradient checkpointing replays the same dropout masks"
+    purpose = "makes gradient checkpointing reuse the same dropout masks, so that gradients are right"
 
     @patch("torch.utils.checkpoint", "generator", diffs=("torch-checkpoint-generator",))
     def replay_the_generator(self, module: ModuleType) -> None:
         if mps.checkpoint_saves_generator():
-            raise NotNeeded("torch saves the MPS generator")
+            raise NotNeeded("this torch already saves the MPS random generator")
         checkpoint.surround_replays(self.patcher, module, _with_generator_as_now)
 
 

@@ -16,7 +16,7 @@ from mpsfix.settings import Settings
 
 class Copies(Fix):
     name = "copies"
-    purpose = "no loader thread and no unsafe non-blocking copy touches MPS"
+    purpose = "avoids crashes from loader threads and non-blocking copies on MPS"
     reports = ("huggingface/transformers#48029", "pytorch/pytorch#189690")
 
     def __init__(self, settings: Settings) -> None:
@@ -26,7 +26,7 @@ class Copies(Fix):
     @patch("transformers.core_model_loading", "loader_threads", optional=True)
     def load_on_this_thread(self, module: ModuleType) -> None:
         if not {"thread_pool", "device"} <= inspect.signature(module.spawn_materialize).parameters.keys():
-            raise NotNeeded("this transformers hands no device to its loader threads")
+            raise NotNeeded("this transformers does not use the device in its loader threads")
         self.patcher.wrap(module, "spawn_materialize", _without_threads)
 
     @patch("accelerate.utils.operations", "batches")
@@ -60,7 +60,7 @@ class Copies(Fix):
     def _block(self, module: ModuleType, function: str) -> None:
         _check_blocking_needed()
         if "non_blocking" not in inspect.signature(getattr(module, function)).parameters:
-            raise NotNeeded(f"{function} always waits")
+            raise NotNeeded(f"{function} makes only blocking copies")
         self.patcher.wrap(module, function, _blocking)
 
     def _block_in_package(self, package: str) -> None:

@@ -26,7 +26,7 @@ _ALWAYS_WITH_THE_MODEL = ("_ids", "mask", "labels", "_embeds", "_values", "_feat
 
 class Device(ModelCallFix):
     name = "device"
-    purpose = "arguments, accelerator, pipelines, model and batch agree on the device"
+    purpose = "keeps Trainer, accelerate, pipelines, the model and its batches on one device"
     reports = ("huggingface/transformers#24697",)
     default_part = "batches"
     patches_depend_on = ("device",)
@@ -46,7 +46,7 @@ class Device(ModelCallFix):
     )
     def align_arguments(self, module: ModuleType) -> None:
         if not self.runs_without_mps() and probes.holds(lambda: _arguments_follow_accelerate(module)):
-            raise NotNeeded("TrainingArguments takes accelerate's device")
+            raise NotNeeded("this TrainingArguments already uses accelerate's device")
         self.patcher.wrap(module, "TrainingArguments._setup_devices", _with_accelerates_device)
 
     @patch("transformers.trainer", "trainer")

@@ -31,7 +31,7 @@ class _Loop(threading.local):
 
 class Evaluation(Fix):
     name = "evaluation"
-    purpose = "predictions leave the device at once, and go to disk when they are large"
+    purpose = "moves predictions off the GPU after each batch, and to disk when they are large"
     patches_depend_on = ("spill_dir",)
 
     def __init__(self, settings: Settings) -> None:
@@ -160,7 +160,7 @@ class Evaluation(Fix):
                 buffer.add(batch)
                 return True
             except Irregular as reason:
-                self.note("irregular", f"some predictions were left to transformers, because {reason}")
+                self.note("irregular", f"some predictions were gathered in memory as usual, because {reason}")
         return False
 
 

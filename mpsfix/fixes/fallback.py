@@ -14,7 +14,7 @@ from mpsfix.patching.fix import AT_ONCE, NotNeeded, patch
 
 class Fallback(ErrorNoteFix):
     name = "fallback"
-    purpose = "an operator that MPS lacks runs on the CPU"
+    purpose = "falls back to the CPU for operators that MPS lacks"
 
     @patch(AT_ONCE, "variable")
     def set_before_torch_loads(self, _: ModuleType) -> None:

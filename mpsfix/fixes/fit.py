@@ -24,6 +24,7 @@ from mpsfix.memory import account, budget
 from mpsfix.memory.account import Account, Weights
 from mpsfix.patching.call import Call, Handler
 from mpsfix.patching.fix import patch
+from mpsfix.patching.outcome import Outcome, percent
 from mpsfix.settings import Settings
 from mpsfix.sizes import describe
 from mpsfix.step import advice, context, plan
@@ -37,12 +38,12 @@ if TYPE_CHECKING:
 
     from mpsfix.ops.recomputation import Recording
 
-_MAY_CHANGE = "the program takes `.data` of their weights or inputs, or changes those, before backward"
+_MAY_CHANGE = "your code changes their weights or inputs, or reads `.data`, before the backward pass"
 
 
 class Fit(RewriteFix, OptimizerStepFix):
     name = "fit"
-    purpose = "recomputes as few layers as the memory budget needs"
+    purpose = "recomputes just enough layers in the backward pass to fit the memory budget"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -68,18 +69,24 @@ class Fit(RewriteFix, OptimizerStepFix):
     def patch_checkpoints(self, module: ModuleType) -> None:
         checkpoint.surround_replays(self.patcher, module, lambda _: self._measuring_replay)
 
-    def summary(self) -> str | None:
-        if calls := self.figures.get("calls_recomputed"):
-            most, freed = self.figures["most_layers_recomputed"], describe(self.figures["most_bytes_freed"])
-            batches = f"{calls:,} of {self.figures.get('calls', calls):,} batches"
-            return f"freed up to {freed} by recomputing up to {most} layers, in {batches}"
-        if self._stood_aside and self.figures.get("most_bytes_short"):
-            return f"could not recompute layers, because {self._stood_aside}"
-        return "freed the inputs of frozen layers" if self.figures.get("frozen_inputs_freed") else None
+    def begin_run(self) -> None:
+        super().begin_run()
+        self._stood_aside = None
 
-    def advice(self) -> str | None:
+    def outcome(self) -> Outcome:
+        saved = added_work = not_used = None
+        if recomputed := self.figures.get("layers_recomputed"):
+            saved = f"freed up to {describe(self.figures['most_bytes_freed'])} of activations to fit the budget"
+            added_work = f"ran {percent(recomputed, self.figures['layers'])} of the layers' forward passes twice"
+        elif "frozen_inputs_freed" in self.figures:
+            saved = "did not store the inputs of frozen layers"
+        if not recomputed and self._stood_aside and self.figures.get("most_bytes_short"):
+            not_used = f"recomputing layers, because {self._stood_aside}"
+        return Outcome(saved, added_work, not_used, self._advice())
+
+    def _advice(self) -> str | None:
         if "bytes_needed" in self.figures:
-            return f"A step did not fit its budget: see {advice.WARNING}."
+            return f"A step was estimated to exceed the memory budget: see {advice.WARNING}."
         latest, needed = self._ledger.latest, self.figures.get("bytes_without_checkpointing")
         if latest is None or needed is None or needed > latest.sizes.ceiling:
             return None
@@ -88,8 +95,8 @@ class Fit(RewriteFix, OptimizerStepFix):
         weights = Weights.of(model)
         share = "a quarter" if weights.trainable > weights.total / 2 else "a third"
         return (
-            f"Every step would fit without checkpointing, in under {describe(needed)}: {trainer.checkpointing_off()} "
-            f"would save the second forward pass, {share} of the layers' arithmetic."
+            f"Every step would fit without gradient checkpointing, in under {describe(needed)}. Set "
+            f"{trainer.checkpointing_off()} to save {share} of the layers' compute."
         )
 
     def on_optimizer_step(self, on_mps: bool) -> None:
@@ -125,6 +132,7 @@ class Fit(RewriteFix, OptimizerStepFix):
     def finish(self, step: Step, output: object) -> None:
         if (booking := step.booking) is None:
             return
+        booking.stock.end_call(mps.live_bytes(), booking.freed, booking.sizes.kept)
         if not booking.sizes.has_even_layers:
             self._make_room(booking, plan.after_layers(booking.sizes))
         # Even where no layer was seen, gradients and optimizer state are still to come.
@@ -221,6 +229,7 @@ class Fit(RewriteFix, OptimizerStepFix):
         kept = max(0, mps.live_bytes() - before)
 
         sizes.add_layer(kept)
+        booking.stock.end_layer()
         self._ledger.add_layer(kept, recording)
         if (result := tree.first_tensor(output)) is not None and result.grad_fn is not None:
             booking.watch = booking.watch or BackwardWatch(result)
@@ -247,7 +256,7 @@ class Fit(RewriteFix, OptimizerStepFix):
 
     def _leave_alone(self, reason: str) -> None:
         self._stood_aside = reason
-        self.note(reason, f"layers were left alone, because {reason}")
+        self.note(reason, f"layers cannot be recomputed, because {reason}")
 
     def _make_room(self, booking: Booking, coming: int) -> None:
         sizes = booking.sizes
@@ -262,7 +271,7 @@ class Fit(RewriteFix, OptimizerStepFix):
             self.figures.keep_largest("most_bytes_short", short)
         if booking.recomputed:
             allowed = budget_in_words(self.settings.memory_limit)
-            begun = f"recomputing some layers in backward, in the steps that would not fit in {allowed}"
+            begun = f"recomputing some layers in the backward pass, for batches that would not fit in {allowed}"
             self.note("begun", begun)
             log.once("fit", f"{begun}. The gradients are the same.", logging.INFO)
 

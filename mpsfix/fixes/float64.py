@@ -24,9 +24,8 @@ if TYPE_CHECKING:
     from mpsfix.hooks.stand_ins import Operation, Substitute
 
 ADVICE = (
-    "MPS has no float64, and mpsfix does not overrule a script that asks for it. Ask for torch.float32, "
-    "or move the tensor to the CPU first, as in `tensor.cpu().double()`. MPSFIX_DEVICE=cuda makes it float32 for you, "
-    "and MPSFIX_DEVICE=cpu keeps it exact."
+    "MPS has no float64. Use torch.float32, or move the tensor to the CPU first, as in `tensor.cpu().double()`. "
+    "MPSFIX_DEVICE=cuda converts it to float32 for you, and MPSFIX_DEVICE=cpu keeps it exact."
 )
 _NARROWER = {"torch.float64": "float32", "<class 'float'>": "float32", "torch.complex128": "complex64"}
 # The position of the values, in the operations that copy some.
@@ -40,7 +39,7 @@ class _Loading(threading.local):
 
 class Float64(ErrorNoteFix, FailedOperationFix):
     name = "float64"
-    purpose = "float64 that is moved to MPS, or that a library makes there, becomes float32"
+    purpose = "converts float64 to float32 when it moves to MPS, or when a library creates it there"
     default_part = "model_calls"
     order = Order.FLOAT64
 
@@ -183,7 +182,7 @@ def _announce() -> None:
     caller = find_caller(past_torch=True)
     log.once(
         f"float64 {caller.file}",
-        f"MPS has no float64, so it becomes float32 at {caller}. MPSFIX_SKIP=float64 turns this off.",
+        f"MPS has no float64, so it becomes float32 at {caller}. (To disable this workaround: MPSFIX_SKIP=float64)",
     )
 
 

@@ -14,13 +14,14 @@ from mpsfix.hooks.optimizer_step import OptimizerStepFix
 from mpsfix.memory.release_policy import ReleasePolicy
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
+from mpsfix.patching.outcome import Outcome
 from mpsfix.patching.status import FixStatus
 from mpsfix.settings import Settings
 
 
 class Governor(ModelCallFix, OptimizerStepFix):
     name = "governor"
-    purpose = "releases the cache between steps when varying shapes have bloated it"
+    purpose = "frees torch's cache between steps when varying batch shapes have made it grow"
     reports = ("huggingface/transformers#33717", "huggingface/transformers#30119", "huggingface/transformers#27181")
     order = Order.GOVERNOR
 
@@ -57,10 +58,13 @@ class Governor(ModelCallFix, OptimizerStepFix):
             return own
         return dataclasses.replace(own, notes=own.notes + limit.notes, parts={**own.parts, "limit": limit})
 
-    def summary(self) -> str | None:
-        freed = self.figures.get("largest_release")
-        return (
-            f"freed up to {sizes.describe(freed)} at a time (releases: {self.figures['releases']:,})" if freed else None
+    def outcome(self) -> Outcome:
+        if not (freed := self.figures.get("largest_release")):
+            return Outcome()
+        releases = self.figures["releases"]
+        return Outcome(
+            f"freed up to {sizes.describe(freed)} of torch's cache at a time",
+            f"waited for the GPU {'once' if releases == 1 else f'{releases:,} times'} to free the cache",
         )
 
     def _before_call(self, shapes: tree.Shapes | None, phase: Hashable) -> None:

@@ -9,6 +9,7 @@ from mpsfix.backend import mps, system
 from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
 from mpsfix.hooks.optimizer_step import OptimizerStepFix
 from mpsfix.memory.trends import LeakDetector, SwapDetector
+from mpsfix.patching.outcome import Outcome
 from mpsfix.settings import Settings
 
 _SECONDS_BETWEEN_SWAP_READINGS = 2.0
@@ -16,7 +17,7 @@ _SECONDS_BETWEEN_SWAP_READINGS = 2.0
 
 class Growth(ModelCallFix, OptimizerStepFix):
     name = "growth"
-    purpose = "warns once when live tensors keep growing or the Mac starts to swap"
+    purpose = "warns when tensors keep growing or the Mac starts to swap"
     order = Order.OBSERVERS
 
     def __init__(self, settings: Settings) -> None:
@@ -39,20 +40,21 @@ class Growth(ModelCallFix, OptimizerStepFix):
             self._watch_swap()
         self._model_was_called = False
 
-    def advice(self) -> str | None:
+    def outcome(self) -> Outcome:
         if swapped := self.figures.get("swapped"):
-            return f"The machine swapped {sizes.describe(swapped)}: lower the batch size, or close other programs."
+            size = sizes.describe(swapped)
+            return Outcome(advice=f"The machine swapped {size}: lower the batch size, or close other programs.")
         if "leak_per_100" in self.figures:
-            return "Tensors kept growing: look for a list or a running total that holds them."
-        return None
+            return Outcome(advice="Tensors kept growing: look for a list or a running total that holds them.")
+        return Outcome()
 
     def _watch_tensors(self, unit: str) -> None:
         if growth := self._leaks[unit].add(mps.live_bytes()):
             self.figures["leak_per_100"] = int(growth * 100)
             log.once(
                 "leak",
-                f"live tensors grow by {sizes.describe(growth * 100)} per 100 {unit}, which no release can "
-                "cure. Look for a list or a running total that keeps tensors; keep loss.item() or tensor.cpu().",
+                f"live tensors grow by {sizes.describe(growth * 100)} per 100 {unit}, so the program is keeping "
+                "them. Look for a list or a running total of tensors, and store loss.item() or tensor.cpu() in it.",
             )
 
     def _watch_swap(self) -> None:
@@ -63,6 +65,7 @@ class Growth(ModelCallFix, OptimizerStepFix):
             self.figures["swapped"] = swapped
             log.once(
                 "swap",
-                f"this machine has swapped {sizes.describe(swapped)} since the run began, and steps may slow "
-                "tenfold. Lower the batch size, close other programs, or set MPSFIX_MEMORY_LIMIT to stop instead.",
+                f"this machine has swapped {sizes.describe(swapped)} since the run began, which makes steps much "
+                "slower. Lower the batch size, close other programs, or set MPSFIX_MEMORY_LIMIT to get an error "
+                "instead.",
             )

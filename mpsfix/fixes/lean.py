@@ -16,6 +16,7 @@ from mpsfix.integrations import checkpoint
 from mpsfix.patching import probes
 from mpsfix.patching.call import passes_through
 from mpsfix.patching.fix import NotNeeded, patch
+from mpsfix.patching.outcome import Outcome
 from mpsfix.settings import Settings
 from mpsfix.step import context, guards
 from mpsfix.step.choices import Choices
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 class Lean(RewriteFix):
     name = "lean"
-    purpose = "LoRA layers, RMS norms, gated MLPs and rotary embeddings keep and move less in training"
+    purpose = "runs LoRA, RMS norm, gated MLP and rotary layers with fewer activations and copies"
     default_part = "layers"
 
     def __init__(self, settings: Settings) -> None:
@@ -47,19 +48,23 @@ class Lean(RewriteFix):
     def patch_checkpoints(self, module: ModuleType) -> None:
         checkpoint.surround_replays(self.patcher, module, lambda _: _with_choices_as_now())
 
-    @patch("peft.tuners.lora.layer", "lora", optional=True)
+    @patch("peft.tuners.lora.layer", "lora", diffs=("peft-autocast-input-cast",), optional=True)
     @patch("peft.tuners.lora.bnb", "lora_4bit", optional=True)
     def patch_lora(self, module: ModuleType) -> None:
         from mpsfix.integrations import peft
 
         layer_class = getattr(module, "Linear4bit" if module.__name__.endswith("bnb") else "Linear", None)
         if layer_class is None or not peft.is_known(layer_class):
-            raise NotNeeded("this LoRA layer is not one that mpsfix knows")
+            raise NotNeeded("mpsfix does not support the LoRA layer of this PEFT version")
         self._replace(layer_class, "forward", peft.Lora())
 
-    def summary(self) -> str | None:
-        calls = self.figures.get("calls")
-        return f"layers took {calls:,} calls with fewer copies" if calls else None
+    def outcome(self) -> Outcome:
+        if "calls" not in self.figures:
+            return Outcome()
+        return Outcome(
+            "kept fewer activations in LoRA, norm or MLP layers",
+            "recomputed some LoRA, norm or MLP activations",
+        )
 
     def choices_for(self, step: Step) -> Choices | None:
         """None for a call that cannot be training."""
@@ -112,7 +117,7 @@ class Lean(RewriteFix):
         reason = guards.watcher() or form.objection(holder) or self.failed_check("lean", mps.dtype_of_products(hidden))
         if reason:
             name = type(holder).__name__ if form.is_method else "the rotary embedding"
-            self.note((name, reason), f"{name}: left alone, because {reason}")
+            self.note((name, reason), f"{name}: runs unchanged, because {reason}")
         return not reason
 
 

@@ -1,4 +1,4 @@
-"""A language model's loss is computed in chunks, and its logits are built only if the program reads them."""
+"""A language model's loss is computed in chunks, and its full logits are built only if the program reads them."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from mpsfix.hooks.other_models import patch_for_models
 from mpsfix.integrations import compiler, description, origin, trainer
 from mpsfix.ops.loss.account import SMALL, Account, Entry
 from mpsfix.patching.fix import patch
+from mpsfix.patching.outcome import Outcome
 from mpsfix.settings import Settings
 from mpsfix.step import context
 from mpsfix.step.context import Fate, Step
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 class Loss(RewriteFix):
     name = "loss"
-    purpose = "a language model's loss never builds the logits"
+    purpose = "computes a language model's loss in chunks, and builds the full logits only if they are read"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -46,8 +47,14 @@ class Loss(RewriteFix):
         self._account, earlier = replace(self._account, unbuilt=Counter(), last_reason=None), self._account
         earlier.figures = Figures()
 
-    def summary(self) -> str | None:
-        return self._account.summary()
+    def outcome(self) -> Outcome:
+        reason, added_work = self._account.last_reason, "split the loss into more GPU calls"
+        if self.figures.get("largest_logits_avoided"):
+            return Outcome("computed the loss in chunks", added_work)
+        if "losses_in_chunks" in self.figures:
+            built = f"built the full logits too, because {reason}" if reason else added_work
+            return Outcome("computed the loss in chunks", built)
+        return Outcome(not_used=reason and f"the chunked loss, because {reason}")
 
     @patch_for_models
     def patch_heads(self, _: ModuleType) -> None:
@@ -125,6 +132,9 @@ class Loss(RewriteFix):
         )
         expected = habit.begin_call()
         entry = Entry(self._account, name, entries, make_room, habit, expected.reduces or fate is Fate.REDUCED)
+        if step.booking and is_grad_enabled():
+            step.booking.before_head()
+            entry.stock = step.booking.stock
         reading = Fate.READ if expected.reads else fate
         weight = layer.weight if weight is None else weight
         outcome = _obstacle(path, fate, expected) or linear(
@@ -183,9 +193,9 @@ def _obstacle(path: list[nn.Module], fate: Fate, expected: Habit) -> str | None:
     if origin.has_hooks(path[-1]):
         return "the head has a hook"
     if expected.differentiates_both:
-        return "the program takes gradients through the logits as well as through their loss"
+        return "the program backpropagates through the logits as well as through the loss"
     if mps.release().vmap_loses_subclasses and fate is not Fate.DROPPED:
-        return "this torch would crash if the program passed them to vmap"
+        return "this torch would crash if the program passed the logits to vmap"
     return None
 
 

@@ -17,7 +17,7 @@ _SMALLEST_HEAP = 8 * sizes.MIB
 
 class MemoryLimit(Fix):
     name = "memory_limit"
-    purpose = "keeps the device's memory under MPSFIX_MEMORY_LIMIT"
+    purpose = "keeps GPU memory under MPSFIX_MEMORY_LIMIT"
     patches_depend_on = ("memory_limit",)
 
     # torch reads the low watermark once, so the one that it was given outlives `disable`.
@@ -47,10 +47,12 @@ class MemoryLimit(Fix):
         self.patcher.on_undo(lambda: mps.set_high_watermark(min(2.0, max(0.0, usual_high))))
         self._watermarks_are_set = True
         self.patcher.on_undo(lambda: setattr(self, "_watermarks_are_set", False))
-        self.note("limit", f"the device's memory is held under {sizes.describe(limit)}")
+        self.note("limit", f"GPU memory is kept under {sizes.describe(limit)}")
         if not in_time:
             log.once(
-                "late limit", "MPS was in use before the memory limit was set, so up to 1 GiB of it cannot be used."
+                "late limit",
+                "MPS was in use before the memory limit was set, so up to 1 GiB of the limit cannot be used. Set it "
+                "before moving anything to the GPU.",
             )
 
     @patch("transformers.modeling_utils", "limit", optional=True)

@@ -30,7 +30,7 @@ class _Readings:
 
 class Metrics(Fix):
     name = "metrics"
-    purpose = "skip_memory_metrics=False reports MPS's peak, driver memory and the footprint"
+    purpose = "makes skip_memory_metrics=False report MPS memory"
     reports = ("huggingface/transformers#27181",)
 
     def __init__(self, settings: Settings) -> None:

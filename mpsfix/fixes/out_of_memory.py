@@ -39,7 +39,7 @@ class _LastCall:
 
 class OutOfMemory(ErrorNoteFix, AnyModelCallFix):
     name = "out_of_memory"
-    purpose = "the out-of-memory error says where the memory is and what to change"
+    purpose = "makes the out-of-memory error say where the memory went and what to change"
 
     _last: _LastCall | None = None
 

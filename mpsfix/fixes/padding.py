@@ -17,6 +17,7 @@ from mpsfix.integrations import checkpoint
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call, passes_through
 from mpsfix.patching.fix import NotNeeded, patch
+from mpsfix.patching.outcome import Outcome, percent
 from mpsfix.settings import Settings
 from mpsfix.step import guards
 
@@ -29,11 +30,12 @@ if TYPE_CHECKING:
 
 
 _SHAPES_WORTH_A_WORD = 20
+_NOT_PADDED = "not padded, because "
 
 
 class Padding(RewriteFix, OptimizerStepFix, CheckpointFileFix):
     name = "padding"
-    purpose = "rounds varying lengths up to a few, in backbones where that changes nothing"
+    purpose = "pads batches to a few fixed lengths, so that MPS compiles less"
     reports = ("huggingface/transformers#33717",)
     patches_depend_on = ("pad",)
     file_name, file_version = "mpsfix_padding.json", 2
@@ -82,13 +84,14 @@ class Padding(RewriteFix, OptimizerStepFix, CheckpointFileFix):
         if model in self._models or self.settings.pad == "off":
             return
         from mpsfix.integrations.transformers.backbone import find_backbones
+        from mpsfix.integrations.transformers.checked_backbones import NOT_TESTED
 
         self._models.add(model)
         for backbone in find_backbones(model, self.backbone_names()):
             if self._padder(backbone).checked or self.settings.pad == "always":
                 self.patcher.wrap_once(type(backbone), "forward", self._on_backbone_call)
             else:
-                self._report(backbone, "left alone, because it is not on the list of checked backbones")
+                self._report(backbone, _NOT_PADDED + NOT_TESTED)
 
     def _on_backbone_call(self, call: Call) -> object:
         from mpsfix.ops.padding.padded_call import shape_of
@@ -105,7 +108,7 @@ class Padding(RewriteFix, OptimizerStepFix, CheckpointFileFix):
         if stretch is None:
             output = call.proceed()
             if padder.objection:
-                self._report(backbone, f"left alone, because {padder.objection}")
+                self._report(backbone, _NOT_PADDED + padder.objection)
             elif backbone not in self._reported:
                 self._report(backbone, "no length has needed padding")
         else:
@@ -149,12 +152,18 @@ class Padding(RewriteFix, OptimizerStepFix, CheckpointFileFix):
         for padder in list(self._padders.values()):
             padder.end_step()
 
-    def summary(self) -> str | None:
+    def outcome(self) -> Outcome:
         shapes, shapes_run = self.figures.get("shapes", 0), self.figures.get("shapes_run", 0)
         if shapes_run < shapes:
-            return f"ran {shapes:,} shapes as {shapes_run:,}, with {self.figures['padded_positions']:,} more positions"
-        reasons = [reason for note in self.status().notes if (reason := note.partition("left alone, ")[2])]
-        return f"stood aside, {reasons[0]}" if reasons and shapes >= _SHAPES_WORTH_A_WORD else None
+            return Outcome(
+                f"reduced {shapes:,} batch shapes to {shapes_run:,}, so that MPS compiles less",
+                f"rounded batch lengths up by {percent(self.figures['padded_positions'], self.figures['positions'])}",
+            )
+        reasons = [reason for note in self.status().notes if (reason := note.partition(_NOT_PADDED)[2])]
+        is_worth_saying = reasons and shapes >= _SHAPES_WORTH_A_WORD
+        return Outcome(
+            not_used=f"rounding the model's input lengths, because {reasons[0]}" if is_worth_saying else None
+        )
 
     def begin_run(self) -> None:
         super().begin_run()
@@ -195,6 +204,7 @@ class Padding(RewriteFix, OptimizerStepFix, CheckpointFileFix):
         self._shapes.add((type(backbone).__name__, real))
         self._shapes_run.add((type(backbone).__name__, padded))
         self.figures.update(shapes=len(self._shapes), shapes_run=len(self._shapes_run))
+        self.figures.add("positions", real.rows * real.length)
         self.figures.add("padded_positions", real.rows * (padded.length - real.length))
 
     def _count_labels(self, call: Call) -> object:

@@ -10,7 +10,7 @@ from mpsfix.patching.fix import Fix, patch
 
 class PinMemory(Fix):
     name = "pin_memory"
-    purpose = "no warning about pinned memory that nobody asked for"
+    purpose = "removes Trainer's warning about pinned memory"
 
     @patch("transformers.training_args", "arguments", diffs=("transformers-pin-memory",))
     def turn_pinning_off(self, module: ModuleType) -> None:

@@ -20,7 +20,7 @@ _NEEDS = {
 
 class Precision(Fix):
     name = "precision"
-    purpose = "fp16 or bf16 that these releases cannot do on MPS names the upgrade"
+    purpose = "says what to upgrade when fp16 or bf16 cannot run on MPS"
 
     @patch("transformers.training_args", "arguments")
     def explain_in_arguments(self, module: ModuleType) -> None:

@@ -11,6 +11,7 @@ from mpsfix.fixes.rewrite import RewriteFix
 from mpsfix.hooks import operator_call
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
+from mpsfix.patching.outcome import Outcome
 from mpsfix.sizes import MIB
 from mpsfix.step import guards
 
@@ -20,21 +21,24 @@ if TYPE_CHECKING:
 
 class Products(RewriteFix):
     name = "products"
-    purpose = "a product over a large vocabulary is summed in slices, where this Mac gets it wrong or is slow"
+    purpose = "splits large matrix products that some Macs get wrong or run slowly"
     reports = ("pytorch/pytorch#177116", "pytorch/pytorch#193487", "pytorch/pytorch#198182")
 
     @patch("torch", "slices")
     def patch_products(self, _: ModuleType) -> None:
         if not mps.fails_long_products():
-            raise NotNeeded("this chip, macOS and torch multiply long matrices correctly")
+            raise NotNeeded("this chip, macOS and torch multiply large matrices correctly")
         operator_call.wrap(self, "mm", self._on_mm, _is_long_product)
         if mps.chip_fails_long_sums():
             operator_call.wrap(self, "addmm_", self._on_addmm, _adds_long_product)
             operator_call.wrap(self, "linear_backward", self._on_linear_backward, _has_long_gradient)
 
-    def summary(self) -> str | None:
-        count = self.figures.get("products_in_slices")
-        return f"summed {count:,} long matrix products in slices" if count else None
+    def outcome(self) -> Outcome:
+        if count := self.figures.get("products_in_slices"):
+            return Outcome(
+                added_work=f"split {count:,} large matrix products that this Mac may get wrong or run slowly"
+            )
+        return Outcome()
 
     def _on_mm(self, call: Call) -> object:
         left, right = call.args

@@ -15,6 +15,7 @@ from mpsfix.integrations import origin
 from mpsfix.memory import account, budget
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, patch
+from mpsfix.patching.outcome import Outcome
 from mpsfix.settings import Settings
 from mpsfix.sizes import describe
 from mpsfix.step import plan
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 class Qlora(Fix):
     name = "qlora"
-    purpose = "a quantized model's frozen embedding and head stay in 16 bits where the budget needs it"
+    purpose = "keeps a QLoRA's frozen embedding and head in 16 bits when memory is short"
     order = -1  # `loss` must get the 16 bits of TRL's head
 
     def __init__(self, settings: Settings) -> None:
@@ -49,9 +50,18 @@ class Qlora(Fix):
 
         wrap_fused_head(self.patcher, module, _with_stored_head)
 
-    def summary(self) -> str | None:
-        saved = self.figures.get("bytes_saved")
-        return f"saved {describe(saved)} by keeping frozen weights in 16 bits" if saved else None
+    def outcome(self) -> Outcome:
+        return Outcome("kept the frozen embedding and head in 16 bits" if self.bytes_saved() else None)
+
+    def bytes_saved(self) -> int:
+        """In the models that are alive now."""
+        if not self._models:
+            return 0
+        from mpsfix.ops.compact_weight import CompactWeight
+
+        return account.size_of(
+            [one for model in self._models for one in model.parameters() if type(one) is CompactWeight]
+        )
 
     def _prepare(self, call: Call) -> object:
         from torch import nn
@@ -73,7 +83,7 @@ class Qlora(Fix):
             self.figures.add("bytes_saved", saved)
             kept = f"the frozen embedding and head stay in 16 bits, which saves {describe(saved)}"
             self.note("kept", kept)
-            log.once("qlora", f"{kept}. They still read as float32, and the results are the same.", logging.INFO)
+            log.once("qlora", f"{kept}. Your code still sees float32, and the results are the same.", logging.INFO)
         return call.proceed()
 
     def _watch_direct_readers(self) -> None:
@@ -106,7 +116,10 @@ class Qlora(Fix):
 
     def _report_widening(self, size: int, use: str) -> None:
         self.figures["bytes_saved"] = max(0, self.figures.get("bytes_saved", 0) - size)
-        widened = f"a frozen weight is now stored in float32, {describe(size)} more, because of this use of it: {use}"
+        widened = (
+            f"a frozen weight went from 16 bits back to float32, which takes {describe(size)} more. That was "
+            f"triggered by {use}"
+        )
         self.note(use, widened)
         log.once(f"qlora {use}", f"{widened}.", logging.INFO)
 

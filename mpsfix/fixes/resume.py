@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class Resume(CheckpointFileFix):
     name = "resume"
-    purpose = "checkpoints keep the MPS random generator"
+    purpose = "saves the MPS random generator in checkpoints, so that a resumed run repeats"
     file_name, file_version = "mpsfix_generator.json", 1
 
     @patch("transformers.trainer", "trainer", diffs=("transformers-checkpoint-generator",))
@@ -31,7 +31,7 @@ class Resume(CheckpointFileFix):
         # Checkpoints from before an upgrade still hold the generator in our file.
         self.keep_file_with_accelerator(module, write=not upstream_saves_it)
         if upstream_saves_it:
-            raise NotNeeded("accelerate saves the MPS generator")
+            raise NotNeeded("this accelerate already saves the MPS random generator")
 
     def state_to_save(self, models: Sequence[nn.Module]) -> str | None:
         if models and not any(weight.is_mps for model in models for weight in model.parameters()):

@@ -41,7 +41,7 @@ class RewriteFix(Fix):
         self.note((rewrite, dtype), finding)
         log.once(
             f"self-check {rewrite} {dtype}",
-            f"{finding}. torch's own code runs in its place. "
-            "Please put this message and the output of `mpsfix doctor` in a bug report.",
+            f"{finding}. The run goes on with torch's own code. Please put this message and the output of `mpsfix "
+            "doctor` in a bug report.",
         )
         return f"its self-check failed in {dtype}"

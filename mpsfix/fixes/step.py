@@ -110,8 +110,5 @@ class StepOwner(AnyModelCallFix):
 def _observe(call: ModelCall) -> Step:
     model, fate = context.thread.expected or (None, Fate.UNKNOWN)
     fate = fate if model is call.model else Fate.UNKNOWN
-    if not call.is_from_transformers:
-        return Step(call.model, call.inputs, fate, True, describe(call.model), is_compiled(call.model))
-    return Step(
-        call.model, call.inputs, fate, call.instance is call.model, describe(call.model), is_compiled(call.instance)
-    )
+    called = call.instance if call.is_from_transformers else call.model
+    return Step(call.model, call.inputs, fate, called is call.model, describe(call.model), is_compiled(called))

@@ -1,8 +1,9 @@
-"""The closing account of a run: its peak against the budget, what each fix did, and what to change."""
+"""The summary after training: the peak against the budget, what mpsfix saved and cost, and what to change."""
 
 from __future__ import annotations
 
 import atexit
+import itertools
 import logging
 import os
 import sys
@@ -10,23 +11,32 @@ from types import ModuleType
 
 from mpsfix import log, sizes
 from mpsfix.backend import mps
+from mpsfix.fixes.fit import Fit
+from mpsfix.fixes.qlora import Qlora
 from mpsfix.hooks.optimizer_step import OptimizerStepFix
 from mpsfix.memory import budget
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
+from mpsfix.patching.outcome import Outcome
 from mpsfix.patching.status import FixStatus
 from mpsfix.settings import Settings
+from mpsfix.step import stock_peak
+
+#: For the first three fields of an `Outcome`.
+_HEADINGS = ("savings", "extra work", "not applied")
+#: A smaller saving is within the estimate's error.
+_SMALLEST_SAVING, _SMALLEST_SHARE = 16 * sizes.MIB, 0.1
 
 
 class Summary(OptimizerStepFix):
     name = "summary"
-    purpose = "says, after training, how much memory it took and what mpsfix saved"
+    purpose = "prints the peak memory after training, and what mpsfix saved and cost"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        #: The process that has trained since the last account; a forked child must not give its parent's.
+        #: The process that has trained since the last summary; a forked child must not give its parent's.
         self._trained_in: int | None = None
-        self._has_given_account = False
+        self._has_given_summary = False
         self._peak_before_run = 0
         self._peak = 0
 
@@ -54,12 +64,12 @@ class Summary(OptimizerStepFix):
         return super().status()
 
     def _train(self, call: Call) -> object:
-        if self._has_given_account and not self._trained_in:
+        if self._has_given_summary and not self._trained_in:
             for fix in self.peers:
                 fix.begin_run()
             self._peak, self._peak_before_run = 0, mps.peak_live_bytes() if mps.has_device_allocator() else 0
         result = call.proceed()
-        self._give_account()
+        self._give_summary()
         return result
 
     def _reset_peak(self, call: Call) -> object:
@@ -70,36 +80,39 @@ class Summary(OptimizerStepFix):
 
     def _at_exit(self) -> None:
         with self.contained():
-            self._give_account()
+            self._give_summary()
 
     def _read_figures(self) -> str:
         """Sets the figures, and words them."""
         self.figures["budget"] = limit = budget.budget_bytes(self.settings.memory_limit)
-        of_budget = f"of a budget of {sizes.describe(limit)}"
+        of_budget = f"(budget {sizes.describe(limit)}{', simulated device' * mps.simulated()})"
         if not mps.has_device_allocator():
             self.figures["driver"] = self._peak
-            held = sizes.describe(self._peak)
-            return f"this torch keeps no peak; between steps the driver held up to {held} {of_budget}"
+            held = f"GPU memory between steps reached {sizes.describe(self._peak)} {of_budget}"
+            return f"{held}. Reading the peak within a step needs torch 2.13 or later."
         self.figures["peak"] = peak = max(self._peak, mps.peak_live_bytes())
         # torch's peak is the program's to reset, so an earlier run's may still stand.
-        return (
-            f"tensors peaked at {'no more than ' * (peak == self._peak_before_run)}{sizes.describe(peak)} {of_budget}"
-        )
+        bound = "at most " * (peak == self._peak_before_run)
+        return f"peak tensor memory: {bound}{sizes.describe(peak)} {of_budget}{self._saving_in_words(peak)}."
 
-    def _give_account(self) -> None:
+    def _saving_in_words(self, peak: int) -> str:
+        stock = self.peer(Fit).figures.get(stock_peak.FIGURE, 0) + self.peer(Qlora).bytes_saved()
+        if stock - peak < max(_SMALLEST_SAVING, _SMALLEST_SHARE * peak):
+            self.figures.pop("estimated_saving", None)
+            return ""
+        self.figures["estimated_saving"] = stock - peak
+        return f", an estimated {sizes.describe(stock - peak)} less than without mpsfix"
+
+    def _give_summary(self) -> None:
         if self._trained_in != os.getpid():
             return
-        peak = self._read_figures() + (" (simulated device)" if mps.simulated() else "")
-        self._trained_in, self._has_given_account = None, True
-        running = [fix for fix in self.peers if fix.is_on()]
-        done = [
-            clause if clause.startswith(fix.name) else f"{fix.name} {clause}"
-            for fix in running
-            if (clause := fix.summary())
-        ]
-        advice = [sentence for fix in running if (sentence := fix.advice())]
-        lines = [f"{peak}.", *(["; ".join(done) + "."] if done else []), *([" ".join(advice)] if advice else [])]
-        for topic in range(3):
-            self.note(topic, lines[topic] if topic < len(lines) else None)
-        for line in lines if done or advice else ():
-            log.logger.log(logging.INFO, "mpsfix: %s", line)
+        lines = [self._read_figures()]
+        self._trained_in, self._has_given_summary = None, True
+        outcomes = [fix.outcome() for fix in self.peers if fix.is_on()]
+        *clauses, advice = ([text for text in texts if text] for texts in zip(*outcomes, strict=True))
+        lines += [f"{heading}: {'; '.join(some)}." for heading, some in zip(_HEADINGS, clauses, strict=True) if some]
+        lines += [" ".join(advice)] if advice else []
+        for topic, line in itertools.zip_longest(range(1 + len(Outcome._fields)), lines):
+            self.note(topic, line)
+        for line in lines if len(lines) > 1 else ():
+            log.say(line, logging.INFO)

@@ -12,9 +12,11 @@ from mpsfix.backend import mps
 from mpsfix.fixes.governor import Governor
 from mpsfix.fixes.rewrite import RewriteFix
 from mpsfix.integrations import sentence_transformers
+from mpsfix.memory import account
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call, passes_through
 from mpsfix.patching.fix import NotNeeded, patch
+from mpsfix.patching.outcome import Outcome, percent
 from mpsfix.settings import Settings
 from mpsfix.step import context, guards
 from mpsfix.step.context import Step
@@ -25,10 +27,12 @@ if TYPE_CHECKING:
     from mpsfix.integrations.transformers.unpadder import Unpadder
     from mpsfix.ops.unpadding.layers import UnpaddedLayers
 
+_NOT_SKIPPED = "padding is not skipped, because "
+
 
 class Unpadding(RewriteFix):
     name = "unpadding"
-    purpose = "layers skip a batch's padding, under the trainers whose losses ignore it"
+    purpose = "skips a batch's padding tokens in the model's layers"
     patches_depend_on = ("pad",)
     #: It reads the collator's mask before `padding` extends it, and `fit` measures the layers as they really run.
     order = -1
@@ -48,10 +52,10 @@ class Unpadding(RewriteFix):
         self._check_needed()
         sentence_transformers.patch_trainer(self.patcher, module)
 
-    def summary(self) -> str | None:
+    def outcome(self) -> Outcome:
         if skipped := self.figures.get("positions_skipped"):
-            return f"skipped {skipped:,} of {self.figures['positions']:,} positions"
-        return None
+            return Outcome(f"skipped padding ({percent(skipped, self.figures['positions'])} of tokens)")
+        return Outcome()
 
     def find_backbones(self, step: Step) -> None:
         if step.model in self._models or self.settings.pad == "off":
@@ -69,7 +73,7 @@ class Unpadding(RewriteFix):
                 self._unpadders[backbone] = Unpadder(backbone, checked[name], classes[name])
                 self.patcher.wrap_once(type(backbone), "forward", self._on_backbone_call)
             else:
-                self._report(backbone, "left alone, because it is not on the list of checked backbones")
+                self._report(backbone, _NOT_SKIPPED + checked_backbones.NOT_TESTED)
 
     def _check_needed(self) -> None:
         if self.settings.pad == "off":
@@ -84,7 +88,7 @@ class Unpadding(RewriteFix):
         if (plan := guards.watcher() or unpadder.plan(step, backbone, call.named_arguments())) is None:
             return call.proceed()
         if reason := plan if isinstance(plan, str) else self._failed_check(backbone):
-            self._report(backbone, f"left alone, because {reason}")
+            self._report(backbone, _NOT_SKIPPED + reason)
             return call.proceed()
         assert not isinstance(plan, str)
         return self._run_unpadded(call, step, plan)
@@ -111,6 +115,9 @@ class Unpadding(RewriteFix):
                 self._report(call.instance, "its padding is skipped")
                 self.figures.add("positions", positions)
                 self.figures.add("positions_skipped", positions - layers.tokens)
+                if step.booking:
+                    step.booking.stock.token_ratio = positions / layers.tokens
+                    step.booking.stock.weight_casts = _weight_casts(call.instance)
             return output
         finally:
             step.unpadded = None
@@ -121,6 +128,15 @@ class Unpadding(RewriteFix):
 
     def _report(self, backbone: nn.Module, text: str) -> None:
         self.note((type(backbone).__name__, text), f"{type(backbone).__name__}: {text}")
+
+
+def _weight_casts(backbone: nn.Module) -> int:
+    if (dtype := mps.autocast_dtype()) is None:
+        return 0
+    cast = (part for part in backbone.modules() if not isinstance(part, sys.modules["torch"].nn.Embedding))
+    return dtype.itemsize * sum(
+        one.numel() for one in account.own_weights(cast) if one.requires_grad and one.dtype != dtype
+    )
 
 
 def _keeps_activations(call: Call) -> bool:

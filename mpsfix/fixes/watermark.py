@@ -13,7 +13,7 @@ from mpsfix.patching.fix import Fix, patch
 
 class Watermark(Fix):
     name = "watermark"
-    purpose = "a high watermark below 1.4 gets a low one to match"
+    purpose = 'prevents torch\'s "invalid low watermark ratio" error'
     reports = ("pytorch/pytorch#96814",)
 
     @patch("torch.mps", "low_ratio")
@@ -30,4 +30,6 @@ class Watermark(Fix):
     def _lower_the_low_mark(self, high: str | None) -> None:
         if (low := watermarks.low_ratio_to_go_with(high, os.environ.get(mps.LOW_WATERMARK))) is not None:
             self.patcher.set_variable(mps.LOW_WATERMARK, f"{low:.6g}")
-            self.note("low", f"{mps.LOW_WATERMARK} is set to {low:.3g}, to go with a high ratio of {high}")
+            self.note(
+                "low", f"{mps.LOW_WATERMARK} is set to {low:.3g}, since torch needs it under the high ratio of {high}"
+            )

@@ -92,7 +92,7 @@ class ModelCall(Call):
         self.is_outermost = self.enter()
         self.generating = _running.generating
         if self.on_mps:
-            log.once("active", f"active on {mps.name()}; mpsfix.status() lists the fixes.", logging.INFO)
+            log.once("active", f"active on {mps.name()}. print(mpsfix.status()) lists the fixes.", logging.INFO)
         try:
             return super().start()
         except Exception as error:
@@ -203,8 +203,7 @@ def is_on_mps(module: nn.Module) -> bool | None:
 
 def is_library_model(model: object) -> bool:
     """From transformers or PEFT."""
-    peft_class = getattr(sys.modules.get("peft.peft_model"), "PeftModel", ())
-    return origin.is_transformers_model(model) or isinstance(model, peft_class)
+    return origin.is_transformers_model(model) or origin.is_peft_model(model)
 
 
 def _family(model_class: type[object]) -> Iterator[type]:

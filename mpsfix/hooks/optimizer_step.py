@@ -22,6 +22,10 @@ class OptimizerStepFix(Fix):
     def check_optimizer_steps_needed(self) -> None:
         """May raise NotNeeded."""
 
+    def begin_run(self) -> None:
+        super().begin_run()
+        self._stepped = set()  # the new run's optimizer is not a second one of the last step
+
     def on_optimizer_step(self, on_mps: bool) -> None:
         """After each training step: once, however many optimizers take part in it."""
         raise NotImplementedError

@@ -30,7 +30,7 @@ def flash_attn_func(
 ) -> Tensor:
     """The last query lines up with the last key, and a query that sees no key gives zeros."""
     if return_attn_probs:
-        raise MpsfixError("flash-attn's return_attn_probs has no equal in torch's attention. Leave it out.")
+        raise MpsfixError("flash-attn's return_attn_probs has no equivalent in torch's attention. Leave it out.")
     query, key, value = _heads_first(q, k, v)
     queries, keys, (before, after) = q.shape[1], k.shape[1], window_size
     after = 0 if causal else after
@@ -72,7 +72,7 @@ def flash_attn_varlen_func(
 ) -> Tensor:
     """The rows lie end to end, and are attended one at a time."""
     if options.pop("block_table", None) is not None:
-        raise MpsfixError("flash-attn's block_table has no equal in torch's attention.")
+        raise MpsfixError("flash-attn's block_table has no equivalent in torch's attention.")
     slopes, outputs = options.get("alibi_slopes"), []
     for row, parts in enumerate(
         zip(_rows(q, cu_seqlens_q), _rows(k, cu_seqlens_k), _rows(v, cu_seqlens_k), strict=True)

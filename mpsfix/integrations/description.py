@@ -103,7 +103,7 @@ def path_to(head: nn.Module, holder: nn.Module, outside: Container[int]) -> list
 def why_left_alone(layer: nn.Module) -> str | None:
     for module in parts.outside(layer, []):  # `modules()` would also make a name for each
         if module.training and checkpoints(module):
-            return "the program checkpoints already"
+            return "the program already uses gradient checkpointing"
         if is_compiled(module) or getattr(vars(module).get("config"), "_attn_implementation", "") == "flex_attention":
             return "the program compiles them"
     return None

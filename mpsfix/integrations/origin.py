@@ -35,10 +35,13 @@ def is_transformers_model(module: object) -> bool:
     return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
+def is_peft_model(model: object) -> bool:
+    return isinstance(model, getattr(sys.modules.get("peft.peft_model"), "PeftModel", ()))
+
+
 def without_adapters(model: nn.Module) -> nn.Module:
     """The transformers model inside a PEFT model; any other as it is."""
-    is_wrapped = isinstance(model, getattr(sys.modules.get("peft.peft_model"), "PeftModel", ()))
-    return model.get_base_model() if is_wrapped else model  # type: ignore[operator]
+    return model.get_base_model() if is_peft_model(model) else model  # type: ignore[operator]
 
 
 def has_adapter(path: list[nn.Module]) -> bool:

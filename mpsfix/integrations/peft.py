@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from mpsfix.backend import execution, mps
 from mpsfix.integrations import origin
 from mpsfix.integrations.lean_forward import has_faulty_products, is_stand_in, is_weight
+from mpsfix.ops import unkept
 from mpsfix.ops.lean import projection
 from mpsfix.ops.lean.dropout import Dropout
 from mpsfix.ops.lean.projection import Projection
@@ -58,7 +59,15 @@ class Adapter(NamedTuple):
 
     def finish(self, hidden: Tensor, low: Tensor) -> Tensor:
         """The layer's result, from its input and the first product."""
+        if low.requires_grad:
+            unkept.count(hidden.numel() * self._stock_bytes_per_entry(hidden.dtype))
         return projection.add_product(self.base(hidden), low, self.second.to(self.dtype))
+
+    def _stock_bytes_per_entry(self, of_input: torch.dtype) -> int:
+        """Of the copy of the input that PEFT's layer keeps, and of its dropout mask."""
+        of_copy, of_adapter = mps.autocast_dtype() or self.first.dtype, self.first.dtype
+        mask = 1 if mps.release().has_fused_dropout else of_adapter.itemsize
+        return of_copy.itemsize + mask if self.dropout else of_copy.itemsize * (of_input != of_adapter)
 
 
 class Lora:

@@ -24,12 +24,14 @@ _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 _IGNORED = -100
 #: TRL's tiles have at most this many rows, and take at least this many bytes an entry.
 _TILE_ROWS, _BYTES_PER_TILE_ENTRY = 4096, 16
+#: The same at their peak, in the backward pass.
+_PEAK_PER_TILE_ENTRY = 28
 
 
 def wrap_fused_head(patcher: Patcher, module: ModuleType, wrapper: Callable[[Call], object]) -> None:
     function = getattr(module, "ChunkedLogProbFunction", None)
     if function is None or positional_parameters(function.forward)[1:] != _PARAMETERS:
-        raise NotNeeded("this TRL's head is not one that mpsfix knows")
+        raise NotNeeded("mpsfix does not support the loss of this TRL version")
     patcher.wrap(function, "apply", wrapper, parameters=_PARAMETERS)
 
 
@@ -47,6 +49,10 @@ def patch_fused_head(
         weight, tile = call.get("weight"), min(len(hidden), _TILE_ROWS) * call.get("chunk_size")
         if weight.dtype != dtype and weight.numel() * dtype.itemsize > _BYTES_PER_TILE_ENTRY * tile:
             return call.proceed()  # TRL casts the head in pieces, and for so few tokens that takes less
+        if booking := context.thread.step and context.thread.step.booking:
+            booking.before_head()
+            entries = min(len(hidden), _TILE_ROWS) * min(len(weight), call.get("chunk_size"))
+            booking.stock.add_loss(_PEAK_PER_TILE_ENTRY * entries)
         logits = defer(hidden, weight, call.get("bias"), dtype)
         if logits is None or (scorer := scorer_of(logits := _for_sampling(logits, call))) is None:
             return call.proceed()

@@ -1,4 +1,4 @@
-"""Decides, between model calls, whether to release the device's cache. docs/memory.md explains the rules."""
+"""Decides, between model calls, whether to release the device's cache. See docs/development/governor.md."""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ class Remedy:
     saving: float | None = None
 
     def __str__(self) -> str:
-        return self.text if self.saving is None else f"{self.text} saves about {describe(self.saving)}"
+        return self.text if self.saving is None else f"{self.text} (saves about {describe(self.saving)})"
 
 
 def ranked(needs: Account, model: nn.Module, run: Run) -> list[Remedy]:
@@ -95,7 +95,7 @@ def _for_weights(needs: Account, model: nn.Module, run: Run) -> Iterator[tuple[s
     if _is_pretrained(model) and (not learns or _lora_applies(needs, model)):
         entries = sum(weight.numel() for weight in layers)
         saving = account.size_of(layers) - entries * account.BYTES_PER_FOUR_BIT_WEIGHT
-        yield _FOUR_BITS.format(condition=", under a LoRA" * learns), saving
+        yield _FOUR_BITS.format(condition=", with a LoRA" * learns), saving
 
 
 def _is_pretrained(model: nn.Module) -> bool:
@@ -156,6 +156,6 @@ def _for_batch(needs: Account, run: Run) -> Iterator[tuple[str, float]]:
         line = f"tokenizer(..., truncation=True, max_length={run.length // 2})"
         if trainer and trainer.max_length:  # a row that packs several examples is longer than any of them
             line = f"max_length={min(run.length, trainer.max_length) // 2}"
-        yield f"shorter rows: `{line}`", batch / 2
+        yield f"shorter sequences: `{line}`", batch / 2
     if run.checkpointing:
-        yield f"recomputing layers: `{run.checkpointing}`", needs.activations * 0.8
+        yield f"gradient checkpointing: `{run.checkpointing}`", needs.activations * 0.8

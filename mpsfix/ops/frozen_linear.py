@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mpsfix.backend.execution import address_of
-from mpsfix.ops import data_aliases, recomputation
+from mpsfix.ops import data_aliases, recomputation, unkept
 from mpsfix.ops.long_products import multiply
 from mpsfix.sizes import MIB
 from mpsfix.step import guards
@@ -43,6 +43,10 @@ def suits(layer: nn.Linear, hidden: Tensor) -> bool:
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     output: Tensor = _FrozenLinear.apply(hidden, weight, bias)  # type: ignore[no-untyped-call]
+    if output.dtype == hidden.dtype:
+        unkept.count_if_freed(hidden)
+    else:  # under autocast each layer would keep a cast of its own
+        unkept.count(hidden.numel() * output.element_size())
     return output
 
 

@@ -1,4 +1,4 @@
-"""Matrix products that are too long for some Macs, summed a slice at a time in float32. See docs/products.md."""
+"""Matrix products that are too long for some Macs, summed in float32 slices. See docs/development/products.md."""
 
 from __future__ import annotations
 

@@ -52,7 +52,9 @@ def why_not_recordable() -> str | None:
         return reason
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return "hooks on saved tensors are disabled"
-    return "the program checkpoints or offloads already" if execution.saved_tensors_are_hooked() else None
+    return (
+        "the program already checkpoints or offloads its activations" if execution.saved_tensors_are_hooked() else None
+    )
 
 
 def is_recording() -> bool:

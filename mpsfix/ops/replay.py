@@ -66,7 +66,10 @@ def _run(entry: Entry, made: dict[Buffer, Tensor], generator: Generator) -> None
         results = tensors_in(entry.function(*args, **kwargs))
     for position, buffer in entry.makes.items():
         if results[position].stride() != buffer.strides:
-            raise RuntimeError(f"{entry.function} gave another layout when mpsfix repeated it. Set MPSFIX_SKIP=fit.")
+            raise RuntimeError(
+                f"{entry.function} returned a different memory layout when its layer was recomputed. Set "
+                "MPSFIX_SKIP=fit."
+            )
         made[buffer] = results[position]
 
 

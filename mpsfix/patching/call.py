@@ -100,7 +100,7 @@ class Call:
             self._next = first
 
     def _run_contained(self, handler: Handler) -> object:
-        """The wrapper's own error turns its fix off, and the original still runs exactly once."""
+        """The wrapper's own error turns its fix off. The original then runs, unless the wrapper had called it."""
         args, kwargs = self.args, self.kwargs
         self._result, self._error = _NOT_CALLED, None
         try:

@@ -13,6 +13,7 @@ from mpsfix import log
 from mpsfix.backend import mps
 from mpsfix.figures import Figures
 from mpsfix.patching.call import passes_through
+from mpsfix.patching.outcome import Outcome
 from mpsfix.patching.patcher import Patcher
 from mpsfix.patching.status import ACTIVE, FAILED, NOT_NEEDED, SKIPPED, WAITING, FixStatus
 from mpsfix.settings import Settings
@@ -86,16 +87,11 @@ class Fix:
         return False
 
     def begin_run(self) -> None:
-        """Another run follows one that has had its account."""
+        """Another run follows one that has had its summary."""
         self.figures.clear()
 
-    def summary(self) -> str | None:
-        """A clause for the closing account: what the fix saved, or why it stood aside."""
-        return None
-
-    def advice(self) -> str | None:
-        """A sentence for the closing account: what the user should change."""
-        return None
+    def outcome(self) -> Outcome:
+        return Outcome()
 
     def note(self, topic: object, text: str | None) -> None:
         """Set the topic's line under this fix in `status()`; None removes it."""

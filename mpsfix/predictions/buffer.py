@@ -145,8 +145,8 @@ class PredictionBuffer:
         free = self._folder and spill.free_bytes(self._folder)
         raise SpillError(
             f"mpsfix {self._refusal(error)}. "
-            f"They need {'about' if expected else 'at least'} {sizes.describe(needed)}, which is more than RAM has free"
-            + (f", and {sizes.describe(free)} is free there" if isinstance(free, int) else "")
+            f"They need {'about' if expected else 'at least'} {sizes.describe(needed)}, which does not fit in RAM"
+            + (f". That folder has {sizes.describe(free)} free" if isinstance(free, int) else "")
             + f". {_REMEDIES}"
         ) from error
 

@@ -8,7 +8,7 @@ from mpsfix import log, tree
 from mpsfix.memory.remedies import Phase, Remedy, Run
 from mpsfix.step import context
 
-WARNING = "the remedies in mpsfix's warning above"
+WARNING = "the suggestions in mpsfix's warning above"
 
 
 def run_of(phase: Phase, shapes: tree.Shapes) -> Run:
@@ -30,6 +30,6 @@ class Advisor:
     def warn(self, problem: str, remedies: list[Remedy]) -> None:
         """Says nothing where it has nothing new to advise."""
         if not self._printed.issuperset(texts := [remedy.text for remedy in remedies]):
-            log.logger.warning("mpsfix: %s %s", problem, self.listing(remedies))
+            log.say(f"{problem} {self.listing(remedies)}")
             if log.logger.isEnabledFor(logging.WARNING):
                 self._printed.update(texts)

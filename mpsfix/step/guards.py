@@ -33,9 +33,9 @@ _replay = _Replay()
 def operator_watcher() -> str | None:
     """For a rewrite inside torch's dispatcher, which changes the operators and no Python call."""
     if execution.is_followed():
-        return "the program traces or transforms this code"
+        return "the program traces this code, or runs it under torch.func"
     if _has_foreign(execution.dispatch_modes()):
-        return "a dispatch mode sees the operators"
+        return "a TorchDispatchMode is active"
     if _replay.first_pass:
         return _replay.first_pass.operators
     return "the program compiles its backward passes" if execution.compiles_backward() else None
@@ -46,7 +46,7 @@ def watcher() -> str | None:
     if reason := operator_watcher():
         return reason
     if _has_foreign(execution.function_modes()):
-        return "a function mode sees torch's calls"
+        return "a TorchFunctionMode is active"
     if _replay.first_pass:
         return _replay.first_pass.functions
     return "F.linear has been replaced" if execution.linear_is_replaced() else None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from mpsfix.backend import mps
 from mpsfix.figures import Figures
 from mpsfix.step.plan import Sizes
+from mpsfix.step.stock_peak import StockPeak
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -48,6 +49,7 @@ class Booking:
     sizes: Sizes
     #: Whether it should plan for whole logits, and whether it has had them.
     expects_logits: bool
+    stock: StockPeak
     has_had_logits: bool = False
     watch: BackwardWatch | None = None
     optimizer_peak: int | None = None
@@ -56,6 +58,9 @@ class Booking:
     recomputed: int = 0
     freed: int = 0
 
+    def before_head(self) -> None:
+        self.stock.held_before_head = mps.live_bytes() + self.freed
+
 
 class Ledger:
     def __init__(self, figures: Figures) -> None:
@@ -63,23 +68,28 @@ class Ledger:
         self._figures = figures
         self._layers: collections.deque[weakref.ref[Droppable]] = collections.deque()
         self._first: Booking | None = None
+        self._waiting: list[Booking] = []
         self._activations = 0
         self._last_step: int | None = None
 
     def open(self, model: nn.Module, sizes: Sizes, expects_logits: bool) -> Booking:
         """Completes `sizes`, whose `fixed` is what is live now, with what the earlier calls have shown."""
-        booking, first = Booking(weakref.ref(model), sizes, expects_logits), self._first
+        booking, first = Booking(weakref.ref(model), sizes, expects_logits, StockPeak(self._figures)), self._first
         if first is not None and first.watch is not None and first.watch.is_waiting:
             sizes.waiting = max(0, sizes.fixed - first.sizes.fixed)
             sizes.fixed -= sizes.waiting
         else:
             self._first, self._last_step, self._activations = booking, self._activations or self._last_step, 0
+        self._waiting = [one for one in self._waiting if one.watch is not None and one.watch.is_waiting]
+        booking.stock.earlier = sum(one.stock.extra for one in self._waiting)
+        self._waiting.append(booking)
         sizes.last_step, self.latest = self._last_step, booking
         self._figures.add("calls")
         return booking
 
     def add_layer(self, kept: int, recording: Droppable | None) -> None:
         self._activations += kept
+        self._figures.add("layers")
         while self._layers and self._layers[0]() is None:
             self._layers.popleft()
         if recording is not None:

@@ -74,4 +74,6 @@ class Warnings(advice.Advisor):
         peak = mps.peak_live_bytes() if mps.has_device_allocator() else mps.driver_bytes()
         if peak > budget.budget_bytes(limit):
             took = f"training took {describe(peak)}, more than {budget_in_words(limit)}"
-            self.warn(f"{took}, and mpsfix cannot reach this model.", [Remedy(remedies.PREPARE)])
+            self.warn(
+                f"{took}, and mpsfix cannot optimize this model until you prepare it.", [Remedy(remedies.PREPARE)]
+            )

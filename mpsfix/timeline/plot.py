@@ -19,7 +19,7 @@ _MOST_POINTS = 1500
 _LINES: dict[str, tuple[str, LineStyleType, float]] = {
     "peak": ("peak of tensors", "solid", 2.4),
     "budget": ("budget", "dashdot", 1.3),
-    "driver": ("driver, at a step's end", "solid", 0.9),
+    "driver": ("tensors and cache, at a step's end", "solid", 0.9),
     "footprint": ("process footprint", "dashed", 0.9),
     "live": ("tensors, at a step's end", "dotted", 1.3),
 }

@@ -57,7 +57,8 @@ def read(path: Path) -> Run:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size > _LARGEST_FILE:
                 raise TimelineError(
-                    f"{path} is past the {_LARGEST_FILE // GIB} GiB that are read. Keep its first line and a part."
+                    f"{path} is larger than the limit of {_LARGEST_FILE // GIB} GiB. Keep its first line and some of "
+                    "the rest."
                 )
             # Editors and PowerShell add byte order marks.
             encoding = "utf-16" if file.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
@@ -128,4 +129,4 @@ def _damaged(name: str, number: int, error: Exception | None) -> TimelineError:
             f"{', '.join(_NUMBERS + _OPTIONAL_NUMBERS)} must be numbers from 0, phase one of {', '.join(PHASES)}, "
             "and calls and releases lists"
         )
-    return TimelineError(f"{name}, line {number} is damaged: {fault}. Mend or delete that line.")
+    return TimelineError(f"{name}, line {number} is damaged: {fault}. Fix or delete that line.")

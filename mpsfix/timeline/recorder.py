@@ -107,7 +107,7 @@ class Recorder:
                 continue
             break
         self._process, self._steps = os.getpid(), 0
-        taken = "" if path == self._wanted else f", because {self._wanted.name} exists"
+        taken = "" if path == self._wanted else f" ({self._wanted.name} already exists)"
         log.once(f"timeline {path}", f"recording memory in {path}{taken}.", logging.WARNING if taken else logging.INFO)
         self._write({"format": FORMAT, "version": VERSION, "simulated": mps.simulated(), **self.about})
 

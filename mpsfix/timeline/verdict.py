@@ -16,12 +16,16 @@ _WINDOWS = 5
 _SMALLEST_GROWTH = {"in tensors": 16 * sizes.MIB, "in the cache": 128 * sizes.MIB, "outside torch": 128 * sizes.MIB}
 _SMALLEST_SHARE = 0.05
 _ADVICE = {
-    "in tensors": "The program keeps them, so no release helps. Look for a list or a running total of losses or "
-    "outputs, and keep loss.item() or tensor.cpu() instead.",
-    "in the cache": "Varying shapes leave buffers behind. Run with mpsfix's governor and padding on "
-    "(mpsfix.status() shows them), or set MPSFIX_MEMORY_LIMIT.",
+    "in tensors": (
+        "The program keeps these tensors. Look for a list or a running total of losses or outputs, and store "
+        "loss.item() or tensor.cpu() in it."
+    ),
+    "in the cache": (
+        "Varying batch shapes leave buffers in torch's cache. Check in mpsfix.status() that the governor and "
+        "padding fixes are active, or set MPSFIX_MEMORY_LIMIT."
+    ),
     "outside torch": "Usually graphs compiled for new shapes, or data that Python holds. See in mpsfix.status() why "
-    "inputs are not padded, or pad them in the collator; torch 2.13 or later can drop graphs.",
+    "inputs are not padded, or pad them in the collator; from torch 2.13, mpsfix can free graphs.",
 }
 
 
@@ -60,10 +64,10 @@ def _rate(steps: np.ndarray, column: Column, smallest: int) -> float | None:
 
 
 def _levels(run: Run) -> list[str]:
-    columns = {"tensors": run.live, "driver": run.driver, "footprint": run.footprint}
+    columns = {"tensors": run.live, "GPU total": run.driver, "whole process": run.footprint}
     highest = ", ".join(f"{name} {sizes.describe(column.max())}" for name, column in columns.items())
     if not run.peak.any():
-        return [f"Highest at the end of a step: {highest}. Use within a step, often far higher, was not recorded."]
+        return [f"Highest at the end of a step: {highest}. Memory within a step, often far higher, was not recorded."]
     step = int(run.peak.argmax())
     peak, budget = sizes.describe(run.peak[step]), sizes.describe(run.budget[step])
     lines = [f"Peak: tensors {peak} at step {step + 1:,}, of a budget of {budget}."]
@@ -80,7 +84,9 @@ def describe(run: Run) -> str:
     title = f"{run.name}: {len(run):,} steps" + (f" ({', '.join(counts)})" if counts else "")
     lines = ["Its last line was cut off, and is skipped."] if run.cut_off else []
     if (found := growths(run)) is None:
-        lines.append(f"Too short for a verdict, which takes {_FEWEST_STEPS} steps of one phase.")
+        lines.append(
+            f"Too short to show a trend, which takes {_FEWEST_STEPS} steps of training, evaluation or generation."
+        )
     elif not found:
         lines.append("Memory is flat.")
     for growth in found or ():
@@ -89,7 +95,10 @@ def describe(run: Run) -> str:
     if len(run):
         lines += _levels(run)
         if run.releases.any():
-            lines.append(f"Releases: {run.releases.sum():,.0f}, which freed {sizes.describe(run.freed.sum())}.")
+            lines.append(
+                f"Times the cache was emptied: {run.releases.sum():,.0f}, "
+                f"which freed {sizes.describe(run.freed.sum())}."
+            )
         if (swapped := run.swap.max() - run.swap[0]) >= SMALLEST_SWAP_GROWTH:
             lines.append(
                 f"The machine swapped {sizes.describe(swapped)}. Lower the batch size, or set MPSFIX_MEMORY_LIMIT."

@@ -1,5 +1,9 @@
 import json
+import os
 import re
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -26,14 +30,14 @@ def test_a_failed_self_check_needs_the_user():
     result = command("doctor", check=False, MPSSIM_WRONG="expm1")
     assert result.returncode == 1
     assert "24 of 27 pass" in result.stdout and re.search("memory budget +19.2 GiB", result.stdout)
-    assert "The self-check of loss fails" in result.stdout.partition("Needs you:")[2]
+    assert "The self-check of loss fails" in result.stdout.split("\n\n")[1]
 
 
 def test_harmful_variables_are_named_and_the_user_is_not():
     harmful = {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "0.0", "MPSFIX_PAD": "sometimes", "MPSFIX_LIMIT": "8GB"}
     private = {"HOME": "/data/someone", "LOGNAME": "someone", "MPSFIX_SPILL_DIR": "/data/someone/someone-spill"}
     result = command("doctor", check=False, without_mps=True, **harmful, **private)
-    needs = result.stdout.partition("Needs you:")[2]
+    needs = result.stdout.split("\n\n")[1]
     assert result.returncode == 1
     assert all(name in needs for name in harmful)
     assert "~/<user>-spill" in result.stdout
@@ -41,7 +45,19 @@ def test_harmful_variables_are_named_and_the_user_is_not():
 
 
 @pytest.mark.simulated
-def test_without_mps_it_says_so():
-    result = command("doctor", check=False, without_mps=True)
+def test_the_machine_and_its_problems_come_first():
+    result = command("doctor", check=False, without_mps=True, MPSFIX_SKIP="loss")
+    machine, problems, details = result.stdout.split("\n\n")
     assert result.returncode == 1
-    assert "MPS cannot be used" in result.stdout
+    assert machine.startswith("machine") and "of RAM" in machine
+    assert problems.startswith("Problems:\n- MPS cannot be used")
+    assert re.search(r"skipped fixes +loss\n", details) and "governor" not in details
+
+
+@pytest.mark.parametrize("words", [["doctor"], ["patch", "list"]])
+def test_a_reader_that_has_left_gives_no_traceback(words):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        result = subprocess.run([sys.executable, "-m", "mpsfix", *words], stdout=pipe, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, b"")

@@ -129,7 +129,7 @@ def test_bad_input_is_named(words, said):
     [
         ("[" * 100_000, 0, "line 1: not a timeline's first line"),
         (HEADER, 2**30, "line 2 is longer than a timeline's, which has up to 4,194,304 characters"),
-        (HEADER, 2**32, "past the 2 GiB that are read"),
+        (HEADER, 2**32, "larger than the limit of 2 GiB"),
     ],
     ids=["nested", "long line", "large file"],
 )

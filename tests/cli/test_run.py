@@ -59,6 +59,14 @@ def test_a_missing_script_is_named():
     assert "trian.py" in result.stderr
 
 
+def test_a_folder_runs_only_if_it_has_a_main_module():
+    Path("project").mkdir()
+    result = command("run", "project", check=False)
+    assert result.returncode == 2 and "'project' is a folder with no __main__.py" in result.stderr
+    Path("project/__main__.py").write_text("print('started')")
+    assert command("run", "project").stdout == "started\n"
+
+
 def test_a_bad_setting_is_refused_before_the_script_starts():
     Path("train.py").write_text("print('started')")
     result = command("run", "train.py", check=False, MPSFIX_MEMORY_LIMIT="lots")

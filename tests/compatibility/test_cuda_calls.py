@@ -39,7 +39,7 @@ def test_calls_that_raised_are_answered(device, said):
     mpsfix.configure(device=device)
     mpsfix.enable()
     assert [claim() for claim in claims] == [True] * len(claims)
-    assert len(said("torch.cuda's calls")) == 1
+    assert len(said("synchronize calls go to")) == 1
 
 
 @pytest.mark.simulated

@@ -11,9 +11,7 @@ from safetensors import SafetensorError
 
 import mpsfix
 import support
-from mpsfix.fixes import float64
 from mpsfix.fixes.compatibility import COMPATIBILITY_FIXES
-from mpsfix.fixes.compatibility.known_errors import KNOWN_ERRORS
 from support import ROOT, TRANSFORMERS
 
 
@@ -32,15 +30,8 @@ def raising(error):
     return mistake
 
 
-def test_troubleshooting_has_the_table():
-    page = (ROOT / "docs/troubleshooting.md").read_text()
-    rows = [f"| {', '.join(f'`{text}`' for text in known.texts)} | {known.advice} |\n" for known in KNOWN_ERRORS]
-    assert f"| --- |\n{''.join(rows)}\n" in page
-    assert float64.ADVICE in page
-
-
 def test_the_table_of_substitutions_names_every_fix():
-    page = (ROOT / "docs/cuda.md").read_text()
+    page = (ROOT / "docs/development/cuda.md").read_text()
     assert [fix.name for fix in COMPATIBILITY_FIXES if f"`{fix.name}`" not in page] == []
 
 
@@ -52,8 +43,8 @@ def test_errors_say_what_to_do(capsys):
         (raising(AttributeError("module 'torch.mps' has no attribute 'device'")), "sentence-transformers"),
         (raising(RuntimeError("Distributed package doesn't have NCCL built in")), "one GPU"),
         (lambda: importlib.import_module("flash_attn.bert_padding"), "MPSFIX_DEVICE=cuda"),
-        (lambda: importlib.import_module("liger_kernel.transformers"), "no equal"),
-        (lambda: torch.cuda.CUDAGraph(), "no equal"),
+        (lambda: importlib.import_module("liger_kernel.transformers"), "no Mac version"),
+        (lambda: torch.cuda.CUDAGraph(), "no MPS equivalent"),
         (lambda: torch.ones(2, device="mps") == torch.ones(2), "output.cpu()"),
     ]
     mpsfix.enable()

@@ -24,7 +24,7 @@ def test_a_cuda_type_makes_a_tensor_on_mps(kind, arguments, said):
     expected = torch.as_tensor(arguments[0]) if len(arguments) == 1 else torch.empty(arguments or 0)
     assert made.is_mps and made.dtype == getattr(torch, kind).dtype and made.tolist() == expected.tolist()
     assert isinstance(made, getattr(torch.cuda, kind)) and not isinstance(made, torch.cuda.HalfTensor)
-    assert len(said("its kin")) == 1
+    assert len(said("similar types")) == 1
 
 
 def test_until_the_script_names_cuda_the_types_are_as_in_stock():

@@ -101,7 +101,7 @@ def test_ddp_has_the_gradients_keys_and_random_numbers_that_it_has_on_the_cpu(sa
         torch.testing.assert_close(gradients(model), expected, atol=1e-4, rtol=1e-4)
     twin = copy.deepcopy(model)
     assert type(twin) is DistributedDataParallel and list(twin.state_dict()) == list(reference.state_dict())
-    assert gradients(twin, "mps") and len(said("only calls its module")) == 1
+    assert gradients(twin, "mps") and len(said("calls its module directly")) == 1
 
 
 def test_ddp_in_a_group_that_names_no_backend_tells_its_device():

@@ -92,7 +92,7 @@ def test_diffusers_keeps_torchs_attention(said):
     mpsfix.enable()
     model.enable_xformers_memory_efficient_attention()
     model.set_attention_backend("xformers")
-    assert torch.equal(denoise_by_prompt(model, 1), expected) and len(said("keeps torch's attention")) == 1
+    assert torch.equal(denoise_by_prompt(model, 1), expected) and len(said("uses torch's attention")) == 1
 
 
 def test_only_the_programs_unguarded_imports_get_the_stand_ins(said):

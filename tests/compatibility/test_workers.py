@@ -119,7 +119,7 @@ def test_a_script_without_a_main_guard_runs_once_and_metal_is_not_started():
     Path("script.py").write_text(CPU_PROGRAM + WORK_ON_THE_CPU)
     result = support.run(sys.executable, "script.py", MPSFIX="1")
     assert result.stdout == "True False False\n"
-    assert "which has no `if __name__" in result.stderr
+    assert "Add `if __name__" in result.stderr
 
 
 @pytest.mark.simulated

@@ -12,6 +12,7 @@ from transformers import (
 )
 
 import mpssim
+from mpsfix.backend import releases
 
 pytestmark = pytest.mark.simulated
 
@@ -61,6 +62,12 @@ def graphs_of_a_new_length(model, release):
 def test_graphs_that_a_new_length_adds(family, training, expected):
     model = model_of(family).to("mps").train(training)
     assert {release: graphs_of_a_new_length(model, release) for release in expected} == expected
+
+
+@pytest.mark.parametrize("release", mpssim.RELEASES)
+def test_padding_weighs_as_many_graphs_as_the_device_compiles(release):
+    model = model_of("llama").to("mps").train()
+    assert graphs_of_a_new_length(model, release) == releases.named(release).graphs_per_length
 
 
 @pytest.mark.parametrize("release", mpssim.RELEASES)

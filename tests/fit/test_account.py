@@ -40,7 +40,7 @@ def test_full_fine_tuning_is_told_of_lora_first(said, monkeypatch):
     text = warning_of(said, monkeypatch, 80, heavy_model())
     assert "weights 24 MiB, gradients 24 MiB, optimizer state 48 MiB, activations" in text and "swap" in text
     listed = text.split("\n- ")[1:]
-    assert listed[0].startswith("a LoRA") and listed[0].endswith("saves about 72 MiB")
+    assert listed[0].startswith("a LoRA") and listed[0].endswith("(saves about 72 MiB)")
     assert all(line in text for line in ("dtype=torch.bfloat16", "Adafactor(", "AdamW8bit(", "load_in_4bit=True"))
     savings = [float(remedy.split()[-2]) for remedy in listed]
     assert len(savings) == 5 and savings == sorted(savings, reverse=True)

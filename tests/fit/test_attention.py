@@ -197,7 +197,7 @@ def test_torchs_errors_stay_torchs():
         return str(caught.value)
 
     stock, fixed = stock_and_fixed(run)
-    assert stock == fixed and "unusual" in support.notes("attention")
+    assert stock == fixed and "not supported" in support.notes("attention")
 
 
 @pytest.mark.simulated

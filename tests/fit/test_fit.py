@@ -302,7 +302,7 @@ def test_the_users_own_checkpointing_is_left_as_it_is(ceiling, reentrant):
         return step(model)
 
     assert_same(program, recomputes=False)
-    assert "checkpoints" in support.notes("fit")
+    assert "gradient checkpointing" in support.notes("fit")
 
 
 def test_torch_func_and_a_gradient_penalty(ceiling):

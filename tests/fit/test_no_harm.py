@@ -140,7 +140,7 @@ def test_weights_that_are_parts_of_one_vector_change_through_it():
         return gradients(model, lambda: vector.mul_(0.8))
 
     assert_same(program)
-    assert "the program takes `.data`" in support.notes("fit")
+    assert "reads `.data`" in support.notes("fit")
 
 
 def test_another_thread_takes_data_while_a_layer_is_dropped(monkeypatch):

@@ -232,4 +232,4 @@ def test_it_does_not_record_under_the_programs_own_hooks_or_transforms():
         assert "offloads" in recomputation.why_not_recordable()
     reasons = []
     torch.func.grad(lambda x: reasons.append(recomputation.why_not_recordable()) or x)(torch.ones(()))
-    assert "transforms" in reasons[0]
+    assert "torch.func" in reasons[0]

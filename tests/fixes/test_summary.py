@@ -1,10 +1,16 @@
+import io
+import logging
+import sys
+
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
+from tqdm import tqdm
 
 import mpsfix
 import mpssim
 import support
-from mpsfix import sizes
+from mpsfix import log, sizes
 from support import MIB
 
 pytestmark = pytest.mark.simulated
@@ -24,13 +30,49 @@ def test_train_ends_with_the_true_peak_and_what_was_saved(said):
     mpsfix.configure(memory_limit="8GB")
     mpsfix.enable()
     train(support.language_model(**LARGE))
-    peak, logits = mpssim.stats().peak_live, 2 * 256 * 64000 * 4
-    first, second = account(said)
-    assert first == f"mpsfix: tensors peaked at {sizes.describe(peak)} of a budget of 8.0 GiB (simulated device)."
-    assert second.startswith("mpsfix: loss ") and sizes.describe(logits) in second
-    assert mpsfix.status()["summary"].figures == {"peak": peak, "budget": 8 * 2**30}
-    assert logits in mpsfix.status()["loss"].figures.values()
-    assert [f"mpsfix: {note}" for note in mpsfix.status()["summary"].notes] == [first, second]
+    peak, figures = mpssim.stats().peak_live, mpsfix.status()["summary"].figures
+    assert (figures["peak"], figures["budget"]) == (peak, 8 * 2**30)
+    assert account(said) == [
+        f"mpsfix: peak tensor memory: {sizes.describe(peak)} (budget 8.0 GiB, simulated device), "
+        f"an estimated {sizes.describe(figures['estimated_saving'])} less than without mpsfix.",
+        "mpsfix: savings: computed the loss in chunks.",
+        "mpsfix: extra work: split the loss into more GPU calls.",
+    ]
+    assert 2 * 256 * 64000 * 4 in mpsfix.status()["loss"].figures.values()
+    assert [f"mpsfix: {note}" for note in mpsfix.status()["summary"].notes] == account(said)
+
+
+def test_each_run_of_one_step_gets_its_summary(said):
+    mpsfix.enable()
+    for _ in range(2):
+        train(support.language_model(**LARGE))
+    assert len(said("peak tensor memory")) == 2
+
+
+def test_a_second_run_does_not_repeat_the_first_ones_reasons(said):
+    mpsfix.enable()
+    with FlopCounterMode(display=False):
+        train(support.language_model(attention_dropout=0.1), lengths=(1024, 1024))
+    train(support.language_model(**LARGE))
+    assert len(said("attention in blocks, because")) == 1
+
+
+def test_a_closed_stderr_ends_no_run(monkeypatch):
+    monkeypatch.setattr(log.logger, "propagate", False)
+    monkeypatch.setattr(logging.Handler, "handleError", lambda _, record: lost.append(record.getMessage()))
+    lost, closed = [], io.StringIO()
+    closed.close()
+    monkeypatch.setattr(sys, "stderr", closed)
+    log.say("a warning")
+    assert lost == ["mpsfix: a warning"]
+
+
+def test_a_message_clears_a_progress_bar_and_draws_it_again(capsys, monkeypatch):
+    monkeypatch.setattr(log.logger, "handlers", [logging.StreamHandler(sys.stderr)])
+    with tqdm(total=2, desc="training"):
+        log.say("a warning")
+    before, after = capsys.readouterr().err.split("mpsfix: a warning\n")
+    assert "training" in before and before.endswith("\r") and "training" in after
 
 
 def test_a_rewrite_that_stood_aside_says_why(said):
@@ -47,7 +89,7 @@ def test_a_run_in_which_mpsfix_did_nothing_is_silent_even_after_one_that_was_not
     before = account(said)
     support.trainer().train()
     assert account(said) == before != []
-    assert "no more than" in mpsfix.status()["summary"].notes[0]
+    assert "at most" in mpsfix.status()["summary"].notes[0]
 
 
 def test_a_reset_of_torchs_peak_does_not_lower_the_runs():
@@ -66,7 +108,7 @@ def test_a_torch_with_no_peak_claims_none(said):
     mpssim.reset("2.12")
     mpsfix.enable()
     train(support.language_model(**LARGE))
-    assert "this torch keeps no peak" in account(said)[0]
+    assert "needs torch 2.13 or later" in account(said)[0]
     assert "peak" not in mpsfix.status()["summary"].figures
 
 
@@ -80,7 +122,7 @@ def test_a_program_that_trained_without_transformers_ends_with_its_account(tmp_p
         "    optimizer.step()\n"
     )
     *_, peak, advice = support.command("run", "train.py").stderr.splitlines()
-    assert peak.startswith("mpsfix: tensors peaked at 90 MiB of a budget of ")
+    assert peak.startswith("mpsfix: peak tensor memory: 90 MiB (budget ")
     assert advice.startswith("mpsfix: Tensors kept growing")
 
 
@@ -100,4 +142,4 @@ def test_checkpointing_that_the_step_does_not_need_is_named(fits, said, monkeypa
     assert not said("checkpointing")
     monkeypatch.setattr("mpsfix.memory.budget.live_ceiling", lambda _: int(needed * (2 if fits else 0.95)))
     peak(True)
-    assert bool(said("gradient_checkpointing=False")) == bool(said("a quarter of the layers' arithmetic")) == fits
+    assert bool(said("gradient_checkpointing=False")) == bool(said("a quarter of the layers' compute")) == fits

@@ -50,7 +50,7 @@ def test_a_larger_job_needs_more_and_a_smaller_mac_recomputes(plan):
 
 @pytest.mark.simulated
 def test_the_default_budget_is_this_devices_or_the_limit(plan, monkeypatch):
-    assert "The budget of the simulated device is 19.2 GiB" in plan("qwen")
+    assert "Memory budget: 19.2 GiB (the simulated device)" in plan("qwen")
     monkeypatch.setenv("MPSFIX_MEMORY_LIMIT", "8GB")
     assert plan("qwen", "--json")["budget"] == 8 * GIB
 
@@ -68,9 +68,9 @@ def test_other_families(plan, family):
         (["."], "has no config.json"),
         (["broken"], "cannot be read"),
         (["unknown"], "cannot be read"),
-        (["custom"], "code of its own"),
-        (["images"], "models of text"),
-        (["clip"], "models of text"),
+        (["custom"], "remote code"),
+        (["images"], "text models"),
+        (["clip"], "text models"),
         (["~nobody-of-this-name/" + "x" * 300], "No model named"),
         (["qwen", "--memory", "16"], "such as 16GB"),
         (["qwen", "--memory", "9" * 400], "such as 16GB"),

@@ -1,6 +1,7 @@
 """A QLoRA's frozen embedding and head stay in 16 bits where the budget needs it, and the program cannot tell."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -11,6 +12,7 @@ import mpsfix
 import mpssim
 import support
 from loss.bare import error
+from mpsfix import _activation
 from mpsfix.memory import account
 from mpsfix.step import plan
 from support import stock_and_fixed
@@ -75,6 +77,16 @@ def test_training_saving_resuming_and_generating_are_stocks(tight, tied, length,
     stock, fixed = stock_and_fixed(run)
     assert error(fixed[0], stock[0]) < 0.05 and fixed[1] == pytest.approx(stock[1], rel=1e-3)
     assert (stock[2], fixed[2]) == ([4, 4], [2, 2])
+
+
+def test_the_reported_saving_counts_only_models_that_are_alive(tight):
+    mpsfix.enable()
+    fix = next(fix for fix in _activation._registry._fixes if fix.name == "qlora")
+    for _ in range(2):
+        model = prepared()
+    gc.collect()
+    fix.begin_run()
+    assert fix.bytes_saved() == 2 * WORDS * WIDTH * 2 and stored_bytes(model) == [2, 2]
 
 
 def test_trls_trainer(tight):

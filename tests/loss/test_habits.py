@@ -144,4 +144,4 @@ def test_a_function_mode_sees_the_head():
         return [outputs.loss, outputs.logits]
 
     compare(program)
-    assert "a function mode" in support.notes("loss")
+    assert "TorchFunctionMode" in support.notes("loss")

@@ -338,10 +338,12 @@ def test_the_account_counts_only_logits_that_were_never_built():
     mpsfix.enable()
     fix = next(fix for fix in _activation._registry._fixes if fix.name == "loss")
     outputs = llama()(**batch())
-    assert fix.summary() == "loss did without logits of up to 12 MiB"
+    assert (
+        fix.figures["largest_logits_avoided"] == outputs.logits.numel() * 4 and "built" not in fix.outcome().added_work
+    )
     outputs.logits.argmax()
-    assert fix.summary().endswith("but built them (the program called argmax on them)")
+    assert fix.outcome().added_work == "built the full logits too, because your code passed the logits to argmax"
     kept = llama()(**batch())
     fix.begin_run()
     kept.logits.argmax()
-    assert fix.summary() is None and fix.figures == {}
+    assert not any(fix.outcome()) and fix.figures == {}

@@ -1,4 +1,4 @@
-"""A simulated Apple GPU for Linux builds of torch. See docs/simulated-device.md."""
+"""A simulated Apple GPU for Linux builds of torch. See docs/development/simulated-device.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-// A model of the time that the counted work takes. The formula and its sources: docs/simulated-device.md.
+// A model of the time that the counted work takes. See docs/development/simulated-device.md.
 #pragma once
 
 #include <algorithm>

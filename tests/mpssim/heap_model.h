@@ -1,5 +1,5 @@
 // Book-keeping model of torch's caching allocator, which packs buffers into heaps.
-// It holds numbers, never memory. Policy and sizes: docs/simulated-device.md.
+// It holds numbers, never memory. Policy and sizes: docs/development/simulated-device.md.
 #pragma once
 
 #include <algorithm>

@@ -45,7 +45,7 @@ def test_each_kind_of_call_gives_stocks_outputs_and_is_padded_or_says_why_not(na
     if architecture.objection is None:
         assert padded_positions() > 0 and ": padded" in notes("padding"), notes("padding")
     else:
-        assert ": padded" not in notes("padding") and "left alone" in notes("padding")
+        assert ": padded" not in notes("padding") and "not padded" in notes("padding")
         assert architecture.objection in notes("padding")
 
 

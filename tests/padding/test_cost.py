@@ -33,7 +33,7 @@ def test_inference_is_padded_only_where_it_compiles(release, make, is_padded):
     mpssim.reset(release)
     stock, fixed = support.stock_and_fixed(compiles)
     assert (padded_positions() > 0, fixed < stock, stock > 0) == (is_padded,) * 3
-    assert is_padded or "compiles nothing" in notes("padding")
+    assert is_padded or "no benefit in inference" in notes("padding")
 
 
 def test_nothing_goes_past_the_longest_batch_with_as_many_rows():
@@ -82,5 +82,5 @@ def test_status_has_one_current_line_for_each_backbone():
     mpsfix.configure(log_memory=True)  # which does not concern padding, so it still knows the longest batch
     call(12)
     assert notes("padding") == (
-        "T5Stack: left alone, because a hook on final_layer_norm would see the padding\nT5Stack (decoder): padded"
+        "T5Stack: not padded, because a hook on final_layer_norm would see the padding\nT5Stack (decoder): padded"
     )

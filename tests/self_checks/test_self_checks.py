@@ -262,8 +262,8 @@ def default_dtype(dtype):
 
 
 MODES = {
-    "function mode": Functions,
-    "dispatch mode": Operators,
+    "TorchFunctionMode": Functions,
+    "TorchDispatchMode": Operators,
     "saved-tensor hooks": lambda: torch.autograd.graph.saved_tensors_hooks(lambda _: 1 / 0, lambda _: 1 / 0),
     "no_grad": torch.no_grad,
     "inference_mode": torch.inference_mode,

@@ -59,7 +59,7 @@ def test_trainer(case):
 
 @pytest.mark.every_stack
 def test_on_any_stack():
-    why_not = None if TRANSFORMERS >= (4, 57) else "not on the list"
+    why_not = None if TRANSFORMERS >= (4, 57) else "not been tested on this model class"
     assert_same(lambda: results(trainer_of(support.language_model())), why_not)
 
 

@@ -38,15 +38,15 @@ def spans(batch):
 
 
 BATCHES = {
-    "its padding has labels": ("LlamaForCausalLM", lambda batch: batch | {"labels": batch["input_ids"]}),
-    "first label is predicted from padding": ("LlamaForCausalLM", flipped),
+    "labels on its padding": ("LlamaForCausalLM", lambda batch: batch | {"labels": batch["input_ids"]}),
+    "first label is predicted from a padding token": ("LlamaForCausalLM", flipped),
     "has gaps": ("LlamaForCausalLM", with_a_gap),
-    "where a pooler reads": ("BertForSequenceClassification", lambda batch: one_label(flipped(batch))),
+    "a pooler reads": ("BertForSequenceClassification", lambda batch: one_label(flipped(batch))),
     "pad_token_id": (
         "LlamaForSequenceClassification",
         lambda batch: one_label(batch | {"input_ids": batch["input_ids"].clamp(min=1)}),
     ),
-    "under BertForQuestionAnswering": ("BertForQuestionAnswering", spans),
+    "inside BertForQuestionAnswering": ("BertForQuestionAnswering", spans),
     "output_router_logits": ("MixtralForCausalLM", lambda batch: batch | {"output_router_logits": True}),
 }
 
@@ -84,7 +84,7 @@ def test_a_model_that_the_program_has_changed(case):
         MODELS[case](model := model_of())
         return results(trainer_of(model))
 
-    assert_same(run, "left alone")
+    assert_same(run, "is not skipped")
 
 
 def test_a_rotary_function_that_counts_positions_itself(monkeypatch):
@@ -120,7 +120,7 @@ def test_a_function_that_the_program_has_patched(case, monkeypatch):
     name, holder, attribute, change = PATCHES[case]
     holder = sys.modules.get(holder, holder)
     monkeypatch.setattr(holder, attribute, change(getattr(holder, attribute)), raising=False)
-    assert_same(lambda: results(trainer_of(model_of(name))), "left alone")
+    assert_same(lambda: results(trainer_of(model_of(name))), "is not skipped")
     mpsfix.disable()
 
 
@@ -144,7 +144,7 @@ def test_layers_that_keep_nothing_take_no_more_memory(way):
 
 def test_a_convolution_between_the_layers_of_attention():
     config = dict(num_key_value_heads=2, layer_types=["conv", "full_attention"])
-    assert_same(lambda: results(trainer_of(model_of("Lfm2ForCausalLM", **config))), "left alone")
+    assert_same(lambda: results(trainer_of(model_of("Lfm2ForCausalLM", **config))), "is not skipped")
 
 
 @pytest.mark.parametrize("way", ["compute_loss", "compute_loss_func"])

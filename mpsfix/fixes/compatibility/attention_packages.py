@@ -16,7 +16,7 @@ _IMPORT_PARAMETERS = ("name", "globals", "locals", "fromlist", "level")
 
 class DiffusersXformers(CudaFix):
     name = "xformers"
-    purpose = "a diffusers model that asks for xformers keeps torch's attention"
+    purpose = "gives torch's attention to a diffusers model that asks for xformers"
 
     @patch("diffusers.models.modeling_utils", "models")
     def patch_models(self, module: ModuleType) -> None:
@@ -40,12 +40,14 @@ class DiffusersXformers(CudaFix):
         return None
 
     def _announce_torchs(self) -> None:
-        self.announce("xformers and flash-attn need CUDA, so diffusers keeps torch's attention, with the same results.")
+        self.announce(
+            "xformers and flash-attn need CUDA, so diffusers uses torch's attention. The results are the same."
+        )
 
 
 class AttentionPackages(CudaFix):
     name = "attention_packages"
-    purpose = "under MPSFIX_DEVICE=cuda, the program's own calls of flash-attn and xformers get torch's attention"
+    purpose = "with MPSFIX_DEVICE=cuda, runs your own calls of flash-attn and xformers on torch's attention"
 
     @patch(AT_ONCE, "imports")
     def patch_imports(self, _: ModuleType) -> None:

@@ -22,7 +22,7 @@ _SetUp = Callable[[object], object]
 
 class Autocast(CudaFix):
     name = "autocast"
-    purpose = 'autocast and GradScaler for "cuda" follow a script that has been redirected'
+    purpose = 'makes autocast and GradScaler for "cuda" work on MPS'
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -69,7 +69,7 @@ class Autocast(CudaFix):
             return
         if needed and asked:
             release = ".".join(map(str, needed))
-            self.announce(f"this mixed precision needs torch {release} or later here, so it is off.", "off")
+            self.announce(f"mixed precision in this dtype needs torch {release} or later on MPS, so it is off.", "off")
         original(instance, **arguments | {"enabled": False})
 
 

@@ -14,7 +14,7 @@ class SubstitutingFix(Fix):
     def announce(self, text: str, topic: str = "") -> None:
         """One notice for each topic, which `status()` keeps."""
         self.note(topic, text)
-        log.once(f"{self.name} {topic}", f"{text} MPSFIX_SKIP={self.name} turns this off.")
+        log.once(f"{self.name} {topic}", f"{text} (To disable this workaround: MPSFIX_SKIP={self.name})")
 
 
 class CudaFix(SubstitutingFix):

@@ -68,7 +68,7 @@ ANSWERS = _ACTIONS | _QUESTIONS | _MEMORY_FIGURES | _FOR_SCRIPTS_ONLY
 
 class CudaCalls(CudaFix):
     name = "cuda_calls"
-    purpose = "torch.cuda's calls for memory, names, seeds and waiting reach the Mac's GPU"
+    purpose = "sends torch.cuda's memory, seed and synchronize calls to MPS"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -110,7 +110,7 @@ class CudaCalls(CudaFix):
                     raise
         self._has_answered = True
         if caller.is_script or not self.redirected:
-            self.announce(f"torch.cuda's calls for memory, names, seeds and waiting go to {self.target_name}.")
+            self.announce(f"torch.cuda's memory, seed and synchronize calls go to {self.target_name}.")
         if name == "set_per_process_memory_fraction" and self.settings.memory_limit:
             return None
         return ANSWERS[name](self._cards[self.target], call)

@@ -24,7 +24,7 @@ _DEVICE_POSITIONS = {"Tensor.to": 1, "Generator": 0, "as_tensor": 2}
 
 class CudaDevice(CudaFix, FailedOperationFix):
     name = "cuda"
-    purpose = 'the device "cuda" means the Mac\'s GPU'
+    purpose = 'makes the device "cuda" mean MPS'
 
     _redirects_at_once = False
 
@@ -47,7 +47,9 @@ class CudaDevice(CudaFix, FailedOperationFix):
         if not _pins_memory(operation):
             self.begin_redirecting()
             return self._before_operation(operation)
-        self.announce("memory is not pinned, since that serves only copies to a CUDA card.", "pinning")
+        self.announce(
+            "pin_memory() does nothing here, since pinned memory only speeds up copies to a CUDA GPU.", "pinning"
+        )
         if operation.name == "Tensor.pin_memory":
             return lambda: operation.args[0]
         return operation.with_keywords(pin_memory=False).run

@@ -22,7 +22,7 @@ CANNOT_PACK = (
 
 class FlashAttention(CudaFix):
     name = "flash_attention"
-    purpose = "a model that asks for flash attention gets torch's own"
+    purpose = "gives torch's attention to a model that asks for flash attention"
     order = Order.DEVICE
 
     _watches_calls = False

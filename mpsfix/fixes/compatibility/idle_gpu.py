@@ -26,7 +26,7 @@ _SIZEABLE = 20_000_000
 
 class IdleGpu(CudaFix, ModelCallFix):
     name = "idle_gpu"
-    purpose = "says once that a sizeable model runs on the CPU because the script asked only for CUDA"
+    purpose = "warns when a model runs on the CPU because the script checks only for CUDA"
     order = Order.OBSERVERS
     sees_models_off_mps = True
 
@@ -75,8 +75,8 @@ class IdleGpu(CudaFix, ModelCallFix):
         else:
             self._settled = True
             self.announce(
-                f"a model of {count / 1e6:.0f} million weights runs on the CPU while the Mac's GPU is idle. "
-                f'{self._asked_at} asks only for CUDA: set MPSFIX_DEVICE=cuda, or choose "mps" there.'
+                f"a model of {count / 1e6:.0f} million parameters runs on the CPU while the Mac's GPU is idle. "
+                f'{self._asked_at} checks only for CUDA: set MPSFIX_DEVICE=cuda, or choose "mps" there.'
             )
 
 

@@ -1,4 +1,4 @@
-"""Errors that an upgrade or a setting cures say which. docs/troubleshooting.md has the same table."""
+"""Adds advice to the errors that an upgrade or a setting fixes."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ KNOWN_ERRORS = (
     ),
     KnownError(
         ("packages that were not found in your environment: …flash_attn",),
-        "flash_attn needs CUDA. If the model's code imports it only where it is available, "
-        "upgrade transformers to 4.51 or later, which understands such guards.",
+        "flash_attn needs CUDA. Upgrade transformers to 4.51 or later, which ignores a model's optional flash_attn "
+        "imports.",
     ),
     KnownError(
         ("device mps:0 is invalid",),
@@ -44,8 +44,8 @@ KNOWN_ERRORS = (
     ),
     KnownError(
         ("module 'torch.mps' has no attribute 'device'",),
-        "Upgrade sentence-transformers to 5.6 or later, whose cached losses know MPS. "
-        "Or use the plain loss, such as `MultipleNegativesRankingLoss`.",
+        "Upgrade sentence-transformers to 5.6 or later, whose cached losses support MPS. Or use the plain loss, "
+        "such as `MultipleNegativesRankingLoss`.",
     ),
     KnownError(
         (
@@ -59,12 +59,12 @@ KNOWN_ERRORS = (
     ),
     KnownError(
         ("No module named 'flash_attn", "No module named 'xformers"),
-        "This package needs CUDA. With `MPSFIX_DEVICE=cuda`, your own code gets its attention functions from torch. "
-        "It has no other part here.",
+        "This package needs CUDA. With `MPSFIX_DEVICE=cuda`, mpsfix runs its attention functions on torch. Its "
+        "other functions are not available.",
     ),
     KnownError(
         tuple(f"No module named '{name}'" for name in ("liger_kernel", "triton", "apex", "deepspeed", "pynvml")),
-        "This package needs CUDA, and has no equal on a Mac. Take out the import, and the option that needs it.",
+        "This package needs CUDA, and has no Mac version. Remove the import, and the option that needs it.",
     ),
     KnownError(
         (
@@ -73,8 +73,8 @@ KNOWN_ERRORS = (
             "bitsandbytes optimizers",
             "tried to instantiate bnb",
         ),
-        "Install bitsandbytes 0.50 or later, which has 4-bit and 8-bit weights and 32-bit optimizers for MPS. "
-        'Or load the model in bfloat16 with no `quantization_config`, and use `optim="adamw_torch"`.',
+        "Install bitsandbytes 0.50 or later, which runs on MPS. Or load the model in bfloat16 with no "
+        '`quantization_config`, and use `optim="adamw_torch"`.',
     ),
     KnownError(
         ("GPU is required to…quantize", "GPU is required to run AWQ", "No GPU found. A GPU is needed"),
@@ -82,7 +82,7 @@ KNOWN_ERRORS = (
     ),
     KnownError(
         ("doesn't have NCCL built in",),
-        "A Mac has one GPU, and no NCCL. The `distributed` fix lets one process do without it.",
+        "A Mac has one GPU, and no NCCL. Run one process, and do not skip mpsfix's `distributed` fix.",
     ),
     KnownError(
         (
@@ -90,8 +90,8 @@ KNOWN_ERRORS = (
             "Tried to instantiate dummy base class",
             "type torch.cuda.…not available",
         ),
-        'This use of CUDA has no equal here, or its fix is skipped. Name the device, as in `device="mps"`, '
-        "or put the line under `if torch.cuda.is_available():`. Under `MPSFIX_DEVICE=cuda` that is true.",
+        'This CUDA feature has no MPS equivalent, or its fix is skipped. Use `device="mps"`, or put the line under '
+        "`if torch.cuda.is_available():` and unset `MPSFIX_DEVICE=cuda`.",
     ),
     KnownError(
         ("Expected all tensors to be on the same device…mps", "Placeholder storage has not been allocated on MPS"),
@@ -103,7 +103,7 @@ KNOWN_ERRORS = (
 
 class KnownErrors(SubstitutingFix, ErrorNoteFix):
     name = "known_errors"
-    purpose = "an error that an upgrade or a setting cures says which"
+    purpose = "adds advice to errors that an upgrade or a setting fixes"
 
     @patch("transformers.modeling_utils", "loading")
     def watch_loading(self, module: ModuleType) -> None:
@@ -124,6 +124,7 @@ class KnownErrors(SubstitutingFix, ErrorNoteFix):
             size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
             if size < mps.recommended_bytes():
                 self.announce(
-                    f"part of this model went to disk, although its {sizes.describe(size)} fit the GPU. {_USE_THE_GPU}"
+                    f"part of this model was offloaded to disk, although its {sizes.describe(size)} fit the GPU. "
+                    f"{_USE_THE_GPU}"
                 )
         return model

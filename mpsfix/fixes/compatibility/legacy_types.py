@@ -54,7 +54,7 @@ def _stand_in_for(original: Any, fix: LegacyTypes) -> _CudaType:
 
 class LegacyTypes(CudaFix, FailedOperationFix):
     name = "legacy_types"
-    purpose = "torch.cuda.FloatTensor and its kin, set_default_tensor_type and x.type(y.type()) work"
+    purpose = "makes torch.cuda.FloatTensor, set_default_tensor_type and x.type(y.type()) work"
 
     _has_set_default_device = False
 
@@ -79,13 +79,16 @@ class LegacyTypes(CudaFix, FailedOperationFix):
     def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
         if isinstance(asked := _asked_type(operation), _CudaType):  # with torch's own type it fails as in stock
             return operation._replace(args=(operation.args[0], asked.original), kwargs={}).run
-        self.announce("torch refuses the type names that it gives to MPS tensors, so they are read for it.", "names")
+        self.announce(
+            'torch rejects type names such as "torch.mps.FloatTensor" in x.type(), so mpsfix converts the tensor.',
+            "names",
+        )
         return functools.partial(operation.args[0].to, "mps", _dtype_named(asked, _OF_MPS))
 
     def make_tensor(self, original: Any, *args: Any, device: object = None, **kwargs: object) -> object:
         if not self.redirect_unless_probing(TypeError):
             return original(*args, **kwargs)
-        self.announce(f"torch.cuda.FloatTensor and its kin make tensors on {self.target_name}.")
+        self.announce(f"torch.cuda.FloatTensor and similar types make tensors on {self.target_name}.")
         torch = sys.modules["torch"]
         if len(args) == 1 and isinstance(args[0], torch.Tensor):
             return args[0].to(self.target, original.dtype)
@@ -103,7 +106,9 @@ class LegacyTypes(CudaFix, FailedOperationFix):
                 torch.set_default_device(None)
             self._has_set_default_device = False
             return None
-        self.announce(f"a default type of CUDA's makes {self.target_name} the default device.", "default")
+        self.announce(
+            f"set_default_tensor_type with a CUDA type makes {self.target_name} the default device.", "default"
+        )
         torch.set_default_dtype(dtype)
         torch.set_default_device(self.target)
         if "__new__" not in vars(torch.Tensor):

@@ -17,7 +17,7 @@ _ONE_DEVICE = ("auto", "0", "1", "-1", "0,", "[0]", "(0,)")
 
 class Lightning(CudaFix):
     name = "lightning"
-    purpose = "Lightning's cuda accelerator and ddp strategy run on the Mac's GPU"
+    purpose = "runs Lightning's cuda accelerator and ddp strategy on MPS"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

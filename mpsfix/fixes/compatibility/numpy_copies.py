@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class NumpyCopies(SubstitutingFix, FailedOperationFix):
     name = "numpy"
-    purpose = ".numpy() on an MPS tensor gives a copy"
+    purpose = "makes .numpy() on an MPS tensor return a copy"
 
     def concerns(self, operation: Operation, error: Exception) -> bool:
         return operation.name == "Tensor.numpy" and isinstance(error, TypeError) and operation.args[0].is_mps

@@ -16,7 +16,7 @@ _STAYS = "on the device, since the CPU shares its memory with the Mac's GPU. The
 
 class Offloading(OptionFix):
     name = "offloading"
-    purpose = "a cache or activations that would be offloaded stay on the device"
+    purpose = "keeps an offloaded KV cache or activations on MPS, which shares the CPU's memory"
     option = "activation_offloading"  # TRL's
     notice = f"activations are not offloaded, and stay {_STAYS}"
 
@@ -62,7 +62,7 @@ class Offloading(OptionFix):
         self._announce_cache()
 
     def _announce_cache(self) -> None:
-        self.announce(f"the cache is not offloaded, and stays {_STAYS}", "cache")
+        self.announce(f"the KV cache is not offloaded, and stays {_STAYS}", "cache")
 
     def _enable_checkpointing(self, call: Call) -> object:
         if call.get("offload"):

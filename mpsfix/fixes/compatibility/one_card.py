@@ -26,7 +26,7 @@ class _IsCuda:
 
 class OneCard(CudaFix):
     name = "cuda_available"
-    purpose = "under MPSFIX_DEVICE=cuda, torch.cuda.is_available() is true in the program's own code"
+    purpose = "with MPSFIX_DEVICE=cuda, makes torch.cuda.is_available() true in your own code"
 
     @patch(TORCH_IS_READY, "question")
     def answer_the_question(self, _: ModuleType) -> None:

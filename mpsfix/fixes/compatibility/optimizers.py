@@ -36,7 +36,7 @@ _NOT_QUANTIZED = (
 
 class Optimizers(CudaFix):
     name = "optimizers"
-    purpose = "bitsandbytes' 8-bit and paged optimizers run on MPS; without it, torch's nearest one does"
+    purpose = "runs bitsandbytes' 8-bit and paged optimizers on MPS"
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -49,7 +49,7 @@ class Optimizers(CudaFix):
         self.patcher.wrap(module, "Trainer.create_optimizer", self._create_optimizer)
         self.patcher.wrap(module, "Trainer.get_optimizer_cls_and_kwargs", self._choose_optimizer)
 
-    @patch("bitsandbytes.optim.optimizer", "bitsandbytes", optional=True)
+    @patch("bitsandbytes.optim.optimizer", "bitsandbytes", diffs=("bitsandbytes-8bit-optimizers",), optional=True)
     def patch_bitsandbytes(self, module: ModuleType) -> None:
         self.check_no_cuda()
         self.patcher.wrap(module, "Optimizer8bit.__init__", self._set_up_without_paging)
@@ -73,9 +73,10 @@ class Optimizers(CudaFix):
         arguments = call.get("args")
         # Older releases, and subclasses that make their own optimizer, do not pass the model.
         models = [call.get("model"), *(trainer.model for trainer in self._trainers if trainer.args is arguments)]
-        in_float16 = any(model is not None and _trains_float16(model) for model in models)
+        nearest = _nearest(arguments)
+        in_float16 = nearest is not None and any(model is not None and _trains_float16(model) for model in models)
         # On float16 weights torch's optimizers give NaN, so there the others keep their error.
-        if (nearest := _nearest(arguments)) is None or (in_float16 and nearest != "adamw_torch"):
+        if nearest is None or (in_float16 and nearest != "adamw_torch"):
             return call.proceed()
         self._announce_substitute(_asked(arguments), nearest)
         # A copy, so that checkpoints still say what the script asked for.
@@ -94,16 +95,17 @@ class Optimizers(CudaFix):
         bits = 8 if "8bit" in asked else 4 if "4bit" in asked else None
         difference = _NOT_QUANTIZED.format(times=32 // bits) if bits else "The numbers may differ slightly."
         if asked not in _PACKAGES:
-            difference += f" For the one that you asked for: `{_INSTALL}`."
+            difference += f" To use {asked}, run `{_INSTALL}`."
         elif bits:
             difference += f' For 8-bit state: `{_INSTALL}`, and use optim="adamw_8bit".'
-        self.announce(f'optim="{asked}" cannot run here, so "{nearest}" does. {difference}', asked)
+        self.announce(f'optim="{asked}" cannot run here, so "{nearest}" is used. {difference}', asked)
 
     def _set_up_without_paging(self, call: Call) -> object:
         if call.get("is_paged"):
             call.set("is_paged", False)
             self.announce(
-                "paging needs CUDA, so this optimizer's state stays in memory. Its steps are the same.", "paged"
+                "paged optimizers need CUDA, so this optimizer's state stays in memory. The results are the same.",
+                "paged",
             )
         return call.proceed()
 
@@ -114,7 +116,7 @@ class Optimizers(CudaFix):
         is_eight_bit_on_mps = config["optim_bits"] == 8 and call.get("group")["params"][call.get("pindex")].is_mps
         if is_eight_bit_on_mps and not any(map(bitsandbytes.has_eight_bit_kernel, ("CPU", "MPS"))):
             config["optim_bits"] = 32
-            older = "this bitsandbytes has no 8-bit update that runs on MPS, so this optimizer has 32 bits."
+            older = "this bitsandbytes has no 8-bit update that runs on MPS, so this optimizer uses 32 bits."
             self.announce(f"{older} {_NOT_QUANTIZED.format(times=4)} For 8 bits: `{_INSTALL}`.")
         return config
 
@@ -123,7 +125,10 @@ class Optimizers(CudaFix):
 
         if bitsandbytes.holds_torch_state(saved := call.get("state_dict")):
             call.set("state_dict", bitsandbytes.from_torch_state(call.instance, saved))
-            self.announce("this checkpoint has the state of torch's optimizer, which was converted.", "converted")
+            self.announce(
+                "this checkpoint holds the state of a torch optimizer, so it was converted for bitsandbytes.",
+                "converted",
+            )
         return call.proceed()
 
     def _update_eight_bit_state(self, call: Call) -> object:
@@ -133,7 +138,6 @@ class Optimizers(CudaFix):
         if not call.get("p").is_mps or has_kernel("MPS") or not has_kernel("CPU") or call.get("skip_zeros"):
             return call.proceed()
         bitsandbytes.update_eight_bit_state(call.named_arguments())
-        self.figures.add("eight_bit_updates")
         return None
 
 

@@ -31,14 +31,14 @@ _INPUT_DEVICE = "_inputs_go_to"
 
 def too_many_processes(asked: str) -> DeviceError:
     return DeviceError(
-        f"This program asks for {asked}, but a Mac has one GPU, which one process uses. "
-        "Run it as one process, as with `torchrun --nproc_per_node 1` or Lightning's `devices=1`."
+        f"This program asks for {asked}, but a Mac has only one GPU. Run it as one process, as with `torchrun "
+        "--nproc_per_node 1` or Lightning's `devices=1`."
     )
 
 
 class ProcessGroup(CudaFix):
     name = "distributed"
-    purpose = "NCCL, DistributedDataParallel and collectives work in a group of one process"
+    purpose = "makes NCCL, DistributedDataParallel and collectives work in a single process"
 
     @patch("torch.distributed.distributed_c10d", "group", optional=True)
     def patch_groups(self, module: ModuleType) -> None:
@@ -72,7 +72,7 @@ class ProcessGroup(CudaFix):
         size = distributed.get_world_size() if distributed.is_initialized() else call.get("world_size", -1)
         if (size := int(size if size > 0 else os.environ.get("WORLD_SIZE", 1))) > 1:
             raise too_many_processes(f"{size} processes with NCCL")
-        self.announce('there is no NCCL here, so this group of one process has the backend "gloo".')
+        self.announce('there is no NCCL here, so the process group uses the backend "gloo".')
         call.set("backend", "gloo")
         for option in ("device_id", "pg_options"):
             if call.get(option) is not None:
@@ -95,7 +95,10 @@ class ProcessGroup(CudaFix):
             return call.proceed()
         if not self.redirected and is_probing_for(NotImplementedError, past_libraries=True):
             return call.proceed()
-        self.announce("MPS has no collectives, so in this group of one process they only copy.", "collectives")
+        self.announce(
+            "MPS has no collectives such as all_reduce. With one process they are plain copies, so mpsfix copies.",
+            "collectives",
+        )
         if places:
             outputs, inputs = (tree.tensors(call.argument_at(place)) for place in places)
             for output, source in zip(outputs, inputs, strict=True):
@@ -108,7 +111,7 @@ class ProcessGroup(CudaFix):
         is_moved = any(weight.is_mps for weight in weights) or (names_card and self.redirected and self.target == "cpu")
         if not (is_moved and _is_alone(call.get("process_group")) and any(one.requires_grad for one in weights)):
             return call.proceed()
-        self.announce("in a group of one process, DistributedDataParallel only calls its module.", "ddp")
+        self.announce("there is only one process, so DistributedDataParallel calls its module directly.", "ddp")
         # torch sets everything up for a stand-in on the CPU, so every method of the class still works.
         distributed, device = sys.modules["torch.distributed"], weights[0].device
         real = {"module": module, "device": device, "device_type": device.type}

@@ -21,7 +21,7 @@ _REFUSAL = "Expected a 'mps' device type for generator but found 'cpu'"
 
 class Shuffling(SubstitutingFix, FailedOperationFix):
     name = "shuffling"
-    purpose = 'samplers and random_split work under torch.set_default_device("mps")'
+    purpose = 'makes samplers and random_split work under torch.set_default_device("mps")'
     reports = ("pytorch/pytorch#110820",)
 
     @patch(TORCH_IS_READY, "random_split")
@@ -33,7 +33,7 @@ class Shuffling(SubstitutingFix, FailedOperationFix):
         return _REFUSAL in str(error) and "out" not in operation.kwargs
 
     def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
-        self.announce("a CPU generator cannot draw on MPS, so it draws on the CPU and the result is moved.")
+        self.announce("a CPU generator cannot make random numbers on MPS, so they are made on the CPU and moved.")
         return lambda: _draw_on_cpu(operation)
 
 

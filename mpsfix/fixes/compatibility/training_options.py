@@ -34,14 +34,14 @@ class OptionFix(CudaFix):
 
 class Tf32(OptionFix):
     name = "tf32"
-    purpose = "tf32=True computes in float32"
+    purpose = "runs tf32=True in float32"
     option = "tf32"
     notice = "tf32 needs CUDA, so matrix products keep the full precision of float32."
 
 
 class Liger(OptionFix):
     name = "liger"
-    purpose = "use_liger_kernel=True runs the model's own layers"
+    purpose = "runs use_liger_kernel=True with the model's own layers"
     option = "use_liger_kernel"
     notice = (
         "Liger's kernels need CUDA, so the model's own layers run. "

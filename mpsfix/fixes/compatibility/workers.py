@@ -29,7 +29,7 @@ _OBJECTS_SEARCHED, _ITEMS_SEARCHED = 5000, 64
 
 class Workers(SubstitutingFix):
     name = "workers"
-    purpose = "a DataLoader whose workers macOS cannot start loads in the main process"
+    purpose = "loads data in the main process when macOS cannot start a DataLoader's workers"
     reports = ("huggingface/accelerate#1780", "huggingface/sentence-transformers#3014")
 
     @patch(
@@ -83,7 +83,7 @@ def _why_workers_would_fail(loader: DataLoader[object], forks: bool) -> str | No
         if any((value if type(value) is FunctionType else type(value)).__module__ == "__main__" for value in held):
             return "they cannot import a dataset or collator that is defined in a notebook or in __main__"
     elif (source := "".join(linecache.getlines(path))) and not _GUARD.search(source):
-        return f'each would run all of {path} again, which has no `if __name__ == "__main__":`'
+        return f'each would rerun all of {path}. Add `if __name__ == "__main__":` there to use workers'
     return None
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 FOLDER = Path(__file__).with_name("checked")
+NOT_TESTED = "mpsfix has not been tested on this model class"
 Version = tuple[int, ...]
 
 

@@ -79,12 +79,12 @@ def objection(backbone: nn.Module, checked: Checked, inputs: Mapping[str, object
     if CACHE_BY_DEFAULT in checked.features and backbone.training and inputs.get(CACHE) is None:
         unchecked.discard(CACHE)
     if unchecked:
-        return f"the sweep has not passed it for calls with {min(unchecked)}"
+        return f"mpsfix has not been tested on this model with {min(unchecked)}"
     for option, value in checked.unsafe_options:
         if value == REACHED and any(
             name == option and type(n) is int and length >= n for name, n in options_of(backbone)
         ):
-            return f"its lengths reach its {option}"
+            return f"the sequences are as long as its {option}"
     return next(_option_objections(backbone, checked, inputs), None) or _module_objection(backbone, checked)
 
 
@@ -102,22 +102,22 @@ def caller_objection(
     if (heads := pooling_heads(checked)) and not (
         is_stock_head and head.__name__ in heads and not backbone._forward_hooks
     ):
-        return f"padding changes its masked positions, which only {heads[0]} is known to ignore"
+        return f"padding would change its outputs at masked positions, which is safe only under {heads[0]}"
     # Not those that a stock head asks for by itself, as SpeechT5's loss does.
     asked = features_of(backbone, inputs) & (features_of(backbone, given) if is_stock_head else set(EXTRA_OUTPUTS))
     if extra := asked.intersection(EXTRA_OUTPUTS):
-        return f"the loss would have no gradient by the cut copies that {min(extra)} gives"
+        return f"the call asks for {min(extra)}, and the gradients of those outputs would be lost"
     return None
 
 
 def mask_objection(backbone: nn.Module, inputs: Mapping[str, object], limits: Limits, length: int) -> str | None:
     """A position that may see nothing averages over all, the new ones too. `length` is the padded one."""
     if limits.rescales_after is not None and length > limits.rescales_after:
-        return f"past {limits.rescales_after} positions it rescales them by the length"
+        return f"its position embeddings depend on the length past {limits.rescales_after} tokens"
     is_local = limits.window is not None and length >= limits.window
     cache_slides = any(value for name, value in options_of(backbone) if name in _SLIDING_CACHES)
     if is_local and cache_slides and CACHE in features_of(backbone, inputs):
-        return "its cache would keep the padding in place of real positions"
+        return "its sliding-window cache would keep the padding in place of real tokens"
     for name in ("attention_mask", "encoder_attention_mask"):
         if not isinstance(mask := inputs.get(name), torch.Tensor):
             continue
@@ -125,10 +125,10 @@ def mask_objection(backbone: nn.Module, inputs: Mapping[str, object], limits: Li
             return f"its {name} has {mask.ndim} dimensions"
         visible = mask.detach().cpu() != 0
         if not visible[:, 0].all():
-            return "its rows are padded on the left"
+            return "the batch is padded on the left"
         # Half a window, for attention that looks both ways.
         if limits.window is not None and int((~visible).sum(1).max()) >= limits.window // 2:
-            return "a row has more padding of its own than its attention's window spans"
+            return "a sequence has more padding than half of the attention window"
     return None
 
 
@@ -164,17 +164,17 @@ def _module_objection(backbone: nn.Module, checked: Checked) -> str | None:
             if state[table] and not all(map(_takes_any_shape, state[table].values())):
                 return f"a hook on {name} would see the padding"
         if state.get("max_norm") is not None or state.get("scale_grad_by_freq") or state.get("sparse") is True:
-            return f"{name} changes with the ids that it is given"
+            return f"{name} uses max_norm, scale_grad_by_freq or sparse gradients"
         if name.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict) and module.training:
-            return "an optimizer skips an expert that no position has reached, and padding reaches some"
+            return "padding tokens would reach experts that the optimizer would otherwise skip"
         if checked.causal and state.get("is_causal") is False:
             return f"{name} is not causal"
         if any(type(variant).__name__ not in _ADAPTER_VARIANTS for variant in state.get("lora_variant", {}).values()):
-            return f"{name} has a variant of LoRA"
+            return f"{name} uses a variant of LoRA that mpsfix has not been tested with"
     for module_class in classes:
         is_checked = module_class.__name__ in checked.modules and not module_class.__module__.startswith("peft")
         if not (is_checked or is_plain(module_class)) or not origin.is_library_class(module_class):
-            return f"it holds a {module_class.__name__} that the sweep has not checked"
+            return f"it contains a {module_class.__name__}, which mpsfix has not been tested with"
     return None
 
 

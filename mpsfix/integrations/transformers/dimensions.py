@@ -60,7 +60,7 @@ def _why_unread(name: str, is_local: bool, error: BaseException) -> str:
     if "GatedRepoError" in causes:
         return f"{name} is gated. Accept its terms on its page at the Hub, then log in with `hf auth login`."
     if "trust_remote_code" in str(error):
-        return f"{name} needs code of its own, which `mpsfix plan` does not run."
+        return f"{name} needs remote code, which `mpsfix plan` does not run."
     if (
         is_local
         or not isinstance(error, OSError | ValueError)
@@ -69,7 +69,10 @@ def _why_unread(name: str, is_local: bool, error: BaseException) -> str:
     ):
         return f"The config of {name} cannot be read: {_first_line(error)}"
     if causes & {"LocalEntryNotFoundError", "OfflineModeIsEnabled"}:
-        return f"{name} is not a folder or in the cache, and the Hub did not give it. Check the name and the network."
+        return (
+            f"{name} is not a folder or in the cache, and could not be fetched from the Hub. Check the name and the "
+            "network."
+        )
     return f"No model named {name} was found. {_ACCEPTED} A private model needs `hf auth login`."
 
 
@@ -95,7 +98,7 @@ def dimensions_of(config: Any, name: str) -> Dimensions:
     if model.main_input_name == "input_ids":
         with contextlib.suppress(NotImplementedError, AttributeError, TypeError, ValueError, ZeroDivisionError):
             return _measure(model, config)
-    accepted = "`mpsfix plan` is for models of text that have one embedding and a stack of layers"
+    accepted = "`mpsfix plan` is for text models with one embedding and a stack of layers"
     raise SettingError(f"{name} is a {type(model).__name__}. {accepted}.")
 
 

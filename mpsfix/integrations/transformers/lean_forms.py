@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from mpsfix.backend import execution, mps
 from mpsfix.integrations import origin, peft
 from mpsfix.integrations.lean_forward import has_faulty_products, is_weight
-from mpsfix.ops import recomputation
+from mpsfix.ops import recomputation, unkept
 from mpsfix.ops.lean import norm, projection, rotary
 from mpsfix.ops.lean.projection import Activation, Projection
 
@@ -49,6 +49,8 @@ class Norm:
     def compute(self, module: Any, hidden: Tensor) -> Tensor:
         gain = self.offset + module.weight.float() if self.offset else module.weight
         epsilon = module.variance_epsilon if _reads(type(module), "variance_epsilon") else module.eps
+        # Stock keeps the input in float32, and the normalized values too for a weight that learns.
+        unkept.count(hidden.numel() * (4 if module.weight.requires_grad else 4 - hidden.element_size()))
         return norm.rms_norm(hidden, gain, epsilon, self.rounds_before_gain)
 
 
@@ -61,7 +63,7 @@ class GatedMLP:
 
     def objection(self, module: Any) -> str | None:
         if execution.saved_tensors_are_hooked() and not recomputation.is_recording():
-            return "the program checkpoints or offloads, which leaves it little to save"
+            return "the program already checkpoints or offloads its activations"
         activation, down = self._activation(module), module.down_proj
         if not (isinstance(activation, nn.Module) and _is_plain_activation(activation)):
             return f"its activation is a {type(activation).__name__}"
@@ -192,10 +194,13 @@ def _is_plain_activation(module: nn.Module) -> bool:
 
 def _gated_down(gate: Tensor, up: Tensor, activation: Activation, down: Callable[[Tensor], Tensor]) -> Tensor:
     """The gate's product is kept only where `down` cannot be taken apart and keeps it."""
+    size = up.numel() * up.element_size()
+    unkept.count(size)  # the activation's result
     if mps.dtype_of_products(up) == up.dtype:
         if peft.is_lora(down) and (adapter := peft.active_adapter(down, up)):
             return adapter.finish(*projection.gate_and_project(gate, up, activation, adapter.projection()))
         if (weight := _trained_matrix(down, up)) is not None:
+            unkept.count(size)
             return projection.gate_and_project(gate, up, activation, Projection(weight))[1]
     return down(projection.gated(gate, up, activation))
 

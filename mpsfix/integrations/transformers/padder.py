@@ -11,7 +11,7 @@ from mpsfix import tree
 from mpsfix.backend import execution, mps
 from mpsfix.integrations.transformers import backbone as facts
 from mpsfix.integrations.transformers import coverage
-from mpsfix.integrations.transformers.checked_backbones import Checked
+from mpsfix.integrations.transformers.checked_backbones import NOT_TESTED, Checked
 from mpsfix.ops.padding import ladder
 from mpsfix.ops.padding.history import History, OpenCall
 from mpsfix.ops.padding.padded_call import Inputs, Shape, Stretch, main_input
@@ -93,7 +93,7 @@ class Padder:
 
     def _objection(self, backbone: nn.Module, inputs: Inputs, padded: Shape, caller: Caller) -> str | None:
         if self.checked is None:
-            return "it is not on the list of checked backbones"
+            return NOT_TESTED
         return (
             coverage.caller_objection(backbone, self.checked, inputs, *caller)
             or coverage.objection(backbone, self.checked, inputs, padded.length)
@@ -103,7 +103,7 @@ class Padder:
     def _shape_that_pays(self, backbone: nn.Module, shape: Shape, with_gradients: bool) -> Shape:
         release = mps.release()
         if not (with_gradients or release.compiles_in_inference or self._compiles_in_inference):
-            self.objection = "its inference compiles nothing on this torch"
+            self.objection = "padding gives no benefit in inference on this torch"
             return shape
         flops_per_position = _FLOPS_PER_WEIGHT[with_gradients] * shape.rows * self._weights
         if (step := ladder.widest_step(flops_per_position, release.graphs_per_length)) == 1:

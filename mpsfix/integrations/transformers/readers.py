@@ -29,7 +29,7 @@ def unknown_reader(step: Step) -> str | None:
     """The quick question, before anything is read from the device."""
     if _is_pooled(step) or _is_fused(step) or (step.fate is Fate.DROPPED and context.thread.batch is not None):
         return None
-    return "only the losses of Trainer, TRL and sentence-transformers are known to ignore padded positions"
+    return "only the built-in losses of Trainer, TRL and sentence-transformers are known to ignore padding"
 
 
 def unchecked_head(step: Step, backbone: nn.Module, heads: frozenset[str]) -> str | None:
@@ -44,12 +44,12 @@ def unchecked_head(step: Step, backbone: nn.Module, heads: frozenset[str]) -> st
     functions = [*losses.LOSS_MAPPING.values(), losses.fixed_cross_entropy, *coverage.functions_of(outside)]
     functions += [F.cross_entropy, nn.CrossEntropyLoss.forward]
     if not (origin.only_libraries_touch(outside) and all(map(origin.is_library_code, functions))):
-        return "a hook or a function of the program's reads its hidden states"
+        return "a hook or a patched function reads its hidden states"
     head = origin.without_adapters(step.model)
     if head is backbone and _is_pooled(step):
         return None
     is_checked = type(head).__name__ in heads and any(part is backbone for part in head.children())
-    return None if is_checked else f"the sweep has not passed it under {type(head).__name__}"
+    return None if is_checked else f"mpsfix has not been tested on it inside {type(head).__name__}"
 
 
 def reads_padding(step: Step, real: Tensor, is_causal: bool) -> str | None:
@@ -59,7 +59,7 @@ def reads_padding(step: Step, real: Tensor, is_causal: bool) -> str | None:
     head = origin.without_adapters(step.model)
     inputs = step.inputs if _is_fused(step) else {**(context.thread.batch or {}), **step.inputs}
     if not (is_causal or real[:, 0].all()):
-        return "its rows are padded on the left, where a pooler reads"
+        return "the batch is padded on the left, and a pooler reads the first token"
     if not type(head).__name__.endswith("ForSequenceClassification"):
         return _labels_on_padding(inputs, real)
     if is_causal and not _ends_on_real_tokens(head.config, inputs.get("input_ids"), real):
@@ -83,13 +83,13 @@ def _labels_on_padding(inputs: Mapping[str, Any], real: Tensor) -> str | None:
     """A language model predicts a label from the position before it, and other heads from its own."""
     given = {name: inputs[name] for name in ("labels", "shift_labels") if inputs.get(name) is not None}
     if not given or not all(isinstance(one, Tensor) and one.shape == real.shape for one in given.values()):
-        return "the batch has no label for each position"
+        return "the batch does not have one label for each token"
     for name, labels in given.items():
         labelled = labels.cpu() != IGNORED_LABEL
         if (labelled & ~real).any():
-            return "its padding has labels"
+            return "the batch has labels on its padding"
         if name == "labels" and (labelled[:, 1:] & ~real[:, :-1]).any():
-            return "a row's first label is predicted from padding"
+            return "a sequence's first label is predicted from a padding token"
     return None
 
 

@@ -52,9 +52,9 @@ class Unpadder:
         if real.numel() - tokens < max(SMALLEST_SHARE * real.numel(), FEWEST_ENTRIES / self._width):
             return None
         if mask is not step.inputs.get("attention_mask"):
-            return "its model changes the batch's mask"
+            return "the model changes the batch's attention mask"
         if (spans := spans_of(real)) is None:
-            return "a row's mask is empty, or has gaps"
+            return "a sequence's attention mask is empty, or has gaps"
         return (
             readers.unchecked_head(step, backbone, self._classes)
             or readers.reads_padding(step, real, self._checked.causal)
@@ -66,7 +66,7 @@ class Unpadder:
     def _unchecked_module(self, backbone: nn.Module) -> str | None:
         """Such as a convolution, which padding on the right leaves unchanged, and a neighbouring example does not."""
         unchecked = coverage.module_names(backbone) - self._classes
-        return f"it holds a {min(unchecked)} that the sweep has not checked" if unchecked else None
+        return f"it contains a {min(unchecked)}, which mpsfix has not been tested with" if unchecked else None
 
 
 def objection(backbone: Any, checked: Checked, inputs: Mapping[str, object], length: int) -> str | None:
@@ -74,14 +74,14 @@ def objection(backbone: Any, checked: Checked, inputs: Mapping[str, object], len
     if (attention := backbone.config._attn_implementation) != "sdpa":
         return f"its attention is {attention}, not sdpa"
     if extra := coverage.features_of(backbone, inputs).intersection(coverage.EXTRA_OUTPUTS):
-        return f"the call has {min(extra)}"
+        return f"the call asks for {min(extra)}"
     if reason := coverage.objection(backbone, checked, inputs, length):
         return reason
     modules = list(backbone.modules())
     if any(map(description.is_compiled, modules)):
         return "the program compiles its layers"
     if getattr(backbone.config, "chunk_size_feed_forward", 0):
-        return "it cuts its rows into chunks of a fixed size"
+        return "its layers split the sequence into chunks of a fixed size"
     tables = (
         sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS,
         sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS,

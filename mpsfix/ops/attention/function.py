@@ -47,11 +47,11 @@ def why_unsupported(inputs: Inputs) -> str | None:
     """Arguments that torch refuses are among these, so that the error is torch's."""
     query, key, value, mask = inputs.query, inputs.key, inputs.value, inputs.attn_mask
     if not all(tape.is_plain(tensor) and tensor.device == query.device for tensor in inputs.tensors):
-        return "its tensors are traced, or of a special kind"
+        return "its inputs are being traced, or are not plain tensors"
     if reason := guards.operator_watcher():
         return reason
     if inputs.wants_gradient and any(tensor.is_inference() for tensor in (query, key, value)):
-        return "its tensors were made in inference mode"
+        return "its inputs were made in inference mode"
     usual = (
         query.dim() == key.dim() == value.dim() in (3, 4)
         and query.dtype == key.dtype == value.dtype
@@ -63,7 +63,7 @@ def why_unsupported(inputs: Inputs) -> str | None:
         and 0 <= inputs.dropout_p < 1
         and (mask is None or _is_usual_mask(mask, inputs))
     )
-    return None if usual else "its shapes or types are unusual"
+    return None if usual else "its shapes or dtypes are not supported"
 
 
 def _is_usual_mask(mask: Tensor, inputs: Inputs) -> bool:

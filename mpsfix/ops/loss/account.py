@@ -1,4 +1,4 @@
-"""What became of a run's logits, for `status()` and the closing account."""
+"""What became of a run's logits, for `status()` and the summary after training."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from mpsfix.figures import Figures
-from mpsfix.sizes import describe
 from mpsfix.step.habit import Habit
+from mpsfix.step.stock_peak import StockPeak
 
 SMALL = "the logits are small"
+#: In the backward pass stock holds the log-softmax, its gradient, and the gradient of the logits.
+_STOCK_COPIES = 3
+#: Even for a loss over few tokens, stock builds all the logits, in half precision at least.
+_LEAST_BYTES_PER_LOGIT = 2
 
 
 @dataclass
@@ -34,14 +38,7 @@ class Account:
         self.figures.add("calls_left_alone")
         if reason != SMALL:
             self.last_reason = reason
-        self.note((model, "left alone", reason), f"{model}: some calls were left alone, because {reason}")
-
-    def summary(self) -> str | None:
-        if avoided := self.figures.get("largest_logits_avoided"):
-            return f"loss did without logits of up to {describe(avoided)}"
-        if "losses_in_chunks" in self.figures:
-            return f"loss made no copies of the logits, but built them ({self.last_reason})"
-        return self.last_reason and f"loss stood aside ({self.last_reason})"
+        self.note((model, "left alone", reason), f"{model}: some calls used the ordinary loss, because {reason}")
 
 
 @dataclass
@@ -56,13 +53,17 @@ class Entry:
     habit: Habit = field(default_factory=Habit)
     #: Whether the loss should note each position's likeliest word on its way.
     expects_argmax: bool = False
+    stock: StockPeak | None = None
     _why_built: str | None = None
     _avoided: int = 0
 
-    def scored(self, tile_bytes: int, entry_bytes: int) -> None:
+    def scored(self, tile_bytes: int, entries: int, entry_bytes: int) -> None:
+        """The loss may be over only some of the call's logits."""
         self.account.figures.add("losses_in_chunks")
         self.account.figures.keep_largest("largest_chunk", tile_bytes)
         self.account.note((self.model, "chunks"), f"{self.model}: the loss is computed in chunks")
+        if self.stock:
+            self.stock.add_loss(max(_STOCK_COPIES * entries * entry_bytes, self.entries * _LEAST_BYTES_PER_LOGIT))
         if self._why_built:
             self.account.last_reason = self._why_built
         elif not self._avoided:
@@ -82,6 +83,8 @@ class Entry:
         if self._avoided or with_gradient:  # not for inference, where there is no loss to speak of
             self.account.last_reason = reason
         self.account.figures.add("logits_built")
-        self.account.note((self.model, "built"), f"{self.model}: some logits were built, because {reason}")
+        self.account.note(
+            (self.model, "built"), f"{self.model}: the full logits were built in some calls, because {reason}"
+        )
         if self._avoided:
             self.account.count_unbuilt(self._avoided, -1)

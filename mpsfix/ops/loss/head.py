@@ -27,13 +27,13 @@ def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None
     if reason := guards.watcher():
         return reason
     if any(type(one) not in (Tensor, torch.nn.Parameter) or one.dtype not in FLOATS for one in operands):
-        return "the head's tensors are not plain floating-point ones"
+        return "the head's inputs or weights are not plain floating-point tensors"
     if hidden.is_nested or any(one.layout != torch.strided or one.device != weight.device for one in operands):
-        return "the head's tensors are not dense ones on one device"
+        return "the head's inputs or weights are not dense tensors on one device"
     if hidden.dim() < 2 or hidden.shape[-1:] != weight.shape[1:]:
-        return "the hidden states do not fit the head"
+        return "the hidden states' shape or dtype does not match the head"
     if execution.saved_tensors_are_hooked():
-        return "the head runs inside a checkpoint, or under other hooks on saved tensors"
+        return "the head runs inside a gradient checkpoint or saved-tensor hooks"
     return None
 
 
@@ -60,7 +60,7 @@ def linear(
         return reason
     dtype = dtype or _dtype_of_product(hidden, weight, bias)
     if dtype is None:
-        return "the hidden states do not fit the head"
+        return "the hidden states' shape or dtype does not match the head"
     count, width = positions(hidden), weight.shape[1]
     trained = torch.is_grad_enabled() and weight.requires_grad
     if trained and fate is not Fate.DROPPED and count * dtype.itemsize < width * weight.element_size():
@@ -69,7 +69,7 @@ def linear(
         return reason
     logits, source = defer(hidden, weight, bias, dtype, entry)
     if fate is Fate.READ:
-        source.multiply("they are read at every step")
+        source.multiply("your code reads the logits at every step")
     elif fate is not Fate.DROPPED and count <= width:
-        source.multiply("they are smaller than the copy of the head that would stand in for them")
+        source.multiply("the logits are smaller than the head's weight, which mpsfix would have to copy")
     return logits, source

@@ -63,7 +63,7 @@ class Scorer:
                 best.add(rows, results[-1][next(request.chunks([len(rows)])).positions].long())
                 results = results[:-1]
         tallest = max(row_chunks(request, vocabulary), default=0)
-        self.source.entry.scored(4 * vocabulary * tallest, logits.element_size())
+        self.source.entry.scored(4 * vocabulary * tallest, len(labelled) * vocabulary, logits.element_size())
         return results
 
     def cross_entropy(

@@ -164,7 +164,7 @@ class DeferredLogits(Tensor):
         with self._source.lock:
             if self._buffer is None:
                 return
-            self._source.build(f"the program called {reason} on them")
+            self._source.build(f"your code passed the logits to {reason}")
             with torch.inference_mode(self.is_inference()), torch.no_grad(), torch._C._DisableTorchDispatch():
                 assert isinstance(self._buffer.content, Tensor)
                 size, stride, offset = Layout.of(self)
@@ -188,7 +188,7 @@ def scorer_of(logits: object) -> Scorer | None:
     return None if buffer is None or projection is None else Scorer(logits._source, buffer, projection)
 
 
-def plain(logits: DeferredLogits, reason: str = "a function that needs a plain tensor") -> Tensor:
+def plain(logits: DeferredLogits, reason: str = "a function that needs their values") -> Tensor:
     """The built logits as a `torch.Tensor`, with the same memory and history."""
     with torch._C.DisableTorchFunctionSubclass():
         logits._fill(reason)

@@ -1,1 +1,1 @@
-"""Rounds the lengths of a backbone's call up to a few. docs/padding.md explains when."""
+"""Rounds the lengths of a backbone's call up to a few. docs/development/padding.md explains when."""
