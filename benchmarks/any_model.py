@@ -78,7 +78,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.getLogger("mpsfix").setLevel(logging.ERROR)
-    print(f"Simulated device. {modelled_time.NOTICE}\n")
+    print(f"{modelled_time.NOTICE}\n")
     print(f"| {' | '.join(COLUMNS)} |\n{'| --- ' * len(COLUMNS)}|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

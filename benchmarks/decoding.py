@@ -11,6 +11,7 @@ import mpsfix
 from mpsfix.fixes.compatibility import COMPATIBILITY_FIXES
 
 ROUNDS, TOKENS = 24, 12
+LABELS = {"mps": "Simulated MPS", "cpu": "CPU"}
 SKIPPED = {"with": None, "without": [*(fix.name for fix in COMPATIBILITY_FIXES), "float64"]}
 
 
@@ -45,9 +46,9 @@ for turn in range(ROUNDS):
             outputs[device].add(tokens)
             seconds[device, side] += times
 
-print("| Device | Host time a token | Added by the fixes |\n| --- | --- | --- |")
+print("| Device | CPU time for a token | Added by the fixes |\n| --- | --- | --- |")
 for device in models:
     assert len(outputs[device]) == 1, "the fixes changed the tokens"
-    # The fastest tenth is what other programs disturb least.
+    # The 10th percentile, which other programs disturb least.
     fixed, stock = (statistics.quantiles(seconds[device, side], n=10)[0] for side in SKIPPED)
-    print(f"| {device} | {stock * 1e3:.1f} ms | {fixed / stock - 1:.1%} |")
+    print(f"| {LABELS[device]} | {stock * 1e3:.1f} ms | {fixed / stock - 1:.1%} |")

@@ -14,7 +14,7 @@ from mpsfix.backend import system
 from mpsfix.bench import trials
 from mpsfix.sizes import MIB
 
-COLUMNS = ("Examples", "Run", "Logits, MiB", "Memory growth, MiB", "Peak reserved, MiB", "Host seconds", "Checksum")
+COLUMNS = ("Examples", "Run", "Logits, MiB", "Memory growth, MiB", "Driver, MiB", "Seconds on Linux", "Checksum")
 WAYS = {"stock": {}, "mpsfix": {"MPSFIX": "1"}}
 
 
@@ -85,7 +85,7 @@ def main():
     options = parser.parse_args()
     if options.child:
         return evaluate(*json.loads(options.child))
-    print("Simulated device; MPSFIX_MEMORY_LIMIT=4GB. Seconds are this host's, not a Mac's.\n")
+    print("Simulated device. Seconds are this machine's, not a Mac's.\n")
     print(f"| {' | '.join(COLUMNS)} |\n|{' --- |' * len(COLUMNS)}")
     for examples in options.sizes:
         for way in WAYS:

@@ -22,13 +22,15 @@ import mpsfix
 import mpssim
 from mpsfix.backend import mps
 from mpsfix.bench import workloads
-from mpsfix.sizes import GIB, MIB
+from mpsfix.sizes import MIB
 
 STEPS = 2  # the second has the optimizer's state
 STOCK, CHECKPOINTING, TRL, MPSFIX, LIMITED = "stock", "stock, checkpointing", "TRL", "mpsfix", "mpsfix, limit"
-COLUMNS = ("Run", "Live, MiB", "Driver, MiB", "Flops", "Bytes moved", "Launches", "Compiles", "Results differ by")
-COLUMNS += modelled_time.COLUMNS
-KINDS = {"usual": "The usual LoRA", "lora": "LoRA", "full": "Full fine-tuning"}
+COLUMNS = ("Run", "Tensors, MiB", "Driver, MiB", "Flops", "Bytes moved", "Launches", "Compiles", "Results differ by")
+COLUMNS += (*modelled_time.COLUMNS, "Saving that mpsfix reports, MiB")
+PICTURE_LABELS = {STOCK: "without mpsfix", CHECKPOINTING: "with gradient checkpointing", MPSFIX: "with mpsfix"}
+PICTURE_LABELS[TRL] = "TRL's SFTTrainer"
+KINDS = {"usual": "LoRA on every linear layer", "lora": "LoRA", "full": "Full fine-tuning"}
 
 
 class Clock(transformers.TrainerCallback):
@@ -79,7 +81,8 @@ def train(way, release, chip, tuning, limit, options):
             raise
     results = [float(entry[name]) for entry in trainer.state.log_history[:STEPS] for name in ("loss", "grad_norm")]
     times = modelled_time.between(clock.readings[0], clock.readings[-1])  # the first step pays for starting up
-    return {**mpssim.stats()._asdict(), "results": results, "modelled_ms": times}
+    reported = mpsfix.status()["summary"].figures.get("estimated_saving")
+    return {**mpssim.stats()._asdict(), "results": results, "modelled_ms": times, "reported_saving": reported}
 
 
 def measure(way, release, tuning, limit, options):
@@ -109,6 +112,7 @@ def row(name, run, stock):
         f"{run['compiles']:,}",
         f"{difference:.0g}",
         *modelled_time.cells(run["modelled_ms"], stock["modelled_ms"]),
+        f"{run['reported_saving'] // MIB:,}" if run["reported_saving"] else "",
     )
 
 
@@ -118,13 +122,11 @@ def draw(runs, title, path):
     runs = {name: run for name, run in runs.items() if run}
     figure = Figure(figsize=(7.5, 3), layout="constrained")
     axes = figure.subplots()
-    peaks = [run["peak_live"] / GIB for run in runs.values()]
-    bars = axes.barh(list(runs), peaks, color=["tab:blue" if name.startswith(MPSFIX) else "0.7" for name in runs])
-    work = [run["flops"] / runs[STOCK]["flops"] for run in runs.values()]
-    axes.bar_label(
-        bars, [f"{gib:.1f} GiB, {ratio:.2f}x flops" for gib, ratio in zip(peaks, work, strict=True)], padding=4
-    )
-    axes.set(xlabel="peak of live tensors, GiB (simulated MPS device, not a Mac)", xlim=(0, max(peaks) * 1.35))
+    peaks = [run["peak_live"] // MIB for run in runs.values()]
+    labels = [PICTURE_LABELS.get(name) or name.replace("mpsfix within", "with mpsfix, limited to") for name in runs]
+    bars = axes.barh(labels, peaks, color=["tab:blue" if name.startswith(MPSFIX) else "0.7" for name in runs])
+    axes.bar_label(bars, [f"{peak:,}" for peak in peaks], padding=4)
+    axes.set(xlabel="peak tensor memory, MiB (simulated MPS device, not a Mac)", xlim=(0, max(peaks) * 1.15))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, fontsize=11)
@@ -149,7 +151,6 @@ def main():
         options.keep.mkdir(parents=True, exist_ok=True)
     os.environ["HF_HUB_OFFLINE"] = "1"
 
-    print(f"Simulated device; {options.layers} layers. Flops, bytes moved and launches are multiples of stock's.")
     print(modelled_time.NOTICE)
     for release in options.releases:
         for tuning in options.tunings:
@@ -157,12 +158,12 @@ def main():
             runs = {label(way, limit): measure(way, release, tuning, limit, options) for way in ways}
             rows = [row(name, run, runs[STOCK]) for name, run in runs.items()]
             kind = KINDS[tuning]
-            print(f"\n### {kind}, torch {release}\n")
+            print(f"\n{kind}, {options.layers} layers, torch {release}:\n")
             print(
                 "\n".join(f"| {' | '.join(cells)} |" for cells in (COLUMNS, ["---"] * len(COLUMNS), *rows)), flush=True
             )
             if options.picture:
-                size = f"SmolLM2-135M's proportions, {options.layers} layers, up to {options.length:,} tokens"
+                size = f"SmolLM2-135M's shape, {options.layers} layers, up to {options.length:,} tokens"
                 draw(runs, f"{kind} on torch {release}\n{size}", options.picture)
                 options.picture = None
 

@@ -1,4 +1,4 @@
-"""`mpsfix plan` against measured peaks, and Qwen3 8B's QLoRA, on the simulated device. Prints Markdown."""
+"""`mpsfix plan` against simulated peaks, Qwen3 8B's QLoRA, and the largest model for each Mac. Prints Markdown."""
 
 import argparse
 import contextlib
@@ -27,6 +27,10 @@ SHAPES = {
     "Gemma3-270M": ("Gemma3ForCausalLM", (262144, 640, 2048, 4, 1, 256), True),
     "TinyLlama-1.1B": ("LlamaForCausalLM", (32000, 2048, 5632, 32, 4, 64), False),
     "GPT-2": ("GPT2LMHeadModel", (), True),
+    "Qwen3-1.7B": ("Qwen3ForCausalLM", (151936, 2048, 6144, 16, 8, 128), True),
+    "Qwen3-4B": ("Qwen3ForCausalLM", (151936, 2560, 9728, 32, 8, 128), True),
+    "Qwen3-14B": ("Qwen3ForCausalLM", (151936, 5120, 17408, 40, 8, 128), False),
+    "Qwen3-32B": ("Qwen3ForCausalLM", (151936, 5120, 25600, 64, 8, 128), False),
     "Qwen3-8B": ("Qwen3ForCausalLM", (151936, 4096, 12288, 32, 8, 128), False),
 }
 #: Shape, layers, method, dtype, rows, length.
@@ -41,7 +45,9 @@ RUNS = (
     ("TinyLlama-1.1B", 4, "qlora", "bfloat16", 2, 512),
     ("GPT-2", 12, "lora", "float32", 2, 512),
 )
-LAYERS_OF_8B, TOKENS_OF_8B, BUDGET_OF_16_GB = 36, 2048, 9.6 * GIB
+LAYERS_OF_QWEN3 = {"0.6B": 28, "1.7B": 28, "4B": 36, "8B": 36, "14B": 40, "32B": 64}
+LAYERS_OF_8B, TOKENS_OF_8B, BUDGET_OF_16_GB = LAYERS_OF_QWEN3["8B"], 2048, 9.6 * GIB
+METHODS = {"full": "Full fine-tune", "full_8bit": "Full, 8-bit optimizer", "lora": "LoRA", "qlora": "QLoRA"}
 
 
 def save(shape, layers, dtype, folder, with_weights=True):
@@ -88,10 +94,14 @@ def measure(folder, method, rows, length, **settings):
     return loaded, mpssim.stats()
 
 
-def planned(folder, method, rows, length, *more):
+def plan_of(folder, rows, length, *more):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         assert cli.main(["plan", folder, "--json", "--batch", str(rows), "--length", str(length), *more]) == 0
-    return json.loads(output.getvalue())["methods"][method]["peak"]
+    return json.loads(output.getvalue())["methods"]
+
+
+def planned(folder, method, rows, length, *more):
+    return plan_of(folder, rows, length, *more)[method]["peak"]
 
 
 def print_row(*cells):
@@ -104,7 +114,7 @@ def print_heading(*columns):
 
 
 def compare_with_plan(runs):
-    print_heading("Shape", "Layers", "Method", "Weights", "Batch", "Measured, MiB", "Planned, MiB", "Error")
+    print_heading("Shape", "Layers", "Method", "Weights", "Batch", "Simulated, MiB", "Planned, MiB", "Error")
     for shape, layers, method, dtype, rows, length in runs:
         with tempfile.TemporaryDirectory() as folder:
             save(shape, layers, dtype, folder)
@@ -114,7 +124,7 @@ def compare_with_plan(runs):
 
 
 def extend_qwen3_8b(limit):
-    print_heading("Layers", "Loading, live, MiB", "Training, live, MiB", "Driver, MiB")
+    print_heading("Layers", "Tensors while loading, MiB", "Tensors in training, MiB", "Driver, MiB")
     peaks = {}
     for layers in (2, 3):
         with tempfile.TemporaryDirectory() as folder:
@@ -130,16 +140,33 @@ def extend_qwen3_8b(limit):
     print(f"\nThe budget is {BUDGET_OF_16_GB / MIB:,.0f} MiB. `mpsfix plan` gives {plan // MIB:,} MiB.")
 
 
+def largest_for_each_mac():
+    print_heading("Mac", *METHODS.values())
+    for ram in (8, 16, 32):
+        largest = dict.fromkeys(METHODS, "none")
+        for size, layers in LAYERS_OF_QWEN3.items():
+            with tempfile.TemporaryDirectory() as folder:
+                save(f"Qwen3-{size}", layers, "bfloat16", folder, with_weights=False)
+                plans = plan_of(folder, 1, TOKENS_OF_8B, "--memory", f"{ram}GB")
+            largest |= {method: size + ", barely" * plan["barely"] for method, plan in plans.items() if plan["fits"]}
+        print_row(f"{ram} GB", *largest.values())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("plan", "8b"), help="for 8b, set MPSSIM_RECOMMENDED_GIB=10.67 as on 16 GB")
+    parser.add_argument("part", choices=("plan", "8b", "largest"), help="for 8b, set MPSSIM_RECOMMENDED_GIB=10.67")
     parser.add_argument("--runs", nargs="+", type=int, default=range(len(RUNS)), help="of plan, counted from 0")
     parser.add_argument("--limit", help="MPSFIX_MEMORY_LIMIT for 8b")
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     torch._dynamo.config.disable = True  # the simulated device has no compiler, and bitsandbytes would try it often
     print("Simulated device.\n")
-    compare_with_plan([RUNS[at] for at in options.runs]) if options.part == "plan" else extend_qwen3_8b(options.limit)
+    if options.part == "plan":
+        compare_with_plan([RUNS[at] for at in options.runs])
+    elif options.part == "8b":
+        extend_qwen3_8b(options.limit)
+    else:
+        largest_for_each_mac()
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from mpsfix.step.context import Fate
 
 IGNORED = -100
 QWEN = 151_936
-COLUMNS = ("Vocabulary", "Head", "Tokens", "Way", "Peak, MiB", "GFLOP", "GiB moved", "Launches", "Loss")
+COLUMNS = ("Vocabulary", "Head", "Tokens", "Method", "Peak, MiB", "GFLOP", "GiB moved", "Launches", "Loss")
 COLUMNS += modelled_time.COLUMNS
 
 
@@ -133,7 +133,7 @@ def row(*cells):
 
 
 def table(title, *columns):
-    print(f"\n{title}\n")
+    print(f"\n{title}:\n")
     columns = columns or COLUMNS
     row(*columns)
     row(*["---"] * len(columns))
@@ -162,7 +162,7 @@ def wide():
 
 
 def host():
-    table("The host's time for 4,096 tokens", "Vocabulary", "Head", "Stock, ms", "mpsfix, ms")
+    table("CPU time for 4,096 tokens", "Vocabulary", "Head", "Stock, ms", "mpsfix, ms")
     for vocabulary in (32_000, 262_144):
         for trained in (False, True):
             times = (host_milliseconds(Case(vocabulary, 128, 4096, trained), way) for way in ("stock", "mpsfix"))
@@ -175,6 +175,6 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=parts, help="one part of the three")
     only = parser.parse_args().only
     mpsfix.disable()  # the rewrite is called directly, and TRL's head must be its own
-    print("Simulated device.", modelled_time.NOTICE)
+    print(modelled_time.NOTICE)
     for name in [only] if only else parts:
         parts[name]()

@@ -3,7 +3,7 @@
 import mpssim
 
 COLUMNS = tuple(f"Modelled time, {chip}" for chip in mpssim.MODELLED_CHIPS)
-NOTICE = "Times are multiples of stock's. They are modelled, not measured: expect an error of 30%."
+NOTICE = "Simulated device. Times are multiples of stock's, and are modelled, not measured: expect an error of 30%."
 
 
 def between(earlier, later):

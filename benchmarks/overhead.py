@@ -81,14 +81,14 @@ def start_up_milliseconds(environment):
 
 CASES = {
     "fixed shapes": [128],
-    "varying shapes, on a rung": [100, 110, 120, 128],
+    "varying shapes, no padding needed": [100, 110, 120, 128],
     "varying shapes, padded": [100, 110, 128, 120],
 }
 torch.set_num_threads(1)  # the simulated device's idle threads would spin beside the one that is timed
-print("| Case | Added by mpsfix, on this host's CPU |\n| --- | --- |")
+print("| Case | CPU time that mpsfix adds |\n| --- | --- |")
 for name, lengths in CASES.items():
     print(f"| Model call, {name} | {model_call(lengths):.0f} µs |")
-print(f"| Each operator of a layer that is recorded | {recording():.0f} µs |")
+print(f"| Each operator of a layer that may be recomputed | {recording():.0f} µs |")
 
 
 def product_microseconds(chip):

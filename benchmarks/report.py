@@ -26,5 +26,10 @@ with tempfile.TemporaryDirectory() as folder:
         file.write('{"format":"mpsfix-timeline","version":2}\n')
         file.writelines(map(line, range(1, STEPS + 1)))
     began = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "mpsfix", "report", path, "-o", path.with_suffix(".png")], check=True)
-    print(f"{STEPS:,} steps, {path.stat().st_size / 2**20:.0f} MiB: {time.perf_counter() - began:.1f} s")
+    subprocess.run(
+        [sys.executable, "-m", "mpsfix", "report", path, "-o", path.with_suffix(".png")],
+        check=True,
+        capture_output=True,
+    )
+    print("| Steps | File, MiB | Seconds on Linux |\n| --- | --- | --- |")
+    print(f"| {STEPS:,} | {path.stat().st_size / 2**20:.0f} | {time.perf_counter() - began:.1f} |")

@@ -10,7 +10,7 @@ from mpsfix import self_checks
 
 importlib.import_module("transformers.modeling_utils")  # a program has paid for this already
 print("Simulated device. The modelled time includes compiles, and has an error of twofold or worse.\n")
-print("| Self-check | Time on this host, ms | Modelled as torch 2.16, ms | As torch 2.4, ms | Peak, KiB |")
+print("| Self-check | CPU time on Linux, ms | Modelled as torch 2.16, ms | As torch 2.4, ms | Peak, KiB |")
 print("| --- " * 5 + "|")
 for rewrite in self_checks.REWRITES:
     seconds, modelled, peaks = [], [], []

@@ -1,5 +1,6 @@
-"""Where a step of the usual LoRA goes under mpsfix, how far that is from the floor, and the host's share of it."""
+"""Where a step of the usual LoRA goes under mpsfix, how much of it is unavoidable, and its CPU time."""
 
+import argparse
 import collections
 import contextlib
 import itertools
@@ -23,7 +24,7 @@ from mpsfix.ops import frozen_linear
 from mpsfix.ops.unpadding import groups
 
 STEPS = 2
-#: An M4's constants in docs/simulated-device.md, for each millisecond.
+#: An M4's constants in docs/development/simulated-device.md, for each millisecond.
 FLOPS, BYTES, LAUNCHES = 2.9e9, 90e6 / 1.5, 1 / 0.003
 PARTS = {
     "Attention": ("attention/", "unpadding/attention", "ScaledDotProduct"),
@@ -69,7 +70,7 @@ def train(workload, steps, around=contextlib.nullcontext, callbacks=()):
             trainer.train()
 
 
-def floor_flops(workload):
+def unavoidable_flops(workload):
     """The products that no method can avoid: over real tokens, labelled rows, and the keys that a query sees."""
     config, total = workload.model.config, 0
     weights = [weight for name, weight in workload.model.named_parameters() if ".layers." in name and weight.dim() == 2]
@@ -106,17 +107,20 @@ def host_milliseconds(with_mpsfix):
     return 1000 * min(later - earlier for earlier, later in itertools.pairwise(readings))
 
 
-def main():
-    torch.set_num_threads(1)
-    stock, fixed = host_milliseconds(False), host_milliseconds(True)
-    print(f"The host's time for a step: stock {stock:.0f} ms, mpsfix {fixed:.0f} ms\n")
+def print_cpu_time():
+    print("| Run | CPU time for a step, ms |\n| --- | --- |")
+    for label, with_mpsfix in (("stock", False), ("mpsfix", True)):
+        print(f"| {label} | {host_milliseconds(with_mpsfix):.0f} |")
+
+
+def print_parts():
     profile, workload = ByPart(), workloads.lora(STEPS, random.Random(0))
     train(workload, STEPS, lambda: profile)
     print("| Part | GFLOP | GB moved | Launches | Modelled time on an M4, ms |\n" + "| --- " * 5 + "|")
     rows = {part: profile.costs[part] for part in (*PARTS, REST)}
     rows |= {
         "Total": sum(rows.values(), collections.Counter()),
-        "The floor": collections.Counter(flops=floor_flops(workload)),
+        "Unavoidable matrix products": collections.Counter(flops=unavoidable_flops(workload)),
     }
     for part, cost in rows.items():
         flops, moved, launches = (cost[name] / STEPS for name in ("flops", "bytes_moved", "launches"))
@@ -125,4 +129,8 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu-time", action="store_true", help="time a step's Python, in place of counting its parts")
+    torch.set_num_threads(1)
+    print("Simulated device.\n")
+    print_cpu_time() if parser.parse_args().cpu_time else print_parts()

@@ -13,8 +13,8 @@ from mpssim import RELEASES
 
 HERE = Path(__file__).parent
 STEPS = {"stories": 200, "speech": 60, "summaries": 60}
-COLUMNS = ("torch", "Run", "Live", "Driver", "Heaps created", "Compiles", "Releases", "Flops", "Loss differs by")
-COLUMNS += modelled_time.COLUMNS
+COLUMNS = ("torch", "Run", "Tensors, MiB", "Driver, MiB", "Heaps created, MiB", "Compiles", "Cache releases", "Flops")
+COLUMNS += ("Loss differs by", *modelled_time.COLUMNS)
 
 
 def measure(trial, release, keep):
@@ -66,7 +66,7 @@ def main():
         trial = dataclasses.replace(way, workload=workload, steps=options.steps or STEPS[workload], seed=options.seed)
         return pool.submit(measure, trial, release, options.keep)
 
-    print("Simulated device. Sizes are in MiB.", modelled_time.NOTICE)
+    print(modelled_time.NOTICE)
     with ThreadPoolExecutor(options.jobs) as pool:
         tables = {
             workload: {
@@ -77,7 +77,7 @@ def main():
         for workload, runs in tables.items():
             rows = [row(*key, run.result(), runs[key[0], "stock"].result()) for key, run in runs.items()]
             lines = (f"| {' | '.join(cells)} |" for cells in (COLUMNS, ["---"] * len(COLUMNS), *rows))
-            print(f"\n### {workload}\n", *lines, sep="\n", flush=True)
+            print(f"\nThe {workload} workload:\n", *lines, sep="\n", flush=True)
 
 
 if __name__ == "__main__":
