@@ -8,12 +8,14 @@ from mpsfix.diffs import catalog
 from mpsfix.fixes import FIXES
 from support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "upstream/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "upstream/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BENCHMARKS = ROOT / "docs/development/benchmarks.md"
 
 
 def test_the_table_of_fixes_is_the_registrys():
-    rows = "".join(f"| `{fix.name}` | {fix.purpose} |\n" for fix in FIXES if fix.is_listed)
-    assert f"| --- |\n{rows}\n" in (ROOT / "docs/settings.md").read_text()
+    tables = (ROOT / "docs/settings.md").read_text().partition("## The fixes")[2]
+    rows = re.findall(r"^\| `(\w+)` \| (.+) \|$", tables, re.MULTILINE)
+    assert sorted(rows) == sorted((fix.name, fix.purpose) for fix in FIXES if fix.is_listed)
 
 
 def test_every_setting_is_documented():
@@ -38,3 +40,24 @@ def test_links_lead_somewhere():
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
+
+
+def test_the_pages_for_users_stay_short():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    assert sum(len(page.read_text().split()) for page in pages) <= 7000
+
+
+def test_the_benchmarks_page_has_its_templates_text():
+    written = BENCHMARKS.read_text()
+    lines = (ROOT / "benchmarks/page_template.md").read_text().splitlines()
+    assert [line for line in lines if "{{" not in line and line not in written] == []
+
+
+def test_the_readmes_figures_are_those_of_the_benchmarks_page():
+    def rows(page):
+        cells = (line.strip("|").split("|") for line in page.read_text().splitlines() if line.startswith("|"))
+        return [[cell.strip().removesuffix(" MiB") for cell in row] for row in cells]
+
+    figures = [row[1:] for row in rows(ROOT / "README.md") if all(cell[0].isdigit() for cell in row[1:])]
+    assert len(figures) == 6
+    assert [row for row in figures if not any(set(row) <= set(measured) for measured in rows(BENCHMARKS))] == []
