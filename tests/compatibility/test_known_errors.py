@@ -60,7 +60,7 @@ def test_remote_code_that_imports_flash_attn():
     mpsfix.enable()
     with pytest.raises(ImportError) as caught:
         transformers.dynamic_module_utils.check_imports("modeling.py")
-    assert "upgrade transformers to 4.51" in caught.value.__notes__[0]
+    assert "Upgrade transformers to 4.51" in caught.value.__notes__[0]
 
 
 @pytest.mark.every_stack
