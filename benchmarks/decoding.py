@@ -29,6 +29,11 @@ def decode(model):
     return str(tokens), [later - earlier for earlier, later in itertools.pairwise(moments)]
 
 
+def at_depth(frames, function, *arguments):
+    """Calls are slow at a depth where CPython's frame stack needs a new block, and the fixes change the depth."""
+    return at_depth(frames - 1, function, *arguments) if frames else function(*arguments)
+
+
 # As deep as a real model, and so narrow that nearly all the time is the host's.
 config = transformers.LlamaConfig(
     vocab_size=64, hidden_size=16, intermediate_size=16, num_hidden_layers=16, num_attention_heads=2, pad_token_id=0
@@ -42,7 +47,7 @@ for turn in range(ROUNDS):
     for side in sorted(SKIPPED, reverse=bool(turn % 2)):
         mpsfix.configure(skip=SKIPPED[side])
         for device, model in models.items():
-            tokens, times = decode(model)
+            tokens, times = at_depth(5 * turn, decode, model)
             outputs[device].add(tokens)
             seconds[device, side] += times
 
