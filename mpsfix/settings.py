@@ -57,8 +57,10 @@ def load(environ: Mapping[str, str], keywords: Mapping[str, object], fix_names: 
         raise SettingError(f"There is no setting {name!r}: use {_either(parsers)}.")
     values = {}
     for name, parse in parsers.items():
-        text = _clean(keywords.get(name, environ.get(variable(name))))
+        text = _clean(given := keywords.get(name, environ.get(variable(name))))
         try:
+            if parse in (_folder, _file) and not isinstance(given, str | os.PathLike | None):
+                raise ValueError(f"use a path, not a value of type {type(given).__name__}, or None for the default")
             if text:
                 values[name] = parse(text)
         except (ValueError, OSError) as error:
@@ -70,6 +72,8 @@ def load(environ: Mapping[str, str], keywords: Mapping[str, object], fix_names: 
 def _clean(value: object) -> str:
     if isinstance(value, list | tuple | set | frozenset):
         value = ",".join(map(str, value))
+    elif isinstance(value, os.PathLike):
+        value = os.path.abspath(os.path.expanduser(os.fsdecode(value)))
     text = "" if value is None else str(value).strip()
     # Notebooks' %env and some .env readers keep the quotes.
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
@@ -106,6 +110,8 @@ def _memory_limit(text: str) -> int | None:
 
 
 def _path(text: str) -> Path:
+    if text.lower() in (*_YES, *_NO, "none"):
+        raise ValueError(f"use a path, or leave the setting out. For a path with this very name, write ./{text}")
     return Path(os.path.expanduser(text)).absolute()
 
 

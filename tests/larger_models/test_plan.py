@@ -89,6 +89,39 @@ def test_bad_input_gets_one_line(plan, words, expected):
     assert expected in line
 
 
+@pytest.mark.parametrize(
+    ("file", "size", "expected"),
+    [
+        ("model.gguf", 2**33, "8.0 MiB"),
+        ("a.safetensors", 100, "no weights"),
+        ("config.json", 2**33, "8.0 GiB"),
+    ],
+)
+def test_weights_and_huge_files_are_refused_unread(plan, file, size, expected):
+    with open(file, "wb") as sparse:
+        sparse.truncate(size)
+    (line,) = plan("." if file == "config.json" else file, status=2).splitlines()
+    assert expected in line
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (dict(model_type="qwen3", num_hidden_layers=10**9), "up to 1,000"),
+        (dict(model_type="gemma3", text_config=dict(num_hidden_layers=10**9)), "up to 1,000"),
+        (dict(model_type="gpt_neo", attention_types=[[["global"], 10**10]]), "up to 1,000"),
+        (dict(model_type="bert", num_labels=10**10), "up to 100,000"),
+        (dict(model_type="switch_transformers", num_experts=50_000), "modules, the most"),
+    ],
+)
+def test_an_absurd_config_is_refused_with_the_limit(plan, config, expected, monkeypatch):
+    if "modules" in expected:
+        monkeypatch.setattr("mpsfix.integrations.transformers.dimensions._MOST_MODULES", 1000)
+    Path("config.json").write_text(json.dumps(config))
+    (line,) = plan(".", status=2).splitlines()
+    assert expected in line
+
+
 def test_from_a_hub_it_asks_only_for_the_config(tmp_path):
     config, asked = T.Qwen3Config(**QWEN3_8B).to_json_string().encode(), []
 

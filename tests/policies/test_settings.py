@@ -40,6 +40,7 @@ def test_words_as_people_type_them():
         ("strict", "2", "1 or 0"),
         ("spill_dir", __file__, "a folder that you can write in"),
         ("timeline", ".", "the name of a file"),
+        *((name, text, "use a path") for name in ("timeline", "spill_dir") for text in ("1", "False", "off", "None")),
         ("timeline", f"{__file__}/run.jsonl", "a folder that you can write in"),
     ],
 )
@@ -51,6 +52,15 @@ def test_a_bad_value_names_the_variable_and_what_it_accepts(name, text, accepted
 def test_keywords_outrank_variables_and_take_python_values():
     loaded = load({"pad": False, "skip": ["cache"], "memory_limit": GIB, "device": None}, pad="always", device="cpu")
     assert loaded == settings.Settings(pad="off", skip={"cache"}, memory_limit=GIB)
+
+
+@pytest.mark.parametrize("name", ["timeline", "spill_dir"])
+def test_a_setting_that_names_a_path_takes_only_a_path(name):
+    for value in (False, True, 0, 2.5, ["run"], b"run", print):
+        with pytest.raises(MpsfixError, match=f"^{name}=.*use a path"):
+            load({name: value})
+    for value in (Path("off"), "./off"):
+        assert getattr(load({name: value}), name) == Path.cwd() / "off"
 
 
 def test_an_unknown_keyword_lists_the_known():

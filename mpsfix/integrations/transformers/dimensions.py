@@ -4,21 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
+import json
 import os
+import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
+from mpsfix import sizes, tree
 from mpsfix.errors import SettingError
 from mpsfix.integrations.transformers.parts import find_layers
 from mpsfix.memory import account
 
 _ACCEPTED = "Give a name on the Hugging Face Hub, such as Qwen/Qwen3-8B, or a folder that has a config.json."
+#: Real configs are far within these limits. The largest ones hold the names of tens of thousands of labels.
+_LARGEST_CONFIG = 8 * sizes.MIB
+_MOST_LAYERS, _MOST_PARTS, _MOST_MODULES = 1000, 100_000, 100_000
+_WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".onnx")
+#: transformers makes a list entry, or a module, for each of what these options count.
+_COUNTS_LAYERS = re.compile(r"(layers?|blocks?|depths?|attention_types)$")
+_COUNTS_PARTS = re.compile(r"(labels|experts?|heads?|groups|codebooks)$")
 
 
 @dataclass(frozen=True)
@@ -50,9 +62,27 @@ def read_config(name: str) -> Any:
     if os.path.isdir(place) and not os.path.isfile(os.path.join(place, "config.json")):
         raise SettingError(f"The folder {name} has no config.json. {_ACCEPTED} For an adapter, give its base model.")
     try:
+        if (
+            file := place if os.path.isfile(place) else transformers.utils.cached_file(place, "config.json")
+        ) is not None:
+            _check_limits(name, file)
         return transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+    except SettingError:
+        raise
     except Exception as error:
         raise SettingError(_why_unread(name, os.path.exists(place), error)) from None
+
+
+def _check_limits(name: str, file: str) -> None:
+    """Before transformers reads the file, since it would read any file whole, and build whatever that describes."""
+    if (size := os.path.getsize(file)) > _LARGEST_CONFIG or file.lower().endswith(_WEIGHTS):
+        limit = f"`mpsfix plan` reads no weights, and only a config of up to {sizes.describe(_LARGEST_CONFIG)}"
+        raise SettingError(f"{name} is not accepted: it is a file of {sizes.describe(size)}, and {limit}. {_ACCEPTED}")
+    for path, value in tree.leaves(json.loads(Path(file).read_bytes())).items():
+        option = next((part for part in reversed(path) if isinstance(part, str)), "")
+        most = _MOST_LAYERS if _COUNTS_LAYERS.search(option) else _MOST_PARTS if _COUNTS_PARTS.search(option) else None
+        if type(value) is int and most and value > most:
+            raise SettingError(f"The config of {name} has {option}={value}, and `mpsfix plan` accepts up to {most:,}.")
 
 
 def _why_unread(name: str, is_local: bool, error: BaseException) -> str:
@@ -128,13 +158,32 @@ def _build(config: Any, name: str) -> Any:
     config = copy.deepcopy(config)
     named = (getattr(transformers, one, None) for one in config.architectures or ())
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), _counting_modules():
             if model_class := next(filter(None, named), None):
                 return model_class(config)
             is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             return (transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel).from_config(config)
+    except _TooManyModules:
+        raise SettingError(f"{name} has over {_MOST_MODULES:,} modules, the most that `mpsfix plan` accepts.") from None
     except Exception as error:
         raise SettingError(f"transformers cannot build {name} from its config: {_first_line(error)}") from None
+
+
+class _TooManyModules(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _counting_modules() -> Iterator[None]:
+    """Counts that are each within their limit may multiply, as layers and experts do."""
+    count = itertools.count(1)
+
+    def on_module(*_: object) -> None:
+        if next(count) > _MOST_MODULES:
+            raise _TooManyModules
+
+    with nn.modules.module.register_module_module_registration_hook(on_module):
+        yield
 
 
 def _kept(layer: nn.Module, width: int, config: Any) -> int:
