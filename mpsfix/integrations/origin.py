@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,6 +26,17 @@ def is_library_code(function: object) -> bool:
             return False
         function = getattr(function, "__wrapped__", None)
     return True
+
+
+def written_function(function: Any) -> Any:
+    """A library's function without its wrappers. `kernels`, if installed, turns some into modules that call them."""
+    is_module = isinstance(function, sys.modules["torch"].nn.Module)
+    return inspect.unwrap(_function_called_by(type(function).forward) if is_module else function)
+
+
+@functools.lru_cache(maxsize=64)
+def _function_called_by(forward: Callable[..., object]) -> Any:
+    return inspect.getclosurevars(plain := inspect.unwrap(forward)).nonlocals.get("func", plain)
 
 
 def is_library_class(module_class: type[nn.Module]) -> bool:

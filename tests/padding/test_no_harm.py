@@ -1,9 +1,12 @@
 """Ordinary programs that could tell a padded run from stock's: own heads, hooks, threads, and state that changes."""
 
+import functools
 import gc
 import pickle
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -55,6 +58,56 @@ def test_an_own_head_runs_once_and_sees_no_padding():
         return outputs, model.queue, model.seen, model.bert.embeddings.word_embeddings.weight.grad
 
     assert_same(run)
+
+
+def by_length(original):
+    def function(tensor, *args, **kwargs):
+        return original(tensor * (tensor.shape[-2] / 40), *args, **kwargs)
+
+    return function
+
+
+def sees_ahead(original):
+    def attention(module, query, key, value, mask, **options):
+        return original(module, query, key, value, query.new_zeros(1, 1, 1, key.shape[2]), **options)
+
+    return attention
+
+
+def as_a_mock(original):
+    return mock.Mock(side_effect=by_length(original))
+
+
+REPLACED_FUNCTIONS = {
+    "rotary function": ("transformers.models.llama.modeling_llama", "apply_rotary_pos_emb", by_length),
+    "helper of that": ("transformers.models.llama.modeling_llama", "rotate_half", by_length),
+    "partial": (
+        "transformers.models.llama.modeling_llama",
+        "rotate_half",
+        lambda original: functools.partial(by_length(original)),
+    ),
+    "mock": ("transformers.models.llama.modeling_llama", "rotate_half", as_a_mock),
+    "torch's attention": ("torch.nn.functional", "scaled_dot_product_attention", by_length),
+    "activation": ("torch.nn.functional", "silu", by_length),
+    "entry in the table of attention": (None, "sdpa", sees_ahead),
+}
+
+
+@pytest.mark.parametrize("case", REPLACED_FUNCTIONS)
+def test_a_replaced_function_gets_the_real_length(case, monkeypatch):
+    def run():
+        model = support.language_model(initializer_range=0.3, use_cache=False).to("mps")
+        for length in (40, 35):
+            model(support.tokens(2, length).to("mps")).logits.sin().mean().backward()
+        return [weight.grad * 100 for weight in model.parameters()]
+
+    assert_same(run)
+    home, name, replace = REPLACED_FUNCTIONS[case]
+    table = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS if home is None else vars(sys.modules[home])
+    mpsfix.disable()
+    monkeypatch.setitem(table, name, replace(table[name]))
+    assert_same(run, padded=False)
+    assert name in notes("padding")
 
 
 def with_hook(register):

@@ -92,7 +92,7 @@ def test_a_rotary_function_that_counts_positions_itself(monkeypatch):
         return query * (1 + torch.arange(query.shape[2], device=query.device)[:, None] / 9), key
 
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", rotate)
-    assert_same(lambda: results(trainer_of(model_of())), "a function that its layers call")
+    assert_same(lambda: results(trainer_of(model_of())), "apply_rotary_pos_emb, which its layers call")
 
 
 def with_a_z_loss(original):

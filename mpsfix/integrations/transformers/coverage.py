@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
 
 from mpsfix.integrations import origin
 from mpsfix.integrations.transformers.backbone import Limits, options_of
+from mpsfix.integrations.transformers.called_functions import replaced_function
 from mpsfix.integrations.transformers.checked_backbones import Checked
 
 CACHE, NO_MASK, PACKED = "use_cache", "no_mask", "packed"
@@ -56,23 +55,6 @@ def module_names(backbone: nn.Module) -> set[str]:
     return {type(module).__name__ for module in backbone.modules() if not is_plain(type(module))}
 
 
-def functions_of(modules: Iterable[nn.Module]) -> Iterator[object]:
-    """The methods of their classes, and the functions that those name, such as the rotary embedding."""
-    for owner in {owner for kind in set(map(type, modules)) for owner in kind.__mro__}:
-        if owner.__module__.startswith(("transformers.models.", "transformers.modeling_layers")):
-            for name, method in list(vars(owner).items()):
-                if inspect.isfunction(method) and name != "__init__":
-                    plain = inspect.unwrap(method)
-                    names = getattr(getattr(plain, "__code__", None), "co_names", ())
-                    yield method
-                    yield from filter(_may_compute, map(getattr(plain, "__globals__", {}).get, names))
-
-
-def _may_compute(value: object) -> bool:
-    home = (getattr(value, "__module__", None) or "").partition(".")[0]
-    return callable(value) and not isinstance(value, type) and home not in sys.stdlib_module_names
-
-
 def objection(backbone: nn.Module, checked: Checked, inputs: Mapping[str, object], length: int) -> str | None:
     """Configs, modules and hooks change during a run, so this is asked at every padded call."""
     unchecked = features_of(backbone, inputs) - checked.features
@@ -85,7 +67,10 @@ def objection(backbone: nn.Module, checked: Checked, inputs: Mapping[str, object
             name == option and type(n) is int and length >= n for name, n in options_of(backbone)
         ):
             return f"the sequences are as long as its {option}"
-    return next(_option_objections(backbone, checked, inputs), None) or _module_objection(backbone, checked)
+    if reason := next(_option_objections(backbone, checked, inputs), None) or _module_objection(backbone, checked):
+        return reason
+    replaced = replaced_function(backbone.modules(), getattr(backbone.config, "_attn_implementation", None))
+    return replaced and f"{replaced}, which its layers call, is replaced"
 
 
 def pooling_heads(checked: Checked) -> list[str]:

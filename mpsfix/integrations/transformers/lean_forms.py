@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dis
-import functools
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -99,7 +97,7 @@ class Rotary:
     names: ClassVar = "cat rotate_half shape torch unsqueeze"
 
     def objection(self, function: Any) -> str | None:
-        is_stock = origin.is_library_code(_code_of(function).__globals__.get("rotate_half"))
+        is_stock = origin.is_library_code(origin.written_function(function).__globals__.get("rotate_half"))
         if isinstance(function, nn.Module) and (reason := origin.why_not_stock([function])):
             return reason
         return None if is_stock else "rotate_half is replaced"
@@ -158,26 +156,17 @@ def homes_of(model: nn.Module) -> list[ModuleType]:
 
 def may_have(place: Place, form: Norm | GatedMLP | Rotary) -> bool:
     """Code without branches that names nothing else has no option which the sweep's numbers could have missed."""
-    if form.is_method != isinstance(place.holder, type) or not origin.is_library_code(place.function):
+    functions = [place.function, *(getattr(place.holder, name, None) for name in ("_norm", "rotate_half"))]
+    if form.is_method != isinstance(place.holder, type) or not all(map(origin.is_library_code, functions)):
         return False
-    helpers = (getattr(place.holder, name, None) for name in ("_norm", "rotate_half"))
-    codes = [_code_of(function).__code__ for function in (place.function, *helpers) if function]
+    codes = [origin.written_function(function).__code__ for function in functions if function]
     branches = any(step.opcode in dis.hasjrel + dis.hasjabs for code in codes for step in dis.get_instructions(code))
     return not branches and all(set(code.co_names) <= set(form.names.split()) for code in codes)
 
 
-@functools.lru_cache(maxsize=64)
-def _code_of(function: Any) -> Any:
-    """Where `kernels` is installed, it turns transformers' function into a module that calls it."""
-    if isinstance(function, nn.Module):
-        forward = inspect.unwrap(type(function).forward)
-        function = inspect.getclosurevars(forward).nonlocals.get("func", forward)
-    return inspect.unwrap(function)
-
-
 def _reads(module_class: type[nn.Module], name: str) -> bool:
     helper = getattr(module_class, "_norm", module_class.forward)
-    return name in _code_of(helper).__code__.co_names
+    return name in origin.written_function(helper).__code__.co_names
 
 
 def _why_not_stock(module: nn.Module, *parts: nn.Module) -> str | None:

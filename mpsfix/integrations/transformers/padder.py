@@ -50,7 +50,7 @@ class Padder:
         """None where the call is to run as it is."""
         key, self.objection = (backbone.training, shape), None
         if not execution.in_backward():
-            with_gradients = _wants_gradients(backbone, inputs)
+            with_gradients = wants_gradients(backbone, inputs)
             if key not in self.history.chosen:
                 choose = self._ladder_shape if always else self._shape_that_pays
                 padded = choose(backbone, shape, with_gradients)
@@ -126,7 +126,7 @@ class Padder:
         return shape if overflows else padded
 
 
-def _wants_gradients(backbone: nn.Module, inputs: Inputs) -> bool:
+def wants_gradients(backbone: nn.Module, inputs: Inputs) -> bool:
     return torch.is_grad_enabled() and (
         any(weight.requires_grad for weight in backbone.parameters())
         or any(tensor.requires_grad for tensor in tree.tensors(inputs))

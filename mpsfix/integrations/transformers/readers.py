@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from mpsfix.integrations import origin
 from mpsfix.integrations.transformers import coverage
+from mpsfix.integrations.transformers.called_functions import replaced_function
 from mpsfix.ops.padding.padded_call import IGNORED_LABEL
 from mpsfix.step import context
 from mpsfix.step.context import Fate, Step
@@ -41,9 +42,10 @@ def unchecked_head(step: Step, backbone: nn.Module, heads: frozenset[str]) -> st
         if not (coverage.is_plain(type(part)) or type(part).__module__.startswith(_WRAPPERS)):
             return f"a {type(part).__name__} reads its hidden states"
     losses = sys.modules["transformers.loss.loss_utils"]
-    functions = [*losses.LOSS_MAPPING.values(), losses.fixed_cross_entropy, *coverage.functions_of(outside)]
-    functions += [F.cross_entropy, nn.CrossEntropyLoss.forward]
-    if not (origin.only_libraries_touch(outside) and all(map(origin.is_library_code, functions))):
+    functions = [*losses.LOSS_MAPPING.values(), losses.fixed_cross_entropy, F.cross_entropy]
+    functions.append(nn.CrossEntropyLoss.forward)
+    is_stock = all(map(origin.is_library_code, functions)) and not replaced_function(outside)
+    if not (is_stock and origin.only_libraries_touch(outside)):
         return "a hook or a patched function reads its hidden states"
     head = origin.without_adapters(step.model)
     if head is backbone and _is_pooled(step):

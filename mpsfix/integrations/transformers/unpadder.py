@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpsfix.backend import mps
-from mpsfix.integrations import description, origin
+from mpsfix.integrations import description
 from mpsfix.integrations.transformers import backbone as facts
 from mpsfix.integrations.transformers import coverage, readers
 from mpsfix.integrations.transformers.checked_backbones import Checked
@@ -77,14 +75,7 @@ def objection(backbone: Any, checked: Checked, inputs: Mapping[str, object], len
         return f"the call asks for {min(extra)}"
     if reason := coverage.objection(backbone, checked, inputs, length):
         return reason
-    modules = list(backbone.modules())
-    if any(map(description.is_compiled, modules)):
+    if any(map(description.is_compiled, backbone.modules())):
         return "the program compiles its layers"
-    if getattr(backbone.config, "chunk_size_feed_forward", 0):
-        return "its layers split the sequence into chunks of a fixed size"
-    tables = (
-        sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS,
-        sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS,
-    )
-    functions = [F.scaled_dot_product_attention, *(table["sdpa"] for table in tables), *coverage.functions_of(modules)]
-    return None if all(map(origin.is_library_code, functions)) else "a function that its layers call is replaced"
+    is_chunked = getattr(backbone.config, "chunk_size_feed_forward", 0)
+    return "its layers split the sequence into chunks of a fixed size" if is_chunked else None
