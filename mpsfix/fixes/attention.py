@@ -87,13 +87,13 @@ class Attention(RewriteFix):
 
         if inputs.wants_gradient and inputs.attn_mask is not None:
             data_attribute.watch(self.patcher)
-        if inputs.wants_gradient and _keeps_scores(inputs) and not thread.grouped_batch:
+        if inputs.wants_gradient and inputs.stock_keeps_scores and not thread.grouped_batch:
             inputs = attention.with_copies(inputs)
         seed = _draw_seed(inputs.query) if inputs.dropout_p else 0
         fused = call.proceed if _is_fused(inputs) else None
         output = attention.in_blocks(inputs, self._mask_reader(), seed, fused, _SMALLEST_BLOCK)
         self.figures.add("calls_in_blocks")
-        if inputs.wants_gradient and _keeps_scores(inputs):
+        if inputs.wants_gradient and inputs.stock_keeps_scores:
             self.figures.add("calls_computed_twice")
             unkept.count(inputs.score_bytes * (2 if inputs.dropout_p else 1))  # before the dropout, and after it
         self.figures.keep_largest("largest_scores_bytes", inputs.score_bytes)
@@ -119,16 +119,11 @@ def _blocks_pay(inputs: Inputs) -> bool:
     """With dropout the answer ignores gradients, so that a checkpoint's two passes draw the same masks."""
     if not _is_long(inputs.query, inputs.key):
         return False
-    if _keeps_scores(inputs):
+    if inputs.stock_keeps_scores:
         if batch := thread.grouped_batch:  # the groups' scores are all kept together
             return 4 * batch[0] * inputs.query.shape[1] * batch[1] ** 2 >= _SMALLEST_KEPT
         return inputs.score_bytes >= _SMALLEST_KEPT
     return inputs.score_bytes >= _SMALLEST_PASSING and (inputs.wants_gradient or not _is_fused(inputs))
-
-
-def _keeps_scores(inputs: Inputs) -> bool:
-    """Whether torch would, until backward."""
-    return bool(inputs.dropout_p) or (inputs.wants_gradient and mps.release().keeps_attention_matrix)
 
 
 def _is_fused(inputs: Inputs) -> bool:

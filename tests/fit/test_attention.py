@@ -177,6 +177,24 @@ def test_other_ways_of_calling_give_stocks_result(caller):
     assert_same(*stock_and_fixed(run), tolerance=0.03 if caller == "autocast" else 1e-3)
 
 
+@pytest.mark.parametrize(("release", "kind"), [("2.14", "bias"), ("2.14", "learned bias"), ("2.16", "boolean")])
+@pytest.mark.simulated
+def test_a_mask_for_each_head_is_refilled_before_backward(release, kind):
+    """torch keeps the scores or a copy of the mask here, so it allows that."""
+
+    def attend_twice(query, key, value):
+        torch.manual_seed(0)
+        mask = torch.empty(1, 8, LONG, LONG, device="mps", dtype=torch.bool if kind == "boolean" else None)
+        for _ in range(2):
+            mask.copy_(torch.rand(mask.shape) < 0.9)
+            query = imported_early(query, key, value, mask.add_(key[..., :1]) if kind == "learned bias" else mask)
+        return query
+
+    mpssim.reset(release)
+    assert_same(*stock_and_fixed(lambda: with_gradients(attend_twice, tensors())))
+    assert calls_in_blocks() == 2
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_code_compiled_after_disable_keeps_its_gradients():
     def run():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mpsfix.backend import mps
 from mpsfix.backend.execution import is_batched
 from mpsfix.ops import tape
 from mpsfix.ops.attention import passes
@@ -37,6 +38,11 @@ class Inputs(NamedTuple):
     @property
     def wants_gradient(self) -> bool:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
+
+    @property
+    def stock_keeps_scores(self) -> bool:
+        """Whether torch would keep the whole matrix until backward."""
+        return bool(self.dropout_p) or (self.wants_gradient and mps.release().keeps_attention_matrix)
 
     @property
     def score_bytes(self) -> int:
@@ -85,7 +91,8 @@ def in_blocks(
     if inputs.attn_mask is None:
         mask, blocks = None, unmasked_blocks(grid, inputs.is_causal)
     else:
-        mask, blocks = masks.read(inputs.attn_mask, grid, inputs.wants_gradient)
+        stock_saves_mask = inputs.attn_mask.is_floating_point() and not inputs.stock_keeps_scores
+        mask, blocks = masks.read(inputs.attn_mask, grid, inputs.wants_gradient, stock_saves_mask)
     scale = query.shape[3] ** -0.5 if inputs.scale is None else inputs.scale
     plan = Plan(grid, blocks, inputs.is_causal, scale, inputs.dropout_p, seed)
     fused = fused if inputs.query.dim() == 4 else None

@@ -35,21 +35,26 @@ class MaskReader:
     def __init__(self) -> None:
         self._readings = WeakIdKeyDictionary()
 
-    def read(self, given: torch.Tensor, grid: Grid, for_backward: bool) -> ReadMask:
+    def read(self, given: torch.Tensor, grid: Grid, for_backward: bool, stock_saves_it: bool = False) -> ReadMask:
+        """Unless stock saves the mask itself, the program may write to it before backward, and so it is copied."""
         mask = _without_repeats(given, grid.keys)
-        if mask.requires_grad or mask.shape[1] > 1:  # a position bias: large, and new in each layer
-            mask = mask.clone() if for_backward and mask.is_inference() else mask
-            return ReadMask(mask, unread_mask_blocks(grid))
-        if not for_backward or given.is_inference():
-            return ReadMask(mask.clone() if for_backward else mask, masked_blocks(grid, mask))
+        is_bias = mask.requires_grad or mask.shape[1] > 1  # a position bias is large, and hides few keys
 
-        owner = given if given._base is None else given._base
+        def find_blocks() -> list[Block]:
+            return unread_mask_blocks(grid) if is_bias else masked_blocks(grid, mask)
+
+        if for_backward and given.is_inference():
+            return ReadMask(mask.clone(), find_blocks())
+        if not for_backward or (is_bias and stock_saves_it):
+            return ReadMask(mask, find_blocks())
+        # Two views of one mask may take different ways through the graph.
+        owner = given if given._base is None or given.requires_grad else given._base
         period = data_aliases.period_of(address_of(given))
-        identity = (grid, given._version, period, given.data_ptr(), given.shape, given.stride())
+        identity = (grid, given._version, period, given.data_ptr(), given.shape, given.stride(), mask.requires_grad)
         known: _Reading | None = self._readings.get(owner)  # type: ignore[no-untyped-call]
         if known is None or known.identity != identity or address_of(given) in data_aliases.exposed():
-            known = self._readings[owner] = _Reading(identity, masked_blocks(grid, mask), lambda: None)
-        if (copy := known.copy()) is None:  # torch lets the caller write to the mask before backward
+            known = self._readings[owner] = _Reading(identity, find_blocks(), lambda: None)
+        if (copy := known.copy()) is None:
             known.copy = weakref.ref(copy := mask.clone())
         return ReadMask(copy, known.blocks)
 
