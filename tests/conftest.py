@@ -59,6 +59,8 @@ def stock(tmp_path, monkeypatch):
 
     variables = dict(os.environ)
     monkeypatch.chdir(tmp_path)
+    # The tests compare types with Tensor, so only the files that a test writes count as the program's own code.
+    monkeypatch.setattr("mpsfix.hooks.program_code._is_own", lambda _, file: file.startswith(str(tmp_path)))
     support.start_afresh()
     if SIMULATED and mpssim.stats().live == 0:
         gc.freeze()  # what the last test imported; it holds nothing on the device

@@ -15,9 +15,11 @@ from mpsfix.backend import mps
 from mpsfix.backend.execution import address_of, is_transformed
 from mpsfix.figures import Figures
 from mpsfix.fixes.rewrite import RewriteFix
+from mpsfix.hooks import program_code
 from mpsfix.hooks.other_models import patch_for_models
 from mpsfix.integrations import compiler, description, origin, trainer
 from mpsfix.ops.loss.account import SMALL, Account, Entry
+from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
 from mpsfix.patching.outcome import Outcome
 from mpsfix.settings import Settings
@@ -40,6 +42,8 @@ class Loss(RewriteFix):
         self._account = Account(self.figures, self.note, self.contained)
         #: By head, and by whether gradients are wanted.
         self._habits: weakref.WeakKeyDictionary[nn.Module, dict[bool, Habit]] = weakref.WeakKeyDictionary()
+        self._program = program_code.ProgramCode()
+        self._may_have_lazy_logits = False
 
     def begin_run(self) -> None:
         super().begin_run()
@@ -61,6 +65,8 @@ class Loss(RewriteFix):
         from mpsfix.integrations.torch import patch_data_assignment
 
         patch_data_assignment(self.patcher, compiler.with_plain_tensors)
+        if notebook := sys.modules.get("IPython.core.interactiveshell"):
+            self.patcher.wrap(notebook, "InteractiveShell.run_code", self._before_cell, ask_device=False)
 
     @patch("torch", "heads")
     def patch_compile(self, torch: ModuleType) -> None:
@@ -79,7 +85,7 @@ class Loss(RewriteFix):
     def patch_trl(self, module: ModuleType) -> None:
         from mpsfix.integrations.trl import patch_fused_head
 
-        patch_fused_head(self.patcher, module, self._defer_fused_head)
+        patch_fused_head(self.patcher, module, self._defer_fused_head, self._account_for_trl)
 
     def run_embedding(self, step: Step, layer: nn.Embedding, ids: Tensor) -> Tensor | None:
         """None unless it shares the weight of a head whose logits a trainer will drop."""
@@ -137,7 +143,8 @@ class Loss(RewriteFix):
             entry.stock = step.booking.stock
         reading = Fate.READ if expected.reads else fate
         weight = layer.weight if weight is None else weight
-        outcome = _obstacle(path, fate, expected) or linear(
+        obstacle = _obstacle(path, fate, expected) or (fate is not Fate.DROPPED and self._why_plain_logits())
+        outcome = obstacle or linear(
             hidden, for_product(weight, hidden), layer.bias, reading, entry, None, self._failed_check
         )
         if isinstance(outcome, str):
@@ -145,12 +152,28 @@ class Loss(RewriteFix):
             make_room(entries)
             return None
         logits, source = outcome
+        self._may_have_lazy_logits |= fate is not Fate.DROPPED
         protect = functools.partial(_protect, weakref.ref(source), weakref.ref(layer))
         if not unseen:
             protect()
         elif fate is not Fate.DROPPED:  # later, so that the copy and the loss's chunks never exist together
             step.before_return.append(protect)
         return logits
+
+    def _why_plain_logits(self) -> str | None:
+        if place := self._program.place_that_needs_plain_tensors():
+            return f"the code at {place} may need logits whose type is exactly torch.Tensor"
+        return "Python runs at its interactive prompt" if program_code.is_at_a_plain_prompt() else None
+
+    def _before_cell(self, call: Call) -> object:
+        """A notebook's variables may hold lazy logits from earlier cells."""
+        if self._may_have_lazy_logits and self._program.place_that_needs_plain_tensors(call.get("code_obj")):
+            self._may_have_lazy_logits = False
+            compiler.with_plain_tensors(call.instance.user_ns)
+        return call.proceed()
+
+    def _account_for_trl(self, reason: str) -> None:
+        self._account.left_alone("TRL", reason)
 
     def _defer_fused_head(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, of_product: dtype
@@ -163,7 +186,7 @@ class Loss(RewriteFix):
             entry = Entry(self._account, "TRL", len(hidden) * len(weight))
             outcome = linear(hidden, weight, bias, Fate.DROPPED, entry, of_product, self._failed_check)
         if isinstance(outcome, str):
-            self._account.left_alone("TRL", outcome)
+            self._account_for_trl(outcome)
             return None
         return outcome[0]
 

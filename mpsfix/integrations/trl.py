@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +18,13 @@ from mpsfix.patching.patcher import Patcher
 from mpsfix.patching.wrapped import positional_parameters
 from mpsfix.step import context
 
-_PARAMETERS = [
+#: The parameters that mpsfix imitates. A call that gives any other a value, and not its default, is left to TRL.
+_REQUIRED = {
     *("hidden", "weight", "bias", "targets", "temperature", "chunk_size"),
-    *("final_logit_softcapping", "logit_scale", "outputs", "support_ids", "score_ids"),
-]
+    *("final_logit_softcapping", "logit_scale", "outputs"),
+}
+_IMITATED = {*_REQUIRED, "vocab_size"}
+_UNSUPPORTED = "mpsfix does not support the loss of this TRL version"
 _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 _IGNORED = -100
 #: TRL's tiles have at most this many rows, and take at least this many bytes an entry.
@@ -28,44 +33,92 @@ _TILE_ROWS, _BYTES_PER_TILE_ENTRY = 4096, 16
 _PEAK_PER_TILE_ENTRY = 28
 
 
-def wrap_fused_head(patcher: Patcher, module: ModuleType, wrapper: Callable[[Call], object]) -> None:
-    function = getattr(module, "ChunkedLogProbFunction", None)
-    if function is None or positional_parameters(function.forward)[1:] != _PARAMETERS:
-        raise NotNeeded("mpsfix does not support the loss of this TRL version")
-    patcher.wrap(function, "apply", wrapper, parameters=_PARAMETERS)
+def wrap_fused_head(
+    patcher: Patcher,
+    module: ModuleType,
+    wrapper: Callable[[Call], object],
+    on_refusal: Callable[[str], None] = lambda _: None,
+) -> None:
+    """`wrapper` gets the calls that mpsfix understands, and `on_refusal` the reason why it does not get another."""
+    if (function := getattr(module, "ChunkedLogProbFunction", None)) is None:
+        raise NotNeeded(_UNSUPPORTED)
+    names, parameters = positional_parameters(function.forward)[1:], inspect.signature(function.forward).parameters
+    defaults = {name: parameters[name].default for name in names if name not in _IMITATED}
+    # Its backward pass takes the context, and one gradient for each result.
+    is_supported = _REQUIRED.issubset(names) and len(positional_parameters(function.backward)) <= 1 + _results(function)
+
+    def apply(call: Call) -> object:
+        unknown = [name for name, default in defaults.items() if not _is_default(call.get(name, default), default)]
+        if is_supported and not unknown:
+            return wrapper(call)
+        on_refusal(f"TRL's head was given {unknown[0]}" if is_supported else _UNSUPPORTED)
+        _plan_for_tiles(call)
+        return call.proceed()
+
+    patcher.wrap(function, "apply", apply, parameters=names)
 
 
 def patch_fused_head(
-    patcher: Patcher, module: ModuleType, defer: Callable[[Tensor, Tensor, Tensor | None, torch.dtype], Tensor | None]
+    patcher: Patcher,
+    module: ModuleType,
+    defer: Callable[[Tensor, Tensor, Tensor | None, torch.dtype], Tensor | None],
+    on_refusal: Callable[[str], None],
 ) -> None:
     """`defer` gives the head's product as deferred logits, or None for TRL's own."""
 
     def apply(call: Call) -> object:
-        hidden = call.get("hidden")
-        # Only sampling through vLLM asks for a support or for scores.
-        if not hidden.is_mps or call.get("support_ids") is not None or call.get("score_ids") is not None:
+        if not call.get("hidden").is_mps:
             return call.proceed()
-        dtype = mps.dtype_of_products(hidden)
-        weight, tile = call.get("weight"), min(len(hidden), _TILE_ROWS) * call.get("chunk_size")
-        if weight.dtype != dtype and weight.numel() * dtype.itemsize > _BYTES_PER_TILE_ENTRY * tile:
-            return call.proceed()  # TRL casts the head in pieces, and for so few tokens that takes less
-        if booking := context.thread.step and context.thread.step.booking:
-            booking.before_head()
-            entries = min(len(hidden), _TILE_ROWS) * min(len(weight), call.get("chunk_size"))
-            booking.stock.add_loss(_PEAK_PER_TILE_ENTRY * entries)
-        logits = defer(hidden, weight, call.get("bias"), dtype)
-        if logits is None or (scorer := scorer_of(logits := _for_sampling(logits, call))) is None:
+        if (results := _in_chunks(call, defer)) is None:
+            _plan_for_tiles(call)
             return call.proceed()
-        targets = call.get("targets").cpu()
-        statistics = tuple(name for name in _STATISTICS if name in call.get("outputs", _STATISTICS))
-        if (results := scorer.score(logits, targets, _labelled(targets), statistics=statistics, precise=True)) is None:
-            return call.proceed()
-        named = {
-            name: one.bool() if name == "is_top1" else one for name, one in zip(statistics, results[1:], strict=True)
-        }
-        return -results[0], *map(named.get, _STATISTICS), None
+        return (*results, None)[: _results(call.instance)]
 
-    wrap_fused_head(patcher, module, apply)
+    wrap_fused_head(patcher, module, apply, on_refusal)
+
+
+def _results(function: Any) -> int:
+    """The log-probabilities, the statistics, and in later releases the scores that only vLLM's sampling asks for."""
+    return 1 + len(_STATISTICS) + ("score_ids" in function.forward.__code__.co_varnames)
+
+
+def _is_default(value: object, default: object) -> bool:
+    return value is default or (isinstance(value, int | float | str | tuple) and value == default)
+
+
+def _tile_entries(call: Call) -> int:
+    return min(len(call.get("hidden")), _TILE_ROWS) * min(len(call.get("weight")), int(call.get("chunk_size")))
+
+
+def _plan_for_tiles(call: Call) -> None:
+    """The advice after training must count what TRL's own loss takes."""
+    booking = context.thread.step and context.thread.step.booking
+    if booking and all(call.get(name) is not None for name in ("hidden", "weight", "chunk_size")):
+        booking.sizes.loss = max(booking.sizes.loss, _PEAK_PER_TILE_ENTRY * _tile_entries(call))
+
+
+def _in_chunks(
+    call: Call, defer: Callable[[Tensor, Tensor, Tensor | None, torch.dtype], Tensor | None]
+) -> tuple[Tensor | None, ...] | None:
+    """The log-probabilities and the statistics. None for TRL's own."""
+    hidden, weight, bias = call.get("hidden"), call.get("weight"), call.get("bias")
+    dtype, tile = mps.dtype_of_products(hidden), min(len(hidden), _TILE_ROWS) * call.get("chunk_size")
+    if weight.dtype != dtype and weight.numel() * dtype.itemsize > _BYTES_PER_TILE_ENTRY * tile:
+        return None  # TRL casts the head in pieces, and for so few tokens that takes less
+    if booking := context.thread.step and context.thread.step.booking:
+        booking.before_head()
+        booking.stock.add_loss(_PEAK_PER_TILE_ENTRY * _tile_entries(call))
+    if (words := call.get("vocab_size")) is not None:  # the head has more rows than the vocabulary has words
+        weight, bias = weight[:words], None if bias is None else bias[:words]
+    logits = defer(hidden, weight, bias, dtype)
+    if logits is None or (scorer := scorer_of(logits := _for_sampling(logits, call))) is None:
+        return None
+    targets = call.get("targets").cpu()
+    statistics = tuple(name for name in _STATISTICS if name in call.get("outputs", _STATISTICS))
+    if (results := scorer.score(logits, targets, _labelled(targets), statistics=statistics, precise=True)) is None:
+        return None
+    named = {name: one.bool() if name == "is_top1" else one for name, one in zip(statistics, results[1:], strict=True)}
+    return -results[0], *map(named.get, _STATISTICS)
 
 
 def _for_sampling(logits: Tensor, call: Call) -> Tensor:

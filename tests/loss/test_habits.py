@@ -145,3 +145,17 @@ def test_a_function_mode_sees_the_head():
 
     compare(program)
     assert "TorchFunctionMode" in support.notes("loss")
+
+
+@pytest.mark.simulated
+def test_own_losses_that_are_summed_keep_no_more_than_stock(real_sizes):
+    """Each keeps a copy of the head, and so must not keep the head's gradient as well."""
+
+    def program():
+        model, ids = llama(vocab_size=32_000, hidden_size=256), support.tokens(4, 68).to("mps")
+        losses = [torch.nn.functional.cross_entropy(model(ids).logits.flatten(0, 1), ids.flatten()) for _ in range(4)]
+        sum(losses).backward()
+        return [model.lm_head.weight.grad]
+
+    result = compare(program)
+    assert result.peak <= result.stock_peak and result.figures["losses_in_chunks"] == 4

@@ -164,6 +164,45 @@ def test_trls_head_keeps_the_digits_of_a_confident_label():
     assert compare(program).figures["losses_in_chunks"] == 1
 
 
+def test_trls_head_with_more_rows_than_words():
+    from trl.trainer.utils import add_fused_lm_head
+
+    def program():
+        model, inputs = llama(vocab_size=VOCABULARY + 500, unpadded_vocab_size=VOCABULARY), batch()
+        add_fused_lm_head(model)
+        (log_probs := model(**inputs, fused_lm_head=True).log_probs).sum().backward()
+        return [log_probs, model.lm_head.weight.grad]
+
+    assert compare(program).figures["losses_in_chunks"] == 1
+
+
+@pytest.mark.parametrize("bonus", [0.0, 1.0])
+def test_a_later_trl_with_one_more_parameter(bonus, monkeypatch, said):
+    from trl.kernels import ChunkedLogProbFunction, chunked_logprob
+
+    class Later(ChunkedLogProbFunction):
+        @staticmethod
+        def forward(
+            ctx, hidden, weight, bias, targets, temperature, chunk_size, final_logit_softcapping, logit_scale, outputs,
+            support_ids=None, score_ids=None, vocab_size=None, bonus=0.0,
+        ):  # fmt: skip
+            first, *rest = ChunkedLogProbFunction.forward(ctx, hidden, weight, bias, targets, temperature, chunk_size)
+            return first + bonus, *rest
+
+    def program():
+        hidden, weight = torch.randn(64, 8, device="mps"), torch.randn(VOCABULARY, 8, device="mps")
+        operands = hidden, weight, None, torch.arange(64, device="mps"), 1.0, 8192, None, 1.0, (), None, None, None
+        results = []
+        trainer = support.trainer(max_steps=1)
+        trainer.model.register_forward_hook(lambda *_: results.append(Later.apply(*operands, bonus)[0]))
+        trainer.train()
+        return results
+
+    monkeypatch.setattr(chunked_logprob, "ChunkedLogProbFunction", Later)
+    assert ("losses_in_chunks" in compare(program).figures) == (not bonus)
+    assert bool(said("not applied: the chunked loss, because TRL's head was given bonus")) == bool(bonus)
+
+
 def tokenizer():
     from tokenizers import Tokenizer, models, pre_tokenizers
 

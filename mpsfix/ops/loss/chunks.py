@@ -91,6 +91,8 @@ class Request:
     precise: bool = False
     #: Whether the loss only picks entries of a log-softmax that the program took itself.
     picks: bool = False
+    #: The size of the copy of the head that the loss keeps until backward.
+    copied_bytes: int = 0
 
     def chunks(self, sizes: list[int]) -> Iterator[Chunk]:
         end = 0

@@ -116,8 +116,9 @@ def _wanted_early(projection: Projection, request: Request, shortcut: Shortcut, 
     if wanted.weight and shortcut.half_weight:
         return Wanted(hidden=wanted.hidden)
     # A row of the hidden states' gradient can be weighted later, but the head's is a sum over rows. It also waits for
-    # backward, one for each loss, so it must be no larger than the log-probabilities that stock keeps.
-    affordable = request.summed and request.size >= projection.hidden.shape[1]
+    # backward, one for each loss, so with any copy of the head it must be no larger than stock's log-probabilities.
+    words, width = projection.weight.shape
+    affordable = request.summed and 4 * words * (request.size - width) >= request.copied_bytes
     return wanted if affordable or not (wanted.weight or wanted.bias) else Wanted()
 
 

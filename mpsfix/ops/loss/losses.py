@@ -57,7 +57,10 @@ class Scorer:
                 return None
             best = self.source.best_words(self.buffer) if self.source.entry.expects_argmax else None
             options = smoothing, summed, statistics if best is None else (*statistics, "best_word"), precise, picks
-            request = Request(rows, positions, targets, len(labelled), logits.device, self.buffer.steps, *options)
+            request = Request(
+                *(rows, positions, targets, len(labelled), logits.device, self.buffer.steps, *options),
+                copied_bytes=self.source.copied_bytes,
+            )
             results = score(logits, self.projection, request, self.source.shortcut)
             if best is not None:
                 best.add(rows, results[-1][next(request.chunks([len(rows)])).positions].long())

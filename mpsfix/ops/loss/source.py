@@ -79,6 +79,11 @@ class Source:
     def holds_product_and_head(self) -> bool:
         return self.projection is not None and self.projection.product is not None and any(self.shortcut.wanted)
 
+    @property
+    def copied_bytes(self) -> int:
+        """The size of the operands that `protect` has copied."""
+        return self._own_bytes if self.projection is not None and self.projection.product is None else 0
+
     def outweighs(self, size: int) -> bool:
         """Whether logits of this many bytes would take less than what stands in for them. A shift by one does not."""
         return size < 0.875 * self._own_bytes
