@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import platform
 import re
+import struct
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -188,6 +189,12 @@ def generator_state(generator: torch.Generator | None = None) -> torch.Tensor:
         return state
     with _torch()._C._DisableTorchDispatch():
         return state.new_tensor([*state.tolist(), *generator.get_offset().to_bytes(_OFFSET_BYTES, "little")])
+
+
+def seed_and_offset(state: torch.Tensor) -> tuple[int, int]:
+    """A result of `generator_state` ends with these two numbers."""
+    seed, offset = struct.unpack("<QQ", bytes(state.tolist()[-2 * _OFFSET_BYTES :]))
+    return seed, offset
 
 
 def set_generator_state(state: torch.Tensor, generator: torch.Generator | None = None) -> None:

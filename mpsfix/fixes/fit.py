@@ -61,6 +61,11 @@ class Fit(RewriteFix, OptimizerStepFix):
 
         patch_for_recordings(self.patcher)
 
+    @patch("torch._higher_order_ops.utils", optional=True)
+    def patch_control_flow(self, module: ModuleType) -> None:
+        if hasattr(module, "_set_compilation_env"):
+            self.patcher.wrap(module, "_set_compilation_env", _outside_recordings, ask_device=False)
+
     @patch("transformers.trainer", optional=True)
     def patch_trainer(self, module: ModuleType) -> None:
         trainer.announce_settings(self.patcher, module)
@@ -241,7 +246,7 @@ class Fit(RewriteFix, OptimizerStepFix):
         return output
 
     def _recording_for(self, sizes: Sizes, modules: list[nn.Module], hidden: Tensor) -> Recording | None:
-        from mpsfix.ops import recomputation, replay
+        from mpsfix.ops import recomputation
 
         if not (hidden.requires_grad or any(weight.requires_grad for one in modules for weight in one.parameters())):
             return None
@@ -251,8 +256,7 @@ class Fit(RewriteFix, OptimizerStepFix):
             sizes.can_recompute = False
             self._leave_alone(reason)
             return None
-        generator = replay.Generator(mps.generator_state, mps.generator_at)
-        return recomputation.Recording(hidden.device, generator, functools.partial(self._leave_alone, _MAY_CHANGE))
+        return recomputation.Recording(hidden.device, functools.partial(self._leave_alone, _MAY_CHANGE))
 
     def _leave_alone(self, reason: str) -> None:
         self._stood_aside = reason
@@ -280,6 +284,13 @@ class Fit(RewriteFix, OptimizerStepFix):
             needed := self.warnings.check_step(sizes, step, self.settings.memory_limit)
         ):
             self.figures["bytes_needed"] = needed
+
+
+def _outside_recordings(call: Call) -> object:
+    from mpsfix.ops import recomputation
+
+    recomputation.before_control_flow()
+    return call.proceed()
 
 
 def _can_learn_from(hidden: Tensor | None) -> bool:

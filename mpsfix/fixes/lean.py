@@ -41,6 +41,9 @@ class Lean(RewriteFix):
     @patch_for_models
     def patch_models(self, _: ModuleType) -> None:
         """A model's classes are patched at its first call."""
+        from mpsfix.integrations import data_attribute
+
+        data_attribute.watch(self.patcher)
         self.patcher.on_undo(self._models.clear)
         self.patcher.on_undo(self._homes.clear)
 

@@ -103,7 +103,7 @@ class Padding(RewriteFix, OptimizerStepFix, CheckpointFileFix):
             return call.proceed()
         caller = (model_call.model, model_call.inputs) if model_call else (backbone, inputs)
         stretch = padder.stretch(backbone, inputs, shape, self.settings.pad == "always", caller)
-        if stretch and (failure := guards.watcher() or self._failed_check(backbone)):
+        if stretch and (failure := guards.watcher() or self._failed_check(backbone, inputs)):
             stretch, padder.objection = None, failure
         if stretch is None:
             output = call.proceed()
@@ -120,8 +120,11 @@ class Padding(RewriteFix, OptimizerStepFix, CheckpointFileFix):
         self._count(backbone, shape, shape_run)
         return output
 
-    def _failed_check(self, backbone: nn.Module) -> str | None:
-        return self.failed_check("padding", mps.dtype_of_products(next(backbone.parameters())), backbone.training)
+    def _failed_check(self, backbone: nn.Module, inputs: Mapping[str, object]) -> str | None:
+        from mpsfix.integrations.transformers.padder import wants_gradients
+
+        training = backbone.training or wants_gradients(backbone, inputs)
+        return self.failed_check("padding", mps.dtype_of_products(next(backbone.parameters())), training)
 
     def _run_padded(self, call: Call, stretch: Stretch, model_call: ModelCall | None) -> object:
         from mpsfix.ops.padding.padded_call import run_padded

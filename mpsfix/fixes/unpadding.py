@@ -95,7 +95,7 @@ class Unpadding(RewriteFix):
 
     def _failed_check(self, backbone: nn.Module) -> str | None:
         dtype = mps.dtype_of_products(next(backbone.parameters()))
-        return self.failed_check("unpadding", dtype, backbone.training)
+        return self.failed_check("unpadding", dtype, backbone.training or sys.modules["torch"].is_grad_enabled())
 
     def _run_unpadded(self, call: Call, step: Step, layers: UnpaddedLayers) -> object:
         for layer_class in step.description.layer_classes:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpsfix.backend import execution
-from mpsfix.ops import compact_weight, data_aliases, frozen_linear, recomputation
+from mpsfix.ops import compact_weight, data_aliases, late_copies, recomputation
 from mpsfix.ops.tape import is_plain
 from mpsfix.patching import wrapped
 from mpsfix.patching.patcher import Patcher
@@ -38,7 +38,7 @@ class _Data:
             with torch._C.DisableTorchFunction():
                 if _is_watched(tensor):
                     recomputation.before_swap(tensor)
-                    frozen_linear.before_weight_changes(tensor)
+                    late_copies.before_unseen_write(tensor)
                 if isinstance(other, Tensor) and _is_watched(other):  # as one flat vector behind many weights
                     base = data_aliases.base_of(other)
                     if base is not tensor and _is_watched(base):
@@ -53,7 +53,7 @@ def _is_watched(tensor: Tensor) -> bool:
 def _expose(alias: Tensor, base: Tensor | None = None) -> None:
     data_aliases.add(alias, base)
     recomputation.before_unseen_write(alias)
-    frozen_linear.before_weight_changes(alias)
+    late_copies.before_unseen_write(alias)
 
 
 def watch(patcher: Patcher) -> None:

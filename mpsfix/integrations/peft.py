@@ -14,6 +14,7 @@ from mpsfix.backend import execution, mps
 from mpsfix.integrations import origin
 from mpsfix.integrations.lean_forward import has_faulty_products, is_stand_in, is_weight
 from mpsfix.ops import unkept
+from mpsfix.ops.late_copies import LateCopy
 from mpsfix.ops.lean import projection
 from mpsfix.ops.lean.dropout import Dropout
 from mpsfix.ops.lean.projection import Projection
@@ -50,18 +51,27 @@ class Adapter(NamedTuple):
     second: Tensor
     scaling: float
     dropout: float
-    #: Of its two products.
+    #: The dtype of its products, except for those that must be stock's.
     dtype: torch.dtype
 
     def projection(self) -> Projection:
-        dropout = Dropout(self.dropout) if self.dropout else None
-        return Projection(self.first.to(self.dtype), dropout, self.scaling / (1 - self.dropout))
+        """The first product."""
+        if not self.dropout:
+            return self._as_stock(self.first, 1.0)
+        return Projection(self.first.to(self.dtype), Dropout(self.dropout), self.scaling / (1 - self.dropout))
 
     def finish(self, hidden: Tensor, low: Tensor) -> Tensor:
         """The layer's result, from its input and the first product."""
         if low.requires_grad:
             unkept.count(hidden.numel() * self._stock_bytes_per_entry(hidden.dtype))
-        return projection.add_product(self.base(hidden), low, self.second.to(self.dtype))
+        if self.dropout:
+            return projection.add_product(self.base(hidden), low, self.second.to(self.dtype))
+        second, is_quantized = self._as_stock(self.second, self.scaling), type(self.base) is not nn.Linear
+        return projection.add_product_as_stock(self.base(hidden), low, second, rounds_first=is_quantized)
+
+    def _as_stock(self, matrix: Tensor, factor: float) -> Projection:
+        """Without dropout a program may compare this pass with one in inference, as PPO does, and finds them equal."""
+        return Projection(matrix.to(mps.dtype_of_products(matrix)), None, factor, self.dtype)
 
     def _stock_bytes_per_entry(self, of_input: torch.dtype) -> int:
         """Of the copy of the input that PEFT's layer keeps, and of its dropout mask."""
@@ -92,9 +102,11 @@ class Lora:
             return adapter.finish(passed if is_plain else hidden, low)  # a 4-bit layer answers in its input's dtype
         # Where stock saves only a copy of the input, the program may write to it before backward.
         stock_copies = adapter.dropout or hidden.dtype != adapter.first.dtype
-        if stock_copies and torch.is_grad_enabled() and not (is_plain and hidden.requires_grad):
-            hidden = hidden.clone()
-        return adapter.finish(*projection.project(hidden, adapter.projection()))
+        if not (stock_copies and torch.is_grad_enabled()):
+            return adapter.finish(*projection.project(hidden, adapter.projection()))
+        if is_plain and hidden.requires_grad:  # the base layer saves it too, so only a write through `.data` is allowed
+            return adapter.finish(*projection.project(hidden, adapter.projection(), LateCopy(hidden)))
+        return adapter.finish(*projection.project(hidden.clone(), adapter.projection()))
 
 
 def active_adapter(layer: Any, hidden: Tensor) -> Adapter | None:

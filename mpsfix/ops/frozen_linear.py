@@ -10,19 +10,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from mpsfix.backend.execution import address_of
-from mpsfix.ops import data_aliases, recomputation, unkept
+from mpsfix.backend import mps
+from mpsfix.ops import recomputation, unkept
 from mpsfix.ops.long_products import multiply
 from mpsfix.sizes import MIB
 from mpsfix.step import guards
 
 #: A smaller input is not worth a call into Python in backward.
 SMALLEST_INPUT = MIB
-#: Under autocast stock saves a cast of the weight. These saved weights stand in for one, each with its dtype.
-_uncast: Any = WeakIdKeyDictionary()
-_assign_data = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def suits(layer: nn.Linear, hidden: Tensor) -> bool:
@@ -50,32 +46,17 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return output
 
 
-def before_weight_changes(tensor: Tensor) -> None:
-    """Through `.data`, which must not reach a cast."""
-    if not _uncast:
-        return
-    address = address_of(tensor)
-    for saved, dtype in list(_uncast.items()):
-        if address_of(saved) == address and _uncast.pop(saved, None):
-            with torch.inference_mode(False):
-                _assign_data(saved, saved.to(dtype))
-
-
 class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output = F.linear(hidden, weight, bias).detach()  # a view could not be written to in place
-        if output.dtype != weight.dtype and address_of(weight) in data_aliases.exposed():
-            weight = weight.to(output.dtype)
-        elif output.dtype != weight.dtype:
-            weight = weight.detach()
-            _uncast[weight] = output.dtype
+        # Under autocast stock saves a cast, so the program may change the weight itself before backward.
+        weight = weight.to(mps.dtype_of_products(weight))
         context.save_for_backward(weight)
-        return output
+        return F.linear(hidden, weight, bias).detach()  # a view could not be written to in place
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (weight,) = context.saved_tensors
         with torch._C._DisableAutocast():
-            rows = multiply(grad.reshape(-1, grad.shape[-1]), weight.to(grad.dtype))  # the forward pass's type
+            rows = multiply(grad.reshape(-1, grad.shape[-1]), weight)
         return rows.view(*grad.shape[:-1], -1), None, None

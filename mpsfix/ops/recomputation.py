@@ -22,7 +22,6 @@ from torch import Tensor, nn
 from mpsfix.backend import execution
 from mpsfix.backend.execution import address_of
 from mpsfix.ops import data_aliases, replay
-from mpsfix.ops.replay import Generator
 from mpsfix.ops.tape import SMALL, Buffer, Entry, Tape, View, copy_of_storage, is_plain, version_of
 from mpsfix.step import guards
 
@@ -32,8 +31,8 @@ _SHARE_WORTH_COPYING = 1 / 256
 _recording = threading.Lock()
 #: Any thread may take `.data`, and so make a layer take its tensors back.
 _state = threading.RLock()
-#: Those that have dropped tensors, or still can.
-_finished: weakref.WeakSet[Recording] = weakref.WeakSet()
+#: The recordings that have dropped tensors or still can, by the address of each storage that they read or saved.
+_users: weakref.WeakValueDictionary[int, weakref.WeakSet[Recording]] = weakref.WeakValueDictionary()
 #: Layers share inputs such as a mask, and so their copies. By version and period.
 _copies: weakref.WeakValueDictionary[tuple[int, data_aliases.Period], Tensor] = weakref.WeakValueDictionary()
 _CAST = torch.ops.aten._to_copy.default._op
@@ -70,8 +69,8 @@ def before_unseen_write(alias: Tensor) -> None:
 def before_weights_change(weights: Iterable[Tensor]) -> None:
     """An optimizer may step between a forward pass and its backward pass, if autograd saved only casts."""
     with _state:
-        addresses = {address_of(weight) for weight in weights if is_plain(weight)} if _finished else set()
-        for recording in list(_finished):
+        addresses = {address_of(weight) for weight in weights if is_plain(weight)} if _users else set()
+        for recording in _users_of(addresses):
             if not recording.inputs.isdisjoint(addresses) and recording.may_have_backward_after_change(addresses):
                 recording.take_back()
 
@@ -82,7 +81,7 @@ def before_swap(tensor: Tensor) -> None:
         _thread.recording.before_swap(tensor)
     address = address_of(tensor)
     with _state:
-        for recording in list(_finished):
+        for recording in _users_of([address]):
             if address in recording.inputs:
                 recording.take_back()
 
@@ -93,10 +92,20 @@ def before_hooks_are_disabled() -> None:
         _thread.recording.abandon()
 
 
+def before_control_flow() -> None:
+    """`torch.cond` and the like compile their branches, and cannot while a tape is recording."""
+    if _thread.recording is not None:
+        _thread.recording.end_early()
+
+
 def _before_write(tensor: Tensor) -> None:
     with _state:
-        for recording in list(_finished):
+        for recording in _users_of([address_of(tensor)]):
             recording.before_write(tensor)
+
+
+def _users_of(addresses: Iterable[int]) -> set[Recording]:
+    return {recording for address in addresses for recording in _users.get(address, ())}
 
 
 class _Saved:
@@ -116,7 +125,10 @@ class _Saved:
     def unpack(self) -> Tensor:
         with _state:
             self.recording.has_had_backward = True
-            if self.tensor is None:
+            if self.view and torch.is_grad_enabled():
+                # This backward pass makes a graph, which keeps what it reads. To free that would only hold it twice.
+                self.recording.take_back()
+            elif self.tensor is None:
                 self.recording.recompute_for_backward()
             tensor = self.tensor
         assert tensor is not None
@@ -131,15 +143,15 @@ class _Saved:
 class Recording:
     """One run of a layer. It lives as long as autograd keeps something that the layer saved."""
 
-    def __init__(
-        self, device: torch.device, generator: Generator, on_take_back: Callable[[], object] = lambda: None
-    ) -> None:
+    def __init__(self, device: torch.device, on_take_back: Callable[[], object] = lambda: None) -> None:
         self.has_had_backward = False
         #: The addresses of the program's storages that a recomputation would read.
         self.inputs: set[int] = set()
-        self._generator, self._on_take_back = generator, on_take_back
-        self._tape = Tape(device, generator.state, _before_write)
-        self._hooks = contextlib.ExitStack()
+        self._on_take_back = on_take_back
+        self._tape = Tape(device, _before_write)
+        self._hooks, self._modes = contextlib.ExitStack(), contextlib.ExitStack()
+        #: The sets in `_users` that it belongs to. Only their members keep them alive.
+        self._memberships: list[weakref.WeakSet[Recording]] = []
         self._references: list[weakref.ref[_Saved]] = []
         self._entries: list[Entry] = []
 
@@ -153,11 +165,12 @@ class Recording:
             return
         try:
             _thread.recording = self
-            # A compiled function cannot run under a mode, and with `fullgraph` it would raise.
-            with execution.eager_in_this_thread(), self._hooks:
+            with self._hooks, self._modes:
                 self._hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack))
-                with self._tape:
-                    yield
+                # A compiled function cannot run under a mode, and with `fullgraph` it would raise.
+                self._modes.enter_context(execution.eager_in_this_thread())
+                self._modes.enter_context(self._tape)
+                yield
         finally:
             _thread.recording = None
             _recording.release()
@@ -171,6 +184,15 @@ class Recording:
     def abandon(self) -> None:
         self._hooks.close()
         self._tape.stop()
+
+    def end_early(self) -> None:
+        """The rest of the layer runs as in stock. Modes and hooks that the layer has added would have to end first."""
+        if execution.dispatch_modes()[-1:] == [self._tape]:
+            self._modes.close()
+            self._tape.stop()
+            if is_recording():
+                self._hooks.close()
+            _thread.recording = None
 
     def before_swap(self, tensor: Tensor) -> None:
         """The swap reaches the operators that saved the tensor as an input, and not the one that made it."""
@@ -206,7 +228,8 @@ class Recording:
         for saved in self._saved():
             saved.view = None
         self._entries, self.inputs = [], set()
-        _finished.discard(self)
+        while self._memberships:
+            self._memberships.pop().discard(self)
         if is_noticeable and not self.has_had_backward:
             self._on_take_back()
 
@@ -287,7 +310,7 @@ class Recording:
                 "a weight or a large buffer was changed in place between the forward and the backward pass, so "
                 "mpsfix cannot recompute its layer. Change a copy, or set MPSFIX_SKIP=fit."
             )
-        tensors = replay.replay(entries, [view for _, view in missing], self._generator, at_hand)
+        tensors = replay.replay(entries, [view for _, view in missing], at_hand)
         for (saved, _), tensor in zip(missing, tensors, strict=True):
             saved.tensor = tensor
 
@@ -330,8 +353,10 @@ class Recording:
                         )
                         buffer.watched = watched.detach()
         tape.stop()
-        _finished.add(self)
-        for recording in list(_finished) if exposed else ():
+        for address in self.inputs | {saved.view.buffer.storage.cdata for saved in kept if saved.view}:
+            self._memberships.append(users := _users.setdefault(address, weakref.WeakSet()))
+            users.add(self)
+        for recording in _users_of(exposed):
             if not recording.inputs.isdisjoint(exposed):
                 recording.take_back()
 

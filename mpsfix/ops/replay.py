@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Container, Iterable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mpsfix.backend import execution
 from mpsfix.ops.tape import Buffer, Entry, Snapshot, View, layout_of, tensors_in
-
-
-class Generator(NamedTuple):
-    """The default random generator of a device."""
-
-    state: Callable[[], Any]
-    #: Puts it in a state for a while.
-    at: Callable[[Any], AbstractContextManager[object]]
 
 
 def entries_for(wanted: set[Buffer], entries: list[Entry], at_hand: Container[Buffer] = ()) -> list[Entry]:
@@ -36,16 +26,14 @@ def held_by(entries: Iterable[Entry]) -> list[Buffer]:
     return list({buffer: None for entry in entries for buffer in entry.reads if buffer.held is not None})
 
 
-def replay(
-    entries: list[Entry], views: list[View], generator: Generator, at_hand: Mapping[Buffer, Tensor]
-) -> list[Tensor]:
+def replay(entries: list[Entry], views: list[View], at_hand: Mapping[Buffer, Tensor]) -> list[Tensor]:
     """Each buffer is freed after its last use. No mode of the program's sees this work, which stock does not do."""
     wanted = {view.buffer for view in views}
     last_use = {buffer: entry for entry in entries for buffer in (*entry.makes.values(), *entry.reads)}
     made = dict(at_hand)
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), execution.without_modes():
         for entry in entries:
-            _run(entry, made, generator)
+            _run(entry, made)
             for buffer in (*entry.makes.values(), *entry.reads):
                 if last_use[buffer] is entry and buffer not in wanted:
                     made.pop(buffer, None)
@@ -59,11 +47,10 @@ def view_into(base: Tensor, layout: tuple[Any, ...]) -> Tensor:
     return base if layout_of(base) == layout else base.as_strided(shape, stride, offset)
 
 
-def _run(entry: Entry, made: dict[Buffer, Tensor], generator: Generator) -> None:
+def _run(entry: Entry, made: dict[Buffer, Tensor]) -> None:
     args = [_with_tensors(value, made) for value in entry.args]
     kwargs = {name: _with_tensors(value, made) for name, value in entry.kwargs.items()}
-    with contextlib.nullcontext() if entry.generator_state is None else generator.at(entry.generator_state):
-        results = tensors_in(entry.function(*args, **kwargs))
+    results = tensors_in(entry.function(*args, **kwargs))
     for position, buffer in entry.makes.items():
         if results[position].stride() != buffer.strides:
             raise RuntimeError(

@@ -3,12 +3,15 @@
 The tape follows memory, not tensors: a view needs no entry, and a write through any view is seen. Whatever cannot
 safely run twice is left off the tape. So is what is computed from its result, until autograd saves a tensor: holding
 that one like an input costs nothing.
+
+Random numbers are never drawn again from the program's generator, which other threads may be using. A dropout mask is
+drawn again from a copy of it, or is kept. Other random operators are left off the tape.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +20,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch
 
 from mpsfix.backend.execution import address_of
+from mpsfix.ops.bernoulli import BernoulliDraw
 
 #: A storage of up to this size is not worth saving: it may be held, or copied.
 SMALL = 16 * 1024
@@ -31,7 +35,8 @@ _KERNEL_OUTPUTS = {"clone", "zero_", "fill_"} | {
     form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")
 }
 _weakly: Callable[[torch.UntypedStorage], StorageWeakRef] = StorageWeakRef
-_NO_DISPATCH, _GENERATOR = Tensor.__torch_dispatch__, torch._C.Generator
+_NO_DISPATCH = Tensor.__torch_dispatch__
+_BERNOULLI, _FUSED_DROPOUT = torch.ops.aten.bernoulli_.float, torch.ops.aten.native_dropout.default
 
 
 @dataclass(eq=False, slots=True)
@@ -69,7 +74,6 @@ class Entry:
     kwargs: Mapping[str, object]
     reads: list[Buffer]
     writes: Sequence[Buffer]
-    generator_state: object
     #: By position among the results.
     makes: dict[int, Buffer]
 
@@ -88,6 +92,8 @@ class _Operator:
     #: False for one that only makes a view.
     needs_entry: bool = True
     random: bool = False
+    #: Attention and recurrent layers count as random, but draw nothing unless the argument at this position is over 0.
+    dropout_position: int | None = None
     #: Position and name of each argument that it writes to.
     written: tuple[tuple[int, str], ...] = ()
 
@@ -111,7 +117,9 @@ def _describe(operator: Any) -> _Operator:
     )
     repeatable = namespace in _PURE_NAMESPACES and torch.Tag.inplace_view not in operator.tags
     random = torch.Tag.nondeterministic_seeded in operator.tags
-    return _Operator(operator._op, name, repeatable, not operator.is_view, random, written)
+    names = [argument.name for argument in operator._schema.arguments]
+    dropout_position = next((names.index(one) for one in ("dropout_p", "dropout") if one in names), None)
+    return _Operator(operator._op, name, repeatable, not operator.is_view, random, dropout_position, written)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -148,9 +156,7 @@ def copy_of_storage(tensor: Tensor) -> Tensor:
 class Tape(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(
-        self, device: torch.device, generator_state: Callable[[], object], before_write: Callable[[Tensor], None]
-    ) -> None:
+    def __init__(self, device: torch.device, before_write: Callable[[Tensor], None]) -> None:
         """`before_write` is told of each write to a storage that the tape did not make."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.entries: list[Entry] = []
@@ -158,7 +164,7 @@ class Tape(_python_dispatch.TorchDispatchMode):
         self.is_running = True
         #: The addresses of the storages that autograd has saved.
         self.saved: set[int] = set()
-        self._device, self._generator_state, self._before_write = device, generator_state, before_write
+        self._device, self._before_write = device, before_write
         self._buffers: dict[int, Buffer] = {}
 
     @classmethod
@@ -172,6 +178,8 @@ class Tape(_python_dispatch.TorchDispatchMode):
         _, described = _described.get(id(operator)) or _described.setdefault(
             id(operator), (operator, _describe(operator))
         )
+        if described.random:
+            return self._run_random(operator, described, args, kwargs or {})
         if described.needs_entry:
             return self.run(described, args, kwargs or {})
         return described.function(*args, **(kwargs or {}))
@@ -204,6 +212,28 @@ class Tape(_python_dispatch.TorchDispatchMode):
             self.error, self.is_running = error, False
         return result
 
+    def _run_random(
+        self, operator: object, described: _Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> object:
+        if operator is _BERNOULLI and args[0].is_mps:
+            return self.run(replace(described, function=BernoulliDraw(kwargs.get("generator")).fill), args, {})
+        if operator is _FUSED_DROPOUT and args[0].requires_grad and args[0].is_contiguous() and args[2] and args[1] < 1:
+            return self._run_fused_dropout(args[0], args[1])
+        position = described.dropout_position
+        draws = position is None or (position < len(args) and args[position] > 0)
+        return self.run(replace(described, repeatable=False) if draws else described, args, kwargs)
+
+    def _run_fused_dropout(self, hidden: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+        """It takes no generator, so the mask that autograd saves is kept, and the tape only applies it."""
+        output, mask = _FUSED_DROPOUT(hidden, rate, True)
+        first_result = [output]
+
+        def apply_mask(hidden: Tensor, mask: Tensor) -> Tensor:
+            return first_result.pop() if first_result else scale_kept(hidden, mask, rate)
+
+        self.run(_Operator(apply_mask), (hidden, mask), {})
+        return output, mask
+
     def _begin(self, operator: _Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> Entry | None:
         if not (self.is_running and operator.repeatable):
             return None
@@ -215,9 +245,7 @@ class Tape(_python_dispatch.TorchDispatchMode):
             named = dict(zip(kwargs, self._with_views(list(kwargs.values()), reads), strict=True)) if kwargs else kwargs
         except _Unrepeatable:
             return None
-        return Entry(
-            operator.function, noted, named, reads, (), self._generator_state() if operator.random else None, {}
-        )
+        return Entry(operator.function, noted, named, reads, (), {})
 
     def _begin_write(self, operator: _Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> Entry | None:
         written: list[Tensor] = []
@@ -273,8 +301,6 @@ class Tape(_python_dispatch.TorchDispatchMode):
                 noted[position] = self._read(value, reads)
             elif type(value) in (list, tuple):
                 noted[position] = self._with_views(value, reads)  # type: ignore[arg-type]
-            elif _GENERATOR in type(value).__mro__:  # the program may draw from it again before backward
-                raise _Unrepeatable
         return noted
 
     def _read(self, tensor: Tensor, reads: list[Buffer]) -> View | Snapshot:
@@ -293,6 +319,12 @@ class Tape(_python_dispatch.TorchDispatchMode):
             self._buffers[storage._cdata] = buffer
         reads.append(buffer)
         return View(buffer, layout_of(tensor))
+
+
+def scale_kept(hidden: Tensor, mask: Tensor, rate: float) -> Tensor:
+    """The output of a dropout, from its mask. torch's operator for the gradient computes just that."""
+    output: Tensor = torch.ops.aten.native_dropout_backward(hidden, mask, 1 / (1 - rate))
+    return output
 
 
 def _is_computable(buffer: Buffer, tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ import importlib
 import torch
 
 from mpsfix.backend import mps
-from mpsfix.self_checks.isolation import isolated
+from mpsfix.self_checks.isolation import run_isolated
 from mpsfix.self_checks.samples import TOLERANCES, Disagreement, Postponed, Samples
 
 __all__ = ["REWRITES", "Postponed", "name_of", "run", "run_all"]
@@ -26,15 +26,21 @@ REWRITES = (
     "lean",
     "products",
 )
+_ONLY_WITH_GRADIENTS = ("tied_embedding", "recomputation", "frozen_linear")
 
 
 def run(rewrite: str, dtype: torch.dtype, with_gradients: bool = True) -> str | None:
-    """What went wrong, or None."""
+    """What went wrong, or None. A training run has passes without gradients too, and Metal has other kernels there."""
+    modes = (True,) if rewrite in _ONLY_WITH_GRADIENTS else (False, True) if with_gradients else (False,)
     check = importlib.import_module(f"{__name__}.{rewrite}").check
     mps.synchronize()  # an error of the program's earlier work is raised here, and is not taken for the check's
+
+    def check_each_mode() -> None:
+        for mode in modes:
+            check(Samples(dtype if dtype in TOLERANCES else torch.float32, mode))
+
     try:
-        with isolated():
-            check(Samples(dtype if dtype in TOLERANCES else torch.float32, with_gradients))
+        run_isolated(check_each_mode)
     except Disagreement as disagreement:
         return str(disagreement)
     except Exception as error:

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable
 
 import torch
 
-from mpsfix.backend import execution
 
+def run_isolated(check: Callable[[], None]) -> None:
+    """Runs it in a new thread and waits, so that only one thread uses the device.
 
-@contextlib.contextmanager
-def isolated() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(execution.without_modes())
-        stack.enter_context(torch.inference_mode(False))  # inside an operator's kernel, this turns autograd back on
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # autograd's thread may be waiting for us
-        stack.enter_context(torch._C._DisableAutocast())
-        if execution.saved_tensors_are_hooked():  # only the newest hooks are called, so a checkpoint sees nothing
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor))
-        stack.enter_context(execution.outside_vmap())
-        yield
+    torch keeps modes, hooks, autocast and the numbering of its graph's nodes for each thread. That numbering decides
+    the order of the program's backward pass.
+    """
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            with torch.autograd.set_multithreading_enabled(False):  # autograd's own thread may be the one that waits
+                check()
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, name="mpsfix self-check")
+    thread.start()
+    try:
+        thread.join()
+    finally:
+        thread.join()  # after Ctrl-C too, since the program may go on to use the device
+    if errors:
+        raise errors.pop()

@@ -22,6 +22,7 @@ def check(samples: Samples) -> None:
         ours = functools.partial(norm.rms_norm, epsilon=_EPSILON, rounds_before_gain=rounds_before_gain)
         samples.compare("an RMS norm", ours, _norm, hidden | {"gain": samples.floats(_WIDTH)})
 
+    samples.compare("an RMS norm with a float32 gain", _wide_gain, _norm, hidden | {"gain": samples.floats(_WIDTH)})
     samples.compare(
         "a weight's norm", lambda hidden: torch.linalg.vector_norm(hidden), lambda hidden: hidden.norm(), {}, hidden
     )
@@ -37,6 +38,11 @@ def check(samples: Samples) -> None:
 
 def _norm(hidden: Tensor, gain: Tensor) -> Tensor:
     return hidden / (hidden.square().mean(-1, keepdim=True) + _EPSILON).sqrt() * gain
+
+
+def _wide_gain(hidden: Tensor, gain: Tensor) -> Tensor:
+    """Gemma's gain is in float32, whatever the model's dtype."""
+    return norm.rms_norm(hidden, gain.float(), _EPSILON, rounds_before_gain=False)
 
 
 def _rotation(hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -64,9 +70,11 @@ class _Lora:
             self._kept = dropout.kept(hidden).cpu().float()
             if abs((share := 1 - float(self._kept.mean())) - self._rate) > 0.06:  # eight standard deviations
                 raise Disagreement(f"a dropout of {self._rate:.0%} drops {share:.0%}")
+        if up is None:  # a float32 adapter, as PEFT makes it
+            passed, low = projection.project(hidden, Projection(first.float(), dropout, 1.0, hidden.dtype))
+            side = Projection(second.float(), None, _FACTOR, hidden.dtype)
+            return projection.add_product_as_stock(passed, low, side, rounds_first=False)
         side = Projection(first, dropout, _FACTOR)
-        if up is None:
-            return projection.add_product(*projection.project(hidden, side), second)
         return projection.add_product(*projection.gate_and_project(hidden, up, F.silu, side), second)
 
     def reference(self, hidden: Tensor, first: Tensor, second: Tensor, up: Tensor | None = None) -> Tensor:

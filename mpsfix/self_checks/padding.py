@@ -8,12 +8,12 @@ from torch import Tensor
 from mpsfix.ops.padding.padded_call import Shape, Stretch, run_padded
 from mpsfix.self_checks.samples import Samples, attend
 
-_ROWS, _LENGTH, _WIDTH = 2, 11, 16
+_ROWS, _LENGTH, _WIDTH = 2, 11, 64
 
 
 def check(samples: Samples) -> None:
     attention_mask = (torch.arange(_LENGTH) < torch.tensor([[_LENGTH], [7]])).long()
-    trained = {"inputs_embeds": samples.floats(_ROWS, _LENGTH, _WIDTH) / 2}
+    trained = {"inputs_embeds": samples.floats(_ROWS, _LENGTH, _WIDTH) / 4}
     samples.compare("a padded call", _padded, _reference, trained, {"attention_mask": attention_mask})
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
 from mpsfix.backend import mps
 from mpsfix.ops.recomputation import Recording
-from mpsfix.ops.replay import Generator
+from mpsfix.ops.tape import scale_kept
 from mpsfix.self_checks.samples import Postponed, Samples
 
 
@@ -15,9 +17,10 @@ def check(samples: Samples) -> None:
     masks: list[Tensor] = []
 
     def recomputed(hidden: Tensor, weight: Tensor) -> Tensor:
-        recording = Recording(hidden.device, Generator(mps.generator_state, mps.generator_at))
+        recording = Recording(hidden.device)
+        generator = torch.Generator(hidden.device).manual_seed(0)
         with recording.record():
-            kept = torch.dropout(torch.ones_like(hidden), 0.5, train=True)
+            kept = torch.empty_like(hidden).bernoulli_(0.5, generator=generator).mul_(2)
             output = _layer(hidden, weight, kept)
         masks.append(kept.cpu().float())
         if not recording.drop():
@@ -25,8 +28,11 @@ def check(samples: Samples) -> None:
         return output
 
     trained = {"hidden": samples.floats(24, 32), "weight": samples.floats(32, 32) / 8}
-    with mps.generator_at(mps.generator_state()):
-        samples.compare("a recomputed layer", recomputed, lambda **given: _layer(**given, kept=masks[0]), trained)
+    samples.compare("a recomputed layer", recomputed, lambda **given: _layer(**given, kept=masks[0]), trained)
+    if mps.release().has_fused_dropout:
+        fixed = {"hidden": trained["hidden"], "mask": samples.floats(24, 32) > 0}
+        ours = functools.partial(scale_kept, rate=0.5)
+        samples.compare("a dropout from its mask", ours, lambda hidden, mask: 2 * hidden * mask, {}, fixed)
 
 
 def _layer(hidden: Tensor, weight: Tensor, kept: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from mpsfix.ops.unpadding.groups import SCORES_PER_CALL
 from mpsfix.ops.unpadding.layers import UnpaddedLayers
 from mpsfix.self_checks.samples import Samples, attend
 
-_LENGTH, _WIDTH, _TOKENS = 20, 16, 40
+# With heads of 64, Metal runs the fused kernels that real models get.
+_LENGTH, _WIDTH, _TOKENS = 20, 64, 40
 _SPANS = (Span(0, 7), Span(0, 20), Span(14, 6))
 
 
@@ -22,7 +23,7 @@ def check(samples: Samples) -> None:
         row[span.positions] = True
     both_ways = real[:, None, None].expand(-1, 1, _LENGTH, -1)
     masks = {"a causal mask": both_ways.tril(), "a window": both_ways.tril().triu(-4), "an encoder's mask": both_ways}
-    trained = {"hidden": samples.floats(len(_SPANS), _LENGTH, _WIDTH) / 2}
+    trained = {"hidden": samples.floats(len(_SPANS), _LENGTH, _WIDTH) / 4}
     for case, mask in masks.items():
         # With so many heads, each length gets a call of its own.
         unpadded = functools.partial(_unpadded, SCORES_PER_CALL if case == "a causal mask" else 1)

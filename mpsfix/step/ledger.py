@@ -58,6 +58,10 @@ class Booking:
     recomputed: int = 0
     freed: int = 0
 
+    @property
+    def is_waiting(self) -> bool:
+        return self.watch is not None and self.watch.is_waiting
+
     def before_head(self) -> None:
         self.stock.held_before_head = mps.live_bytes() + self.freed
 
@@ -75,13 +79,16 @@ class Ledger:
     def open(self, model: nn.Module, sizes: Sizes, expects_logits: bool) -> Booking:
         """Completes `sizes`, whose `fixed` is what is live now, with what the earlier calls have shown."""
         booking, first = Booking(weakref.ref(model), sizes, expects_logits, StockPeak(self._figures)), self._first
-        if first is not None and first.watch is not None and first.watch.is_waiting:
+        if first is not None and first.is_waiting:
             sizes.waiting = max(0, sizes.fixed - first.sizes.fixed)
             sizes.fixed -= sizes.waiting
         else:
             self._first, self._last_step, self._activations = booking, self._activations or self._last_step, 0
-        self._waiting = [one for one in self._waiting if one.watch is not None and one.watch.is_waiting]
-        booking.stock.earlier = sum(one.stock.extra for one in self._waiting)
+            self._waiting.clear()
+        while self._waiting and not self._waiting[-1].is_waiting:
+            self._waiting.pop()
+        if self._waiting:  # each call carries the total of those before it, since thousands may wait
+            booking.stock.earlier = self._waiting[-1].stock.earlier + self._waiting[-1].stock.extra
         self._waiting.append(booking)
         sizes.last_step, self.latest = self._last_step, booking
         self._figures.add("calls")

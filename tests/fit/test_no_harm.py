@@ -71,6 +71,16 @@ class UsesTorchFunc(nn.Module):
         return x + torch.func.grad(lambda point: point.sin().sum())(x)
 
 
+class Branches(nn.Module):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda value: value.sin(), lambda value: value.cos(), (x,))
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return F.dropout(x * torch.rand_like(x), 0.3).sin() * torch.empty_like(x).bernoulli_()
+
+
 class AveragesItsPrototypes(nn.Module):
     def __init__(self, in_forward=True):
         super().__init__()
@@ -88,7 +98,16 @@ class AveragesItsPrototypes(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "module", [SwapsItsData, ClampsThroughData, DrawsFromItsOwnGenerator, UsesTorchFunc, AveragesItsPrototypes]
+    "module",
+    [
+        SwapsItsData,
+        ClampsThroughData,
+        DrawsFromItsOwnGenerator,
+        UsesTorchFunc,
+        Branches,
+        Noise,
+        AveragesItsPrototypes,
+    ],
 )
 def test_a_layer_that(module):
     assert_same(lambda: gradients(llama_with(module)))
@@ -127,6 +146,21 @@ def test_frozen_weights_that_autocast_has_cast_change_through_data(monkeypatch, 
         aliases = list(aliases) if taken == "before forward" else aliases
         model.forward = torch.autocast("mps", torch.bfloat16)(model.forward)
         return gradients(model, lambda: [alias.mul_(0.5) for alias in aliases])
+
+    stock, fixed = support.stock_and_fixed(program)
+    assert (fixed - stock).norm() < 0.01 * stock.norm() and mpsfix.status()["fit"].figures["frozen_inputs_freed"]
+
+
+def test_frozen_weights_that_autocast_has_cast_change_in_place(monkeypatch):
+    """As a target network's do, or a discriminator's before the generator's backward pass."""
+    monkeypatch.setattr(budget, "live_ceiling", lambda _: 2**40)
+    monkeypatch.setattr("mpsfix.ops.frozen_linear.SMALLEST_INPUT", 0)
+
+    def program():
+        model = llama_with(nn.Identity).requires_grad_(False)
+        model.get_input_embeddings().requires_grad_()
+        model.forward = torch.autocast("mps", torch.bfloat16)(model.forward)
+        return gradients(model, lambda: model.model.layers[1].mlp[0].up_proj.weight.mul_(0.5))
 
     stock, fixed = support.stock_and_fixed(program)
     assert (fixed - stock).norm() < 0.01 * stock.norm() and mpsfix.status()["fit"].figures["frozen_inputs_freed"]

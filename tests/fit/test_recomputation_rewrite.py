@@ -1,6 +1,5 @@
 """A recorded layer that drops its saved tensors gives the very same gradients, and its Python runs once."""
 
-import contextlib
 import ctypes
 import gc
 import random
@@ -13,21 +12,11 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from mpsfix.ops import recomputation, replay
+from mpsfix.ops import recomputation
 from mpsfix.ops.attention import function as attention
 from mpsfix.ops.attention.masks import MaskReader
 
 WIDTH = 32
-
-
-@contextlib.contextmanager
-def cpu_generator_at(state):
-    with torch.random.fork_rng([]):
-        torch.set_rng_state(state)
-        yield
-
-
-CPU = replay.Generator(torch.get_rng_state, cpu_generator_at)
 
 
 class Layer(nn.Module):
@@ -44,7 +33,7 @@ class Layer(nn.Module):
 
 
 def recorded(layer, x, drop=True):
-    recording = recomputation.Recording(x.device, CPU)
+    recording = recomputation.Recording(x.device)
     with recording.record():
         output = layer(x)
     assert not drop or recording.drop() > 0
@@ -215,7 +204,7 @@ def test_a_saved_tensor_that_is_overwritten_is_still_an_error(drop):
 
 def test_an_input_that_is_overwritten_never_gives_a_wrong_gradient():
     layer, x = Layer(), torch.randn(200, WIDTH)
-    recording = recomputation.Recording(x.device, CPU)
+    recording = recomputation.Recording(x.device)
     with recording.record():
         early = layer(x)
     late = recorded(layer, x)

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers.models.llama import modeling_llama
 
 import mpsfix
@@ -13,6 +14,7 @@ import mpssim
 import support
 from lean.models import batch, decoder, gradients, lean_calls, step, with_lora
 from loss.bare import assert_same
+from mpsfix.memory import budget
 from mpsfix.ops.lean import rotary
 from support import stock_and_fixed
 
@@ -137,14 +139,52 @@ def test_hidden_states_that_are_changed_in_place_before_backward():
     assert_same(*stock_and_fixed(run), 0.05)
 
 
-def test_what_another_thread_draws_meanwhile_changes_no_mask(monkeypatch):
-    def run():
-        return step(with_lora(decoder(), lora_dropout=0.3))
+@pytest.mark.parametrize("taken", ["before the layer", "after the layer", "by assignment"])
+@pytest.mark.parametrize("way", ["kept", "recomputed by fit", "checkpointed", "with a second derivative"])
+def test_a_loras_input_is_changed_through_data(way, taken, monkeypatch):
+    """Stock keeps a float32 copy, which the write does not reach."""
+    import peft
 
-    mpsfix.enable()
-    alone, draw = run(), torch.Tensor.bernoulli_
-    monkeypatch.setattr(torch.Tensor, "bernoulli_", lambda *a, **k: (torch.rand(9, device="mps"), draw(*a, **k))[1])
-    assert_same(run(), alone, 0)
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 64)
+
+        def forward(self, x):
+            hidden = self.first(x)
+            alias = hidden.data if taken == "before the layer" else None
+            output = self.second(hidden)
+            if taken == "by assignment":
+                hidden.data = hidden.detach().relu()
+            else:
+                (hidden.data if alias is None else alias).clamp_(min=0)
+            return output.sin()
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([Block(), Block()])
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=False) if way == "checkpointed" else block(x)
+            return x
+
+    def run():
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["first", "second"], init_lora_weights=False, lora_alpha=2)
+        model = peft.get_peft_model(Net().to("mps", torch.bfloat16), config)
+        loss = model(torch.randn(512, 64).to("mps", torch.bfloat16)).float().square().mean()
+        if way == "with a second derivative":
+            trained = [weight for weight in model.parameters() if weight.requires_grad]
+            loss = sum(one.square().sum() for one in torch.autograd.grad(loss, trained, create_graph=True))
+        loss.backward()
+        return [gradients(model)]
+
+    if way == "recomputed by fit":
+        monkeypatch.setattr(budget, "live_ceiling", lambda _: 1)
+    assert_same(*stock_and_fixed(run), 0.03)
+    assert lean_calls()
 
 
 def test_inference_and_generation_are_left_alone():

@@ -69,6 +69,23 @@ def test_with_a_new_adapter_the_loss_is_the_base_models_bit_for_bit(family):
     assert torch.equal(*fixed) and torch.equal(fixed[0], stock[0]) and lean_calls()
 
 
+@pytest.mark.parametrize("alpha", [6, 8])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_lora_gives_the_same_logits_in_training_and_in_inference(dtype, autocast, alpha):
+    """PPO and GRPO divide the one's probabilities by the other's."""
+
+    def run():
+        model = with_lora(decoder("gemma2", dtype, attn_implementation="eager"), lora_alpha=alpha)
+        with torch.autocast("mps", torch.bfloat16, enabled=autocast):
+            in_training = model(**batch()).logits.detach()
+            with torch.inference_mode():
+                return in_training, model.eval()(**batch()).logits
+
+    stock, fixed = stock_and_fixed(run)
+    assert torch.equal(*fixed) and torch.equal(fixed[0], stock[0]) and lean_calls() >= 2 * 6
+
+
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("tuning", ["full", "lora"])
 def test_under_autocast(tuning, weights):
@@ -119,6 +136,9 @@ def test_a_four_bit_base(prepared):
         model = with_lora(peft.prepare_model_for_kbit_training(model) if prepared else model)
         with torch.autocast("mps", torch.bfloat16, enabled=autocast):
             loss = model(**batch()).loss
+            with torch.no_grad():
+                assert torch.equal(model.eval()(**batch()).loss, loss)
+            model.train()
         loss.backward()
         return gradients(model)
 

@@ -1,5 +1,7 @@
 """Ordinary programs that once took more memory, raised, or lost their fixes."""
 
+import cProfile
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -152,3 +154,37 @@ def test_a_class_that_is_pickled_with_its_code_loads_without_mpsfix():
     assert (
         support.python(f"{loading}; print(model(torch.ones(4)).shape)", without_mps=True).stdout == "torch.Size([4])\n"
     )
+
+
+def test_a_penalty_on_the_gradient_holds_no_tensor_twice(monkeypatch):
+    def build():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)) for _ in range(5)))
+
+    def held_after_the_gradient(model):
+        points = noise(2048, 64).requires_grad_()
+        (slope,) = torch.autograd.grad((height := model(points)).sum(), points, create_graph=True)
+        (loss := height.abs().mean() + slope.square().mean()).backward(retain_graph=True)
+        held.append(mpssim.stats().live)
+        return loss
+
+    held = []
+    stock, fixed = compare(build, held_after_the_gradient, monkeypatch)
+    assert held[-1] <= held[1] and fixed <= 1.01 * stock and figure("fit", "layers_recomputed")
+
+
+@pytest.mark.parametrize("ceiling", [1, 2**40], ids=["short of memory", "memory to spare"])
+def test_many_calls_before_one_backward_pass_take_work_in_proportion(ceiling, monkeypatch):
+    def python_calls(steps):
+        profile, state = cProfile.Profile(), noise(8, 16)
+        with profile:
+            for _ in range(steps):
+                state = model(state)
+        state.mean().backward()
+        return sum(entry.callcount for entry in profile.getstats())
+
+    monkeypatch.setattr(budget, "live_ceiling", lambda _: ceiling)
+    mpsfix.enable()
+    blocks = (nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 16)) for _ in range(2))
+    model = mpsfix.prepare(nn.Sequential(*blocks).to("mps"))
+    python_calls(2)
+    assert python_calls(400) < 4.3 * python_calls(100)

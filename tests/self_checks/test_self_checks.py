@@ -319,7 +319,21 @@ def test_inference_starts_no_backward_pass_and_training_is_checked_later(monkeyp
     assert attend(False) == 0 < attend(True) == attend(False)
 
 
-@pytest.mark.parametrize("rewrite", sorted(set(self_checks.REWRITES) - {"recomputation"}))
+@pytest.mark.simulated
+@pytest.mark.parametrize("rewrite", ["padding", "unpadding"])
+def test_a_training_run_checks_the_kernels_for_inference_too(rewrite):
+    """DPO's reference pass wants no gradient, although the model is in training mode."""
+    mpssim.reset("2.14")  # which has a fused kernel for inference alone
+    mpssim.make_wrong("fused_attention")
+    assert "off by" in self_checks.run(rewrite, torch.bfloat16, with_gradients=True)
+
+
+def test_it_leaves_the_order_of_the_programs_backward_pass_alone():
+    before = torch._C._autograd._get_sequence_nr()
+    assert self_checks.run("lean", torch.float32) is None and torch._C._autograd._get_sequence_nr() == before
+
+
+@pytest.mark.parametrize("rewrite", self_checks.REWRITES)
 def test_it_does_not_rewind_what_another_thread_draws(rewrite, monkeypatch):
     drawn, expect = [], Samples.expect
     monkeypatch.setattr(Samples, "expect", lambda *given: drawn.append(torch.rand(1, device="mps")) or expect(*given))

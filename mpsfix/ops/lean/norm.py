@@ -20,7 +20,9 @@ def rms_norm(hidden: Tensor, gain: Tensor, epsilon: float, rounds_before_gain: b
 
 
 def _rounded_product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
-    """In one pass, with no float32 result in between."""
+    """In one pass where the two have different dtypes. Otherwise Metal has no kernel that rounds its result."""
+    if left.dtype == right.dtype:
+        return (left * right).to(like.dtype)
     return torch.mul(left, right, out=torch.empty_like(like))
 
 

@@ -6,6 +6,7 @@ them as it undoes the dropout.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpsfix.backend import execution
+from mpsfix.ops.late_copies import LateCopy
 from mpsfix.ops.lean.dropout import Dropout
 
 Activation = Callable[[Tensor], Tensor]
@@ -24,31 +26,42 @@ class Projection(NamedTuple):
     matrix: Tensor
     dropout: Dropout | None = None
     factor: float = 1.0
+    #: The dtype of the products in backward, if that is not the matrix's.
+    backward_dtype: torch.dtype | None = None
 
 
-def project(hidden: Tensor, projection: Projection) -> tuple[Tensor, Tensor]:
-    """Keeps only `hidden`, which other layers may share."""
-    passed, product = _Projected.apply(hidden, *projection)  # type: ignore[no-untyped-call]
+def project(hidden: Tensor, projection: Projection, copy: LateCopy | None = None) -> tuple[Tensor, Tensor]:
+    """Keeps only `hidden`, which other layers may share. `copy` is given where stock would keep a copy of it."""
+    passed, product = _Projected.apply(hidden, projection.matrix, projection, copy)  # type: ignore[no-untyped-call]
     return passed, product
 
 
 def gate_and_project(gate: Tensor, up: Tensor, activation: Activation, projection: Projection) -> tuple[Tensor, Tensor]:
     """The same for `activation(gate) * up`, which backward computes again from the two."""
-    hidden, product = _Gated.apply(gate, up, activation, *projection)  # type: ignore[no-untyped-call]
+    hidden, product = _Gated.apply(gate, up, activation, projection.matrix, projection)  # type: ignore[no-untyped-call]
     return hidden, product
 
 
 def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    hidden: Tensor = _Gated.apply(gate, up, activation, None, None, 1.0)[0]  # type: ignore[no-untyped-call]
+    hidden: Tensor = _Gated.apply(gate, up, activation, None, None)[0]  # type: ignore[no-untyped-call]
     return hidden
 
 
 def add_product(total: Tensor, low: Tensor, matrix: Tensor) -> Tensor:
-    """`total + low @ matrix.T`, in the dtype of `total`: a LoRA's second product."""
+    """`total + low @ matrix.T`, in the dtype of `total`: a LoRA's second product, in one launch."""
     if total.dtype != matrix.dtype:
         return (total + F.linear(low, matrix)).to(total.dtype)
     rows = torch.addmm(_rows(total), _rows(low), matrix.T)
     output: Tensor = torch.ops.aten._unsafe_view(rows, total.shape)  # like a linear layer's, it is no view to autograd
+    return output
+
+
+def add_product_as_stock(total: Tensor, low: Tensor, projection: Projection, rounds_first: bool) -> Tensor:
+    """The same, times the factor, with every rounding of PEFT's layer. Only the backward pass is lean.
+
+    With `rounds_first` the product is rounded to the dtype of `total` before it is added, as over a 4-bit base.
+    """
+    output: Tensor = _Added.apply(total, low, projection.matrix, projection, rounds_first)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -61,11 +74,18 @@ def _times(left: Tensor, right: Tensor, factor: float) -> Tensor:
     return left @ right if factor == 1 else torch.addmm(right.detach()[0], left, right, beta=0, alpha=factor)
 
 
-def _product(hidden: Tensor, matrix: Tensor, dropout: Dropout | None, factor: float) -> Tensor:
+def _product(hidden: Tensor, projection: Projection) -> Tensor:
+    matrix, dropout, factor, _ = projection
     operand = (dropout.apply(hidden) if dropout else hidden).to(matrix.dtype)
     with torch._C._DisableAutocast():  # backward relies on the matrix's dtype
         product = F.linear(operand, matrix) if factor == 1 else _times(_rows(operand), matrix.T, factor)
     return product.view(*hidden.shape[:-1], -1).detach()  # a view could not be written to in place
+
+
+def _for_backward(context: Any, matrix: Tensor) -> Projection:
+    """The projection of the forward pass, whose matrix autograd has saved."""
+    dropout, factor, dtype = context.options
+    return Projection(matrix.to(dtype or matrix.dtype), dropout, factor)
 
 
 def _may_overwrite(grad: Tensor | None) -> bool:
@@ -81,7 +101,7 @@ def _matrix_gradient(operand: Tensor, projection: Projection, grad: Tensor) -> T
 def _hidden_gradient(
     like: Tensor, projection: Projection, kept: Tensor | None, passed_grad: Tensor | None, grad: Tensor
 ) -> Tensor:
-    matrix, _, factor = projection
+    matrix, factor = projection.matrix, projection.factor
     if kept is None and passed_grad is not None and matrix.dtype == like.dtype:
         return torch.addmm(_rows(passed_grad), _rows(grad), matrix, alpha=factor).view(like.shape)
     ours = _times(_rows(grad), matrix, factor).to(like.dtype).view(like.shape)
@@ -95,22 +115,23 @@ def _hidden_gradient(
 class _Projected(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, matrix: Tensor, dropout: Dropout | None, factor: float
+        context: Any, hidden: Tensor, matrix: Tensor, projection: Projection, copy: LateCopy | None
     ) -> tuple[Tensor, Tensor]:
         passed = hidden.detach()
         context.save_for_backward(hidden, matrix)
         context.set_materialize_grads(False)
-        context.options = dropout, factor
+        context.options, context.copy = projection[1:], copy
         if not hidden.requires_grad:
             context.mark_non_differentiable(passed)
-        return passed, _product(hidden, matrix, dropout, factor)
+        return passed, _product(hidden, projection)
 
     @staticmethod
     def backward(context: Any, passed_grad: Tensor | None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return passed_grad, None, None, None
         hidden, matrix = context.saved_tensors
-        projection, hidden_grad, matrix_grad = Projection(matrix, *context.options), None, None
+        projection, hidden_grad, matrix_grad = _for_backward(context, matrix), None, None
+        hidden, grad = context.copy.restore(hidden) if context.copy else hidden, grad.to(projection.matrix.dtype)
         kept = projection.dropout.kept(hidden) if projection.dropout else None
         with torch._C._DisableAutocast():
             if context.needs_input_grad[1]:
@@ -128,14 +149,13 @@ class _Gated(torch.autograd.Function):
         up: Tensor,
         activation: Activation,
         matrix: Tensor | None,
-        dropout: Dropout | None,
-        factor: float,
+        projection: Projection | None,
     ) -> tuple[Tensor, Tensor | None]:
         hidden = activation(gate).mul_(up)
         context.save_for_backward(gate, up, matrix)
         context.set_materialize_grads(False)
-        context.activation, context.options = activation, (dropout, factor)
-        return hidden, None if matrix is None else _product(hidden, matrix, dropout, factor)
+        context.activation, context.options = activation, projection and projection[1:]
+        return hidden, None if projection is None else _product(hidden, projection)
 
     @staticmethod
     def backward(context: Any, hidden_grad: Tensor | None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -148,7 +168,8 @@ class _Gated(torch.autograd.Function):
                 source = gate.view_as(gate) if create_graph and gate.requires_grad else gate.detach().requires_grad_()
                 active = context.activation(source)
             if grad is not None:
-                projection = Projection(matrix, *context.options)
+                projection = _for_backward(context, matrix)
+                grad = grad.to(projection.matrix.dtype)
                 kept = projection.dropout.kept(up) if projection.dropout else None
                 if context.needs_input_grad[3]:
                     matrix_grad = _matrix_gradient(
@@ -157,9 +178,37 @@ class _Gated(torch.autograd.Function):
                 hidden_grad = _hidden_gradient(up, projection, kept, hidden_grad, grad)
                 del kept
             if hidden_grad is None:
-                return (None,) * 6
+                return (None,) * 5
             # `detach` gives the same memory, which the activation's own derivative does not read.
             up_grad = active.detach().mul_(hidden_grad) if in_place else active * hidden_grad
             active_grad = hidden_grad.mul_(up) if in_place and grad is not None else hidden_grad * up
             (gate_grad,) = torch.autograd.grad(active, source, active_grad, create_graph=create_graph)
-        return gate_grad, up_grad, None, matrix_grad, None, None
+        return gate_grad, up_grad, None, matrix_grad, None
+
+
+class _Added(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, total: Tensor, low: Tensor, matrix: Tensor, projection: Projection, rounds_first: bool
+    ) -> Tensor:
+        context.save_for_backward(low, matrix)
+        context.options, factor = projection[1:], projection.factor
+        with torch._C._DisableAutocast():
+            update = F.linear(low, matrix)
+        # A power of two changes no digit, so the addition can apply it. In float16 it might leave the range.
+        if math.frexp(factor)[0] != 0.5 or torch.float16 in (update.dtype, total.dtype):
+            update, factor = update.mul_(factor), 1
+        update = update.to(total.dtype) if rounds_first else update
+        return torch.add(total, update, alpha=factor).to(total.dtype)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        low, matrix = context.saved_tensors
+        projection, low_grad, matrix_grad = _for_backward(context, matrix), None, None
+        rows = _rows(grad).to(projection.matrix.dtype)
+        with torch._C._DisableAutocast():
+            if context.needs_input_grad[1]:
+                low_grad = _times(rows, projection.matrix, projection.factor).view(low.shape)
+            if context.needs_input_grad[2]:
+                matrix_grad = _matrix_gradient(low, projection, rows)
+        return grad, low_grad, matrix_grad, None, None
