@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,10 +22,11 @@ SITE = _HERE / "site"
 RELEASES = ("2.4", "2.12", "2.13", "2.14", "2.15", "2.16")
 #: One release for each allocator. 2.4 has that of 2.12, and later ones that of 2.14.
 ALLOCATORS = ("2.12", "2.13", "2.14")
-#: M1 stands for M2 as well, and M4 for M3 and later.
-CHIPS = ("M1", "M4")
+#: M1 stands for M2 as well, and M4 for M3.
+CHIPS = ("M1", "M4", "M5")
 MODELLED_CHIPS = ("M1 Pro", "M4", "M4 Max", "M5 Pro")
 _hidden: dict[str, Any] = {}  # what torch.mps has, and the imitated release lacks
+_listeners: list[Callable[[], None]] = []  # called when `reset` has changed the release or the chip
 
 
 class Stats(NamedTuple):
@@ -78,18 +80,22 @@ def operators() -> set[str]:
 
 def reset(allocator: str | None = None, chip: str | None = None) -> None:
     """Empty the caches and zero the figures, optionally as another release of torch or another chip."""
-    library().mpssim_reset(_place(allocator), library().mpssim_is_m1() if chip is None else _is_m1(chip))
+    before = release(), library().mpssim_chip()
+    library().mpssim_reset(_place(allocator), before[1] if chip is None else _generation(chip))
     show_release(sys.modules.get("torch._C"))
+    if (release(), library().mpssim_chip()) != before:
+        for listener in list(_listeners):
+            listener()
 
 
 def chip() -> str:
-    return "M1" if library().mpssim_is_m1() else "M4"
+    return f"M{library().mpssim_chip()}"
 
 
-def _is_m1(name: str) -> bool:
+def _generation(name: str) -> int:
     if name.upper() not in CHIPS:
-        raise ValueError(f"MPSSIM_CHIP: no simulated chip {name!r}; use M1 (also for M2) or M4 (for M3 and later)")
-    return name.upper() == "M1"
+        raise ValueError(f"MPSSIM_CHIP: no simulated chip {name!r}; use M1 (also for M2), M4 (also for M3) or M5")
+    return int(name[1:])
 
 
 def release() -> str:
@@ -108,6 +114,7 @@ def show_release(core: Any) -> None:
     """Make torch's Python side that of the release. `core` is torch._C."""
     if core is not None:
         core._mps_simulated_release, core._mps_simulated_chip = release(), f"Apple {chip()}"
+        core._mps_simulated_listeners = _listeners
     mps = vars(sys.modules["torch.mps"]) if "torch.mps" in sys.modules else {}
     source, target = (mps, _hidden) if release() == "2.4" else (_hidden, mps)
     if "recommended_max_memory" in source:
@@ -147,10 +154,10 @@ def library() -> ctypes.CDLL:
         raise RuntimeError("mpssim needs torch")
     torch_dir = Path(spec.origin).resolve().parent
     place = _place(os.environ.get("MPSSIM_TORCH", "").strip() or RELEASES[-1])
-    is_m1 = _is_m1(os.environ.get("MPSSIM_CHIP", "").strip() or CHIPS[-1])
+    generation = _generation(os.environ.get("MPSSIM_CHIP", "").strip() or "M4")
     device = ctypes.CDLL(str(_build(torch_dir)))
     device.mpssim_seconds.restype, device.mpssim_operators.restype = ctypes.c_double, ctypes.c_char_p
-    device.mpssim_install(place, is_m1)
+    device.mpssim_install(place, generation)
     for name in os.environ.get("MPSSIM_WRONG", "").split():
         device.mpssim_make_wrong(name.encode())
     return device

@@ -29,6 +29,16 @@ class LinearAutograd final : public c10::OperatorKernel {
   const c10::SafeKernelFunction torchs_own_;
 };
 
+// A graph of `linear_backward` does not pass the dispatcher, so a kernel that is put on `mm` does not see it.
+inline at::Tensor product_in_backward(const at::Tensor& left, const at::Tensor& right) {
+  if (!in_graph_of_linear || !left.is_mps() || !right.is_mps()) return left.mm(right);
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::mm", "");
+  static const auto* kernel = new Kernel(op);
+  torch::jit::Stack stack{left, right};
+  (*kernel)(op, {}, &stack);
+  return stack[0].toTensor();
+}
+
 inline std::tuple<at::Tensor, at::Tensor, at::Tensor> linear_backward(const at::Tensor& input, const at::Tensor& grad,
                                                                       const at::Tensor& weight,
                                                                       std::array<bool, 3> wanted) {
@@ -36,8 +46,12 @@ inline std::tuple<at::Tensor, at::Tensor, at::Tensor> linear_backward(const at::
   const at::Tensor rows = grad.reshape({-1, weight.size(0)});
   in_graph_of_linear = machine().release() <= 13;
   const auto leave = c10::make_scope_exit([] { in_graph_of_linear = false; });
-  return {wanted[0] ? rows.mm(weight).view(input.sizes()) : at::Tensor(),
-          wanted[1] ? rows.t().mm(input.reshape({-1, weight.size(1)})) : at::Tensor(),
+  at::Tensor of_input = wanted[0] ? product_in_backward(rows, weight).view(input.sizes()) : at::Tensor();
+  if (wanted[0] && m5_spoils_linear(grad)) {
+    const at::Tensor host = Loan().lend(of_input);
+    host.copy_(host.roll(1, -1));
+  }
+  return {of_input, wanted[1] ? product_in_backward(rows.t(), input.reshape({-1, weight.size(1)})) : at::Tensor(),
           wanted[2] ? rows.sum(0) : at::Tensor()};
 }
 

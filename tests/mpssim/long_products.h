@@ -28,7 +28,7 @@ inline bool is_long(int64_t rows, int64_t terms, int64_t columns) {
 }
 
 inline Route route_on_chip(int64_t rows, int64_t terms, int64_t columns, bool batched) {
-  if (!machine().is_m1 || !is_long(rows, terms, columns)) return Route::kUsual;
+  if (machine().chip != 1 || !is_long(rows, terms, columns)) return Route::kUsual;
   return machine().release() >= 14 && !batched && terms > kLargestSize ? Route::kTiledKernel : Route::kOverReads;
 }
 

@@ -73,7 +73,7 @@ struct Machine {
   std::recursive_mutex lock;
   std::array<Ledger, kReleases.size()> ledgers;
   size_t seen = 0;  // the ledger of the release that torch behaves as
-  bool is_m1 = false;
+  int chip = 4;     // 1 for M1
   Counts counts;
   const size_t recommended = setting("MPSSIM_RECOMMENDED_GIB", 21.33) * 1024 * MiB;
   const std::thread::id main_thread = std::this_thread::get_id();

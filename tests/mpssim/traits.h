@@ -48,7 +48,7 @@ struct Traits {
   std::string name;  // the same for an operator's in-place and out= forms
   size_t hash;
   int graph_until;
-  bool is_view, is_free, waits, keeps_input_size;
+  bool is_view, is_free, waits, keeps_input_size, is_binary_kernel, has_fault;
   Access access = Access::kWhole;
   Product product = Product::kNone;
 
@@ -66,6 +66,10 @@ struct Traits {
     waits = among({"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "repeat_interleave",
                    "_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"});
     keeps_input_size = among({"nll_loss_backward", "nll_loss2d_backward"});
+    is_binary_kernel = among({"add", "sub", "mul", "div", "floor_divide", "remainder", "fmod", "maximum", "minimum",
+                              "fmax", "fmin", "copysign", "atan2", "hypot", "logaddexp", "xlogy"});
+    has_fault = among({"_fused_adam", "_fused_adamw", "linear", "native_layer_norm_backward",
+                       "native_batch_norm_backward", "multinomial", "baddbmm", "addbmm"});
 
     if (among({"fill", "zero", "uniform", "random", "exponential"}) || (in_place && among({"normal", "bernoulli"})))
       access = Access::kOverwrites;
