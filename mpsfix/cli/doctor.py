@@ -9,16 +9,17 @@ import os
 import subprocess
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mpsfix import settings, sizes
 from mpsfix.backend import mps
+from mpsfix.backend.faults import FAULTS
 from mpsfix.cli import machine
 from mpsfix.errors import SettingError
 from mpsfix.fixes import FIX_NAMES
 from mpsfix.memory import watermarks
-from mpsfix.patching.status import FAILED, SKIPPED
+from mpsfix.patching.status import ACTIVE, FAILED, SKIPPED
 
 _SHOWN_VARIABLES = ("MPSFIX", "PYTORCH_MPS_", mps.FALLBACK, "ACCELERATE_USE_CPU", "ACCELERATE_TORCH_DEVICE", "MTL_")
 _OLDEST = {"torch": "2.1", "transformers": "4.30.2", "accelerate": "0.20.3"}
@@ -48,6 +49,7 @@ def _examine() -> dict[str, Any]:
     device = machine.try_device(environment, with_fixes=True)
     fixes, import_error = device.pop("fixes", {}), device.pop("import_error", None)
     checks, checks_error = device.pop("self_checks", {}), device.pop("self_checks_error", None)
+    unrepaired = _unrepaired_faults(device.pop("faults", []), fixes)
     findings = {**machine.describe(), "budget": device.pop("budget"), "mps": device, "startup": _starts_by_itself()}
     problems = [
         *_installation_problems(findings, import_error),
@@ -70,8 +72,32 @@ def _examine() -> dict[str, Any]:
             rewrite: {dtype: machine.anonymous(fault or _PASSED) for dtype, fault in faults.items()}
             for rewrite, faults in checks.items()
         },
+        "faults": unrepaired,
         "problems": [machine.anonymous(problem) for problem in problems],
     }
+
+
+def _unrepaired_faults(names: Sequence[str], fixes: Mapping[str, Mapping[str, str]]) -> list[dict[str, str | None]]:
+    """Most programs never meet them, so they do not count as problems."""
+    active = {name for name, fix in fixes.items() if fix["state"] == ACTIVE}
+    return [
+        {
+            "name": fault.name,
+            "effect": fault.effect,
+            "ended_in": ".".join(map(str, fault.ended_in)) if fault.ended_in else None,
+            "report": f"https://github.com/pytorch/pytorch/issues/{fault.report}",
+        }
+        for fault in FAULTS
+        if fault.name in names and fault.fix not in active
+    ]
+
+
+def _faults_as_text(unrepaired: Sequence[Mapping[str, str | None]]) -> str:
+    lines = ["Reported faults that this torch may have on this chip, and that mpsfix does not repair here:"]
+    for fault in unrepaired:
+        end = f"torch {fault['ended_in']} ends it" if fault["ended_in"] else "No release is known to end it"
+        lines.append(f"- {fault['effect']}. {end}. {fault['report']}")
+    return "\n".join(lines)
 
 
 def _refusal(variables: Mapping[str, str]) -> str | None:
@@ -159,7 +185,8 @@ def _as_text(findings: Mapping[str, Any]) -> str:
     width = max(map(len, this_machine | details))
     first, last = ("\n".join(f"{name:{width}}  {rows[name]}" for name in rows) for rows in (this_machine, details))
     problems = [textwrap.indent(problem, "- ") for problem in findings["problems"]]
-    return "\n\n".join([first, "\n".join(["Problems:", *problems]) if problems else "No problems found.", last])
+    verdict = "\n".join(["Problems:", *problems]) if problems else "No problems found."
+    return "\n\n".join([first, verdict, *([_faults_as_text(findings["faults"])] if findings["faults"] else []), last])
 
 
 def _fixes_by_state(fixes: Mapping[str, Mapping[str, str]]) -> dict[str, str]:

@@ -17,7 +17,7 @@ from typing import Any
 
 import mpsfix
 from mpsfix import settings
-from mpsfix.backend import mps, system
+from mpsfix.backend import faults, mps, system
 from mpsfix.bench import trials
 from mpsfix.fixes import FIX_NAMES
 from mpsfix.memory import budget
@@ -43,7 +43,7 @@ def describe() -> dict[str, Any]:
 
 
 def try_device(environment: dict[str, str], with_fixes: bool = False) -> dict[str, Any]:
-    """`works`, `simulated`, `detail` and `budget`; on request also `self_checks`, `fixes` and `import_error`."""
+    """`works`, `simulated`, `detail` and `budget`; on request also `self_checks`, `faults`, `fixes`, `import_error`."""
     found: dict[str, Any] = {}
     command = [sys.executable, "-m", __name__, *(["fixes"] if with_fixes else [])]
     failure = trials.run_child(command, environment, found.update)
@@ -96,5 +96,6 @@ if __name__ == "__main__":
     device_works = _try_here()
     if "fixes" in sys.argv:
         if device_works:
+            trials.report({"faults": [fault.name for fault in faults.present()]})
             trials.report({"self_checks": importlib.import_module("mpsfix.self_checks").run_all()})
         _report_fixes()

@@ -15,6 +15,7 @@ from mpsfix.fixes.growth import Growth
 from mpsfix.fixes.lean import Lean
 from mpsfix.fixes.loss import Loss
 from mpsfix.fixes.memory_limit import MemoryLimit
+from mpsfix.fixes.metal import Metal
 from mpsfix.fixes.metrics import Metrics
 from mpsfix.fixes.out_of_memory import OutOfMemory
 from mpsfix.fixes.padding import Padding
@@ -44,6 +45,7 @@ FIXES: tuple[type[Fix], ...] = (
     Attention,
     Fit,
     Qlora,
+    Metal,
     Products,
     Evaluation,
     Checkpointing,

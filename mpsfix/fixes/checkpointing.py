@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import threading
 from types import ModuleType
 
-from mpsfix.backend import mps
+from mpsfix.backend import execution, mps
+from mpsfix.hooks.error_notes import add_note
 from mpsfix.integrations import checkpoint
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, NotNeeded, patch
+
+
+class _Thread(threading.local):
+    in_compiled_checkpoint = False
+
+
+_thread = _Thread()
 
 
 class Checkpointing(Fix):
@@ -18,12 +26,58 @@ class Checkpointing(Fix):
 
     @patch("torch.utils.checkpoint", "generator", diffs=("torch-checkpoint-generator",))
     def replay_the_generator(self, module: ModuleType) -> None:
-        if mps.checkpoint_saves_generator():
-            raise NotNeeded("this torch already saves the MPS random generator")
+        _require_unsaved_generator()
         checkpoint.surround_replays(self.patcher, module, _with_generator_as_now)
+
+    @patch("torch._higher_order_ops.wrap", "compiled", optional=True)
+    def replay_in_compiled_code(self, module: ModuleType) -> None:
+        _require_unsaved_generator()
+        self.patcher.wrap(module, "TagActivationCheckpoint.__call__", _as_compiled_checkpoint)
+
+    @patch("torch._prims.rng_prims", "compiled", optional=True)
+    def explain_the_compilers_refusal(self, module: ModuleType) -> None:
+        _require_unsaved_generator()
+        self.patcher.wrap(type(module.run_and_save_rng_state), "__call__", _with_advice)
+
+
+def _require_unsaved_generator() -> None:
+    if mps.checkpoint_saves_generator():
+        raise NotNeeded("this torch already saves the MPS random generator")
 
 
 def _with_generator_as_now(call: Call) -> checkpoint.Surroundings:
-    if not call.get("preserve_rng_state", True):
+    if not (call.get("preserve_rng_state", True) or _thread.in_compiled_checkpoint):
         return contextlib.nullcontext
-    return functools.partial(mps.generator_at, mps.generator_state())
+    state, has_drawn = mps.generator_state(), True
+
+    def compare_states() -> None:
+        nonlocal has_drawn
+        with execution.without_modes():
+            has_drawn = not state.equal(mps.generator_state())
+
+    # Setting the generator would disturb the draws of other threads, so a replay that needs none leaves it alone.
+    checkpoint.after_first_pass(call, compare_states)
+    return lambda: mps.generator_at(state) if has_drawn else contextlib.nullcontext()
+
+
+def _as_compiled_checkpoint(call: Call) -> object:
+    """torch.compile turns `preserve_rng_state` off and leaves the masks to its backend. A plain one ignores them."""
+    earlier, _thread.in_compiled_checkpoint = _thread.in_compiled_checkpoint, True
+    try:
+        return call.proceed()
+    finally:
+        _thread.in_compiled_checkpoint = earlier
+
+
+def _with_advice(call: Call) -> object:
+    """A backend that recomputes torch's own random operators can do so on other devices, and refuses MPS."""
+    try:
+        return call.proceed()
+    except AssertionError as error:
+        if "Backend not supported" in str(error):
+            add_note(
+                error,
+                "this torch.compile backend cannot repeat a checkpoint's random numbers on MPS. Compile the layers "
+                "inside the checkpoints instead of the whole model, or turn off dropout or gradient checkpointing.",
+            )
+        raise

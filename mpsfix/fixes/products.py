@@ -1,19 +1,19 @@
-"""A product over a large vocabulary is summed in slices, on the Macs that get it wrong or are slow at it."""
+"""A product with a long inner dimension is summed in slices, on the Macs that get it wrong or are slow at it."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from mpsfix.backend import mps
 from mpsfix.fixes.rewrite import RewriteFix
-from mpsfix.hooks import operator_call
+from mpsfix.hooks import kernel_call, simulated_change
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
 from mpsfix.patching.outcome import Outcome
 from mpsfix.sizes import MIB
-from mpsfix.step import guards
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,13 +25,23 @@ class Products(RewriteFix):
     reports = ("pytorch/pytorch#177116", "pytorch/pytorch#193487", "pytorch/pytorch#198182")
 
     @patch("torch", "slices")
-    def patch_products(self, _: ModuleType) -> None:
+    def patch_products(self, torch: ModuleType) -> None:
+        simulated_change.follow(self, torch)
         if not mps.fails_long_products():
             raise NotNeeded("this chip, macOS and torch multiply large matrices correctly")
-        operator_call.wrap(self, "mm", self._on_mm, _is_long_product)
-        if mps.chip_fails_long_sums():
-            operator_call.wrap(self, "addmm_", self._on_addmm, _adds_long_product)
-            operator_call.wrap(self, "linear_backward", self._on_linear_backward, _has_long_gradient)
+        wrap = functools.partial(kernel_call.wrap, self, spare_the_cpu=True)
+        for name in ("mm", "mm.out"):
+            wrap(name, self._on_product, _is_long_mm)
+        if not mps.chip_fails_long_sums():
+            return
+        for name in ("bmm", "bmm.out"):
+            wrap(name, self._on_product, functools.partial(_is_long_product, 3))
+        for name, dims in {"addmm": 2, "baddbmm": 3}.items():
+            for overload in (name, f"{name}.out"):
+                wrap(overload, self._on_sum, functools.partial(_adds_long_product, dims))
+            wrap(f"{name}_", self._on_sum_in_place, functools.partial(_adds_long_product_in_place, dims))
+        wrap("linear", self._on_linear, _is_long_linear)
+        wrap("linear_backward", self._on_linear_backward, _has_long_gradient)
 
     def outcome(self) -> Outcome:
         if count := self.figures.get("products_in_slices"):
@@ -40,16 +50,27 @@ class Products(RewriteFix):
             )
         return Outcome()
 
-    def _on_mm(self, call: Call) -> object:
-        left, right = call.args
-        product = self._multiply(left, right)
-        return call.proceed() if product is None else product
+    def _on_product(self, call: Call) -> object:
+        return _result(call, self._multiply(*call.args), call.get("out"))
 
-    def _on_addmm(self, call: Call) -> object:
-        """TRL's own head sums its gradient this way."""
-        total, left, right = call.args
-        product = self._multiply(left, right)
-        return call.proceed() if product is None else total.add_(product)
+    def _on_sum(self, call: Call) -> object:
+        return _result(call, self._sum(call), call.get("out"))
+
+    def _on_sum_in_place(self, call: Call) -> object:
+        return _result(call, self._sum(call), call.args[0])
+
+    def _sum(self, call: Call) -> Tensor | None:
+        (addend, left, right), beta = call.args, call.get("beta", 1)
+        product = self._multiply(left, right, call.get("alpha", 1))
+        return product if product is None or beta == 0 else product.add_(addend, alpha=beta)
+
+    def _on_linear(self, call: Call) -> object:
+        """The forward pass has a kernel of its own, which no release is known to have put right."""
+        (hidden, weight), bias = call.args[:2], call.get("bias")
+        product = self._in_slices(hidden.flatten(0, -2), weight.T)
+        if product is None:
+            return call.proceed()
+        return (product if bias is None else product.add_(bias)).view(*hidden.shape[:-1], len(weight))
 
     def _on_linear_backward(self, call: Call) -> object:
         hidden, grad, weight, wanted = call.args
@@ -72,19 +93,27 @@ class Products(RewriteFix):
             found |= {1: product, 2: rows.sum(0).to(rows.dtype)} if wanted[2] else {1: product}
         return found
 
-    def _multiply(self, left: Tensor, right: Tensor) -> Tensor | None:
+    def _multiply(self, left: Tensor, right: Tensor, scale: float = 1) -> Tensor | None:
         """None where torch's own is to run."""
-        import torch
+        from mpsfix.ops.long_products import bytes_needed, is_only_slow
 
-        from mpsfix.ops.long_products import bytes_needed, is_only_slow, multiply
-
-        if is_only_slow(left) and not _stays_under_the_peak(bytes_needed(left, right)):
+        if left.dim() == 2 and is_only_slow(left) and not _stays_under_the_peak(bytes_needed(left, right)):
             return None
+        return self._in_slices(left, right, scale)
+
+    def _in_slices(self, left: Tensor, right: Tensor, scale: float = 1) -> Tensor | None:
+        from mpsfix.ops.long_products import in_slices, slices_for
+
         if self.failed_check("products", left.dtype, training=False):
             return None
         self.figures.add("products_in_slices")
-        with torch._C._DisableAutocast():
-            return multiply(left, right)
+        return in_slices(left, right, slices_for(left, right), scale)
+
+
+def _result(call: Call, product: Tensor | None, out: Tensor | None) -> object:
+    if product is None:
+        return call.proceed()
+    return product if out is None else out.resize_(product.shape).copy_(product)
 
 
 def _stays_under_the_peak(size: int) -> bool:
@@ -92,29 +121,59 @@ def _stays_under_the_peak(size: int) -> bool:
     return mps.has_device_allocator() and mps.live_bytes() + size * 1.05 + MIB / 2 <= mps.peak_live_bytes()
 
 
-def _is_long_product(left: Tensor, right: Tensor) -> bool:
-    """Not in a forward pass that records a graph: a checkpoint compares what its two passes save."""
-    if not (_has_fixed_shape(left) and left.dim() == right.dim() == 2 and left.shape[1] >= mps.LONG_SUM):
+def _is_long_mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> bool:
+    if not _are_long_operands(2, left, right, out):
         return False
-    import torch
-
     from mpsfix.ops.long_products import needs_slices
 
-    records_graph = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-    return not records_graph and _are_plain(left, right) and left.shape[1] == len(right) and needs_slices(left, right)
+    return needs_slices(left, right)
 
 
-def _adds_long_product(total: Tensor, left: Tensor, right: Tensor, beta: object = 1, alpha: object = 1) -> bool:
-    if not (_is_long_product(left, right) and _are_plain(total, left)):
+def _is_long_product(dims: int, left: Tensor, right: Tensor, out: Tensor | None = None) -> bool:
+    if not _are_long_operands(dims, left, right, out):
         return False
-    return beta == alpha == 1 and total.shape == (len(left), right.shape[1]) and not total.requires_grad
+    from mpsfix.ops.long_products import chip_needs_slices
+
+    return chip_needs_slices(left.shape[-2], left.shape[-1], right.shape[-1])
+
+
+def _are_long_operands(dims: int, left: Tensor, right: Tensor, out: Tensor | None) -> bool:
+    """Like the tests below, it leaves to torch the arguments that torch refuses."""
+    if not (left.dim() == dims and left.size(-1) >= mps.LONG_SUM and right.dim() == dims and left.numel()):
+        return False
+    return (*left.shape[:-2], left.shape[-1]) == right.shape[:-1] and _are_alike(left, right, out)
+
+
+def _adds_long_product(
+    dims: int, addend: Tensor, left: Tensor, right: Tensor, out: Tensor | None = None, **_: object
+) -> bool:
+    return _is_long_product(dims, left, right, out) and _can_be_added(addend, left, right.shape[-1])
+
+
+def _adds_long_product_in_place(dims: int, total: Tensor, left: Tensor, right: Tensor, **_: object) -> bool:
+    return _adds_long_product(dims, total, left, right) and total.shape == (*left.shape[:-1], right.shape[-1])
+
+
+def _can_be_added(addend: Tensor, left: Tensor, columns: int) -> bool:
+    sizes = zip(reversed(addend.shape), (columns, *reversed(left.shape[:-1])), strict=False)
+    return addend.dim() <= left.dim() and all(size in (1, full) for size, full in sizes) and _are_alike(left, addend)
+
+
+def _is_long_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    if not (weight.dim() == 2 and weight.size(1) >= mps.LONG_SUM and hidden.shape[-1:] == weight.shape[1:]):
+        return False
+    from mpsfix.ops.long_products import chip_needs_slices
+
+    if bias is not None and not (bias.dim() <= 1 and _can_be_added(bias, hidden, len(weight))):
+        return False
+    return _are_alike(hidden, weight) and chip_needs_slices(hidden.shape[:-1].numel(), weight.shape[1], len(weight))
 
 
 def _has_long_gradient(hidden: Tensor, grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> bool:
-    if not (_has_fixed_shape(grad) and weight.dim() == 2 and grad.numel()):
+    if not (weight.dim() == 2 and grad.numel()):
         return False
     is_long = max(grad.shape[-1], grad.numel() // grad.shape[-1]) >= mps.LONG_SUM
-    return is_long and _are_plain(hidden, grad, weight) and any(_which_are_long(grad, weight, wanted))
+    return is_long and _are_alike(hidden, grad, weight) and any(_which_are_long(grad, weight, wanted))
 
 
 def _which_are_long(grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tuple[bool, bool]:
@@ -128,14 +187,6 @@ def _which_are_long(grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tup
     )
 
 
-def _has_fixed_shape(tensor: Tensor) -> bool:
-    """Comparing a compiler's symbolic size would tie its graph to the answer."""
-    return type(tensor.numel()) is int
-
-
-def _are_plain(*tensors: Tensor) -> bool:
-    from mpsfix.ops.tape import is_plain
-
-    dtype = tensors[0].dtype
-    alike = all(is_plain(tensor) and tensor.is_mps and tensor.dtype == dtype for tensor in tensors)
-    return alike and dtype.is_floating_point and not guards.operator_watcher()
+def _are_alike(first: Tensor, *others: Tensor | None) -> bool:
+    tensors = [tensor for tensor in (first, *others) if tensor is not None]
+    return first.is_floating_point() and all(tensor.is_mps and tensor.dtype == first.dtype for tensor in tensors)

@@ -1,4 +1,4 @@
-"""The calls of a torch operator on MPS tensors, met inside torch's dispatcher.
+"""The calls of a composite torch operator on MPS tensors, met inside torch's dispatcher before autograd.
 
 The Python function stays the builtin that it was. torch.jit, torch.compile and tensor subclasses know it by
 identity, and programs import it under names of their own.
@@ -22,7 +22,7 @@ def wrap(
 ) -> None:
     """Passes to `wrapper` the calls of `aten::NAME` whose arguments `only_if` accepts, after autocast.
 
-    An operator that has a kernel of the device's is met before autograd, and so not in inference mode.
+    For an operator that has a kernel of the device's, use `kernel_call`.
     """
     import torch
 
@@ -45,7 +45,7 @@ def wrap(
         return (hidden_kernel if "torch._dynamo" in sys.modules else kernel)(stock, *args, **kwargs)
 
     hidden_kernel = torch._compile._disable_dynamo(kernel)
-    keys = [f"Autograd{device}", device] if _is_composite(operator) else [f"Autograd{device}"]
+    keys = [f"Autograd{device}", device]
     kernels = {key: functools.partial(uncompiled_kernel, _stock_kernel(operator, key)) for key in keys}
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     # torch.compile remembers which keys have kernels, and would skip autograd at one that has lost its own.
@@ -57,18 +57,11 @@ def wrap(
             library.impl(name, replacement, key)  # type: ignore[no-untyped-call]
 
 
-def _is_composite(operator: Any) -> bool:
-    import torch
-
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
-
-
 def _stock_kernel(operator: Any, key: str) -> Callable[..., object]:
     import torch
 
     if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
-        shared = "CompositeImplicitAutograd" if _is_composite(operator) else "Autograd"
-        return functools.partial(operator._op_dk, getattr(torch._C.DispatchKey, shared))
+        return functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
     # Another library has put a kernel there.
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
     return functools.partial(torch.library.get_kernel(operator, key).call_boxed, keys)

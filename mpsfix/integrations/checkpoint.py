@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from types import ModuleType
+from typing import cast
 
 from mpsfix.patching.call import Call
 from mpsfix.patching.patcher import Patcher
@@ -35,6 +37,24 @@ def surround_replays(patcher: Patcher, module: ModuleType, prepare: Callable[[Ca
 
     patcher.wrap(module, next(name for name in _NON_REENTRANT if hasattr(module, name)), non_reentrant)
     patcher.wrap(module, "CheckpointFunction.forward", reentrant)
+
+
+def after_first_pass(call: Call, action: Callable[[], None]) -> None:
+    """For a `prepare` that has something to do once the first pass of its call has ended."""
+    stock = call.function
+
+    def then(steps: Generator[None, None, None]) -> Generator[None, None, None]:
+        yield from steps
+        action()
+
+    def function(*args: object, **kwargs: object) -> object:
+        result = stock(*args, **kwargs)
+        if inspect.isgeneratorfunction(stock):  # the non-reentrant kind, whose first pass runs while it yields
+            return then(cast("Generator[None, None, None]", result))
+        action()
+        return result
+
+    call.function = function
 
 
 def keep_guards_answers(patcher: Patcher, module: ModuleType) -> None:

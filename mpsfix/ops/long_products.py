@@ -45,7 +45,7 @@ def is_only_slow(left: Tensor) -> bool:
 
 def bytes_needed(left: Tensor, right: Tensor) -> int:
     """The result, a slice of each operand, and three partial sums."""
-    (rows, terms), columns = _slices_for(left, right), right.shape[1]
+    (rows, terms), columns = slices_for(left, right), right.shape[1]
     return len(left) * columns * right.element_size() + 4 * (terms * (rows + columns) + 3 * rows * columns)
 
 
@@ -56,10 +56,10 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
     if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad) and not execution.is_followed():
         product: Tensor = _InSlices.apply(left, right)  # type: ignore[no-untyped-call]
         return product
-    return in_slices(left, right, _slices_for(left, right))
+    return in_slices(left, right, slices_for(left, right))
 
 
-def in_slices(left: Tensor, right: Tensor, slices: Slices) -> Tensor:
+def in_slices(left: Tensor, right: Tensor, slices: Slices, scale: float = 1) -> Tensor:
     """Rounds once, as torch's own product does. Rounding each slice's part would bias a half-precision sum."""
     result = left.new_empty((*left.shape[:-1], right.shape[-1]), dtype=right.dtype)
     for top in range(0, left.shape[-2], slices.rows):
@@ -69,7 +69,7 @@ def in_slices(left: Tensor, right: Tensor, slices: Slices) -> Tensor:
             part = _product(_compact(left[..., rows, terms]), _compact(right[..., terms, :]))
             total = part if total is None else total + part
         assert total is not None
-        result[..., rows, :] = total
+        result[..., rows, :] = total if scale == 1 else total * scale
     return result
 
 
@@ -82,7 +82,7 @@ def _compact(piece: Tensor) -> Tensor:
     return piece.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
 
-def _slices_for(left: Tensor, right: Tensor) -> Slices:
+def slices_for(left: Tensor, right: Tensor) -> Slices:
     """Two slices take no more than `left` in half precision, of which a stock backward pass has just held several."""
     rows = min(left.shape[-2], _MOST_ROWS)
     entries = min(max(left.numel() // 4, _FEWEST_ENTRIES), _MOST_ENTRIES)

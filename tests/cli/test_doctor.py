@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mpsfix import self_checks
+from mpsfix.backend.faults import FAULTS
 from mpsfix.fixes import FIX_NAMES
 from support import SIMULATED, command
 
@@ -16,6 +17,7 @@ from support import SIMULATED, command
 def test_a_healthy_machine_needs_nothing():
     findings = json.loads(command("doctor", "--json").stdout)
     assert findings["problems"] == []
+    assert {fault["name"] for fault in findings["faults"]} <= {fault.name for fault in FAULTS if not fault.fix}
     assert (findings["mps"]["works"], findings["mps"]["simulated"], findings["startup"]) == (True, SIMULATED, True)
     assert findings["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert findings["budget"] == int(0.9 * torch.mps.recommended_max_memory())
@@ -26,11 +28,14 @@ def test_a_healthy_machine_needs_nothing():
 
 
 @pytest.mark.simulated
-def test_a_failed_self_check_needs_the_user():
-    result = command("doctor", check=False, MPSSIM_WRONG="expm1")
+def test_a_failed_self_check_needs_the_user_and_the_unrepaired_faults_follow():
+    result = command("doctor", check=False, MPSSIM_WRONG="expm1", MPSSIM_TORCH="2.13")
     assert result.returncode == 1
     assert "24 of 27 pass" in result.stdout and re.search("memory budget +19.2 GiB", result.stdout)
     assert "The self-check of loss fails" in result.stdout.split("\n\n")[1]
+    faults = result.stdout.split("\n\n")[2]
+    assert re.search(r"conv2d .*torch 2\.14 ends it.*/192212", faults)
+    assert not re.search("Sampling|Causal|bmm|virtual", faults)  # repaired, of another release, or of another chip
 
 
 def test_harmful_variables_are_named_and_the_user_is_not():

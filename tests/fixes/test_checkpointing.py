@@ -98,3 +98,44 @@ def test_a_caller_can_still_decline_to_preserve_the_generator(reentrant):
     y = checkpoint(torch.nn.functional.dropout, x, use_reentrant=reentrant, preserve_rng_state=False)
     y.sum().backward()
     assert not torch.equal(x.grad, y)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_replay_that_draws_nothing_leaves_the_generator_alone(reentrant):
+    def layer(x):
+        states.append(torch.mps.get_rng_state())
+        return x.sin()
+
+    mpsfix.enable()
+    states, y = [], torch.ones(4, device="mps", requires_grad=True)
+    y = checkpoint(layer, y, use_reentrant=reentrant)
+    torch.rand(1, device="mps")
+    now = torch.mps.get_rng_state()
+    y.sum().backward()
+    assert states[1].equal(now) and not states[0].equal(now)
+
+
+def compiled_masks_agree(backend, compiles_the_checkpoint=True):
+    def layer(x):
+        return torch.nn.functional.dropout(x).square() / 2
+
+    torch._dynamo.reset()
+    x = torch.ones(64, device="mps", requires_grad=True)
+    if compiles_the_checkpoint:
+        y = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), backend=backend)(x)
+    else:
+        y = checkpoint(torch.compile(layer, backend=backend), x, use_reentrant=False)
+    y.sum().backward()
+    return torch.equal(x.grad, 2 * y)
+
+
+def test_a_compiled_checkpoint():
+    assert stock_and_fixed(lambda: compiled_masks_agree("eager")) == (False, True)
+
+
+def test_a_backend_that_refuses_gets_advice_that_works(said):
+    mpsfix.enable()
+    with pytest.raises(AssertionError, match="Backend not supported") as caught:
+        compiled_masks_agree("aot_eager")
+    assert "Compile the layers" in str(getattr(caught.value, "__notes__", None) or said())
+    assert compiled_masks_agree("aot_eager", compiles_the_checkpoint=False)

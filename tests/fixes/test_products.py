@@ -142,6 +142,48 @@ def test_each_gradient_of_a_linear_layer_on_m1(tokens, outputs, trained):
     assert max(map(error, run("mps"), run("cpu"))) < 1e-4
 
 
+OWN_PRODUCTS = {
+    "mm": torch.mm,
+    "mm into out": lambda left, right: torch.mm(left.detach(), right, out=left.new_empty(0)),
+    "bmm": lambda left, right: torch.bmm(left.expand(2, -1, -1), right.expand(2, -1, -1)),
+    "matmul": lambda left, right: left.expand(2, 1, -1, -1) @ right.expand(1, 2, -1, -1),
+    "einsum": lambda left, right: torch.einsum("ik,kj->ji", left, right),
+    "addmm": lambda left, right: torch.addmm(right[0], left, right, beta=50, alpha=0.5),
+    "addmm_": lambda left, right: right[:WIDTH].clone().addmm_(left, right, beta=50),
+    "baddbmm": lambda left, right: torch.baddbmm(right[0], left[None], right[None], beta=50, alpha=2),
+    "baddbmm_": lambda left, right: (right[None, :WIDTH] * torch.nan).baddbmm_(left[None], right[None], beta=0),
+    "linear": lambda left, right: F.linear(left.view(2, 8, -1), right.T, 50 * right[0]).mul_(2),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", OWN_PRODUCTS)
+def test_a_programs_own_product_on_m1(name, mode):
+    def run(device):
+        torch.manual_seed(0)
+        with mode():
+            left, right = torch.randn(WIDTH, 32_767).to(device), torch.randn(32_767, WIDTH).to(device)
+            product = OWN_PRODUCTS[name](left.requires_grad_(torch.is_grad_enabled()), right)
+            return [product, *(torch.autograd.grad(product.square().sum(), left) if product.requires_grad else ())]
+
+    mpssim.reset("2.16", "M1")
+    stock, fixed = stock_and_fixed(lambda: max(map(error, run("mps"), run("cpu"))))
+    assert stock > 0.05 and fixed < 1e-4
+
+
+def test_a_long_forward_pass_in_a_checkpoint_under_autocast():
+    def run(device):
+        torch.manual_seed(0)
+        layer, hidden = nn.Linear(WORDS, WIDTH).to(device), torch.randn(WIDTH, WORDS).to(device)
+        with torch.autocast("mps", torch.bfloat16):
+            checkpoint(lambda: layer(hidden).sin(), use_reentrant=False).square().sum().backward()
+        return layer.weight.grad
+
+    mpssim.reset("2.13", "M1")
+    stock, fixed = stock_and_fixed(lambda: error(run("mps"), run("cpu")))
+    assert stock > 0.05 and fixed < 0.02
+
+
 def test_trls_own_head_on_m1():
     kernels = pytest.importorskip("trl.kernels")
 
@@ -198,7 +240,8 @@ def test_it_patches_only_the_macs_that_need_it(monkeypatch, release, chip, macos
     mpsfix.enable()
     assert mps.fails_long_products() == needed
     assert mpsfix.status()["products"].state == ("active" if needed else "not needed")
-    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "AutogradMPS") == needed
+    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect") is False  # the CPU pays nothing
+    assert ("MPS (inactive)" in torch._C._dispatch_dump("aten::mm")) == needed
 
 
 def test_short_products_keep_stocks_bits_and_errors():

@@ -1,0 +1,25 @@
+"""The simulated device can become another release or chip while a program runs. A Mac cannot."""
+
+from __future__ import annotations
+
+import functools
+from types import ModuleType
+
+from mpsfix.patching.fix import Fix
+
+
+def follow(fix: Fix, torch: ModuleType) -> bool:
+    """Has a fix whose patches are all on torch make them anew after such a change. False on a Mac."""
+    listeners = getattr(torch._C, "_mps_simulated_listeners", None)
+    if listeners is None:
+        return False
+
+    def patch_anew() -> None:
+        fix.undo()
+        fix.start()
+        for one in fix.patches():
+            fix.install(one, torch)
+
+    listeners.append(patch_anew)
+    fix.patcher.on_undo(functools.partial(listeners.remove, patch_anew))
+    return True
