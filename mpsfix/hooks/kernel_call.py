@@ -16,6 +16,12 @@ from mpsfix.patching.call import Call, Handler
 from mpsfix.patching.fix import Fix
 
 Test = Callable[..., bool]
+#: In the order that torch tries them.
+_KEYS_OF_ALL_BACKENDS = (
+    "CompositeExplicitAutogradNonFunctional",
+    "CompositeExplicitAutograd",
+    "CompositeImplicitAutograd",
+)
 
 
 def wrap(fix: Fix, name: str, wrapper: Callable[[Call], object], only_if: Test, spare_the_cpu: bool = False) -> None:
@@ -54,7 +60,9 @@ class _Hook:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             if hasattr(operator, "redispatch"):
-                self._library.impl(name, kernel, key, with_keyset=True)  # type: ignore[no-untyped-call]
+                # Another library's kernel for the device is kept, and runs in the place of stock's.
+                options = {"allow_override": True} if key == "MPS" else {}
+                self._library.impl(name, kernel, key, with_keyset=True, **options)  # type: ignore[no-untyped-call]
             else:
                 self._library.impl(name, functools.partial(_with_keys, kernel), key)  # type: ignore[no-untyped-call]
 
@@ -107,8 +115,12 @@ def _with_keys(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> o
 
 
 def _redispatch(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> object:
-    """Before 2.4, an operator has no such method."""
+    """Before 2.4, an operator can only be called at one key, and crashes if no kernel is registered at just that."""
     import torch
 
-    with torch._C.DisableTorchFunction():
-        return operator._op_dk(keys.highestPriorityTypeId(), *args, **kwargs)
+    backend = (keys - torch._C.DispatchKeySet(torch._C.DispatchKey.PythonDispatcher)).highestPriorityTypeId()
+    for key in (backend, *(getattr(torch._C.DispatchKey, name) for name in _KEYS_OF_ALL_BACKENDS)):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+            with torch._C.DisableTorchFunction():
+                return operator._op_dk(key, *args, **kwargs)
+    raise NotImplementedError(f"Could not run '{operator.name()}' with arguments from the '{backend.name}' backend.")

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import cast
 
 from mpsfix.patching.call import Call
 from mpsfix.patching.patcher import Patcher
@@ -49,8 +47,8 @@ def after_first_pass(call: Call, action: Callable[[], None]) -> None:
 
     def function(*args: object, **kwargs: object) -> object:
         result = stock(*args, **kwargs)
-        if inspect.isgeneratorfunction(stock):  # the non-reentrant kind, whose first pass runs while it yields
-            return then(cast("Generator[None, None, None]", result))
+        if isinstance(result, Generator):  # the non-reentrant kind's first pass runs while this is paused
+            return then(result)
         action()
         return result
 

@@ -115,9 +115,9 @@ def test_a_replay_that_draws_nothing_leaves_the_generator_alone(reentrant):
     assert states[1].equal(now) and not states[0].equal(now)
 
 
-def compiled_masks_agree(backend, compiles_the_checkpoint=True):
+def compiled_masks_agree(backend, compiles_the_checkpoint=True, dropout=0.5):
     def layer(x):
-        return torch.nn.functional.dropout(x).square() / 2
+        return torch.nn.functional.dropout(x, dropout).square() / 2
 
     torch._dynamo.reset()
     x = torch.ones(64, device="mps", requires_grad=True)
@@ -139,3 +139,4 @@ def test_a_backend_that_refuses_gets_advice_that_works(said):
         compiled_masks_agree("aot_eager")
     assert "Compile the layers" in str(getattr(caught.value, "__notes__", None) or said())
     assert compiled_masks_agree("aot_eager", compiles_the_checkpoint=False)
+    assert compiled_masks_agree("aot_eager", dropout=0)

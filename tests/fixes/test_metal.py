@@ -63,8 +63,8 @@ def test_unpadding_does_not_see_ahead(monkeypatch):
 
     def run():
         model = runs.model_of(initializer_range=0.5).bfloat16()
-        model.model.requires_grad_(False)
-        return runs.trainer_of(model, max_steps=1).train().training_loss
+        model.requires_grad_(False).model.layers[-1].mlp.requires_grad_(True)
+        return support.trainer(model, support.text_rows([60, 6, 7, 6] * 2), max_steps=1).train().training_loss
 
     monkeypatch.setattr(unpadder, "FEWEST_ENTRIES", 0)
     mpssim.reset("2.12")
@@ -255,8 +255,19 @@ def test_two_fixes_share_an_operator_and_either_can_leave(monkeypatch, skipped, 
     mpssim.reset("2.13", "M1")
     mpsfix.enable()
     assert is_right(33_000, torch.nan)
+    with torch.inference_mode():  # the CPU has no kernel of its own for this one
+        assert F.linear(torch.ones(2), torch.ones(1, 2)).item() == 2
     mpsfix.configure(skip=skipped)
     assert (is_right(8, torch.nan), is_right(33_000, 0.0)) == (skipped != "metal", skipped != "products")
+
+
+def test_a_repair_that_fails_turns_the_fix_off_and_the_call_goes_on(monkeypatch):
+    mpssim.reset("2.13")
+    mpsfix.configure(strict=False)
+    mpsfix.enable()
+    monkeypatch.setattr("mpsfix.fixes.metal._MOST_REDRAWS", None)
+    assert torch.multinomial(torch.tensor([0.0, 1], device="mps"), 1).item() == 1
+    assert mpsfix.status()["metal"].state == "failed" and not has_hook("multinomial")
 
 
 def test_the_table_names_fixes_that_exist_and_the_page_has_every_report():

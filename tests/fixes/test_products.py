@@ -171,6 +171,19 @@ def test_a_programs_own_product_on_m1(name, mode):
     assert stock > 0.05 and fixed < 1e-4
 
 
+@pytest.mark.parametrize(
+    "transform", [torch.func.vmap, lambda product: lambda x: torch.func.jvp(product, (x,), (x,))[1]]
+)
+def test_a_long_product_under_torch_func(transform):
+    def run(device):
+        torch.manual_seed(0)
+        return transform(lambda left: left @ left.mT)(torch.randn(2, WIDTH, WORDS).to(device))
+
+    mpssim.reset("2.16", "M1")
+    stock, fixed = stock_and_fixed(lambda: error(run("mps"), run("cpu")))
+    assert stock > 0.05 and fixed < 1e-4
+
+
 def test_a_long_forward_pass_in_a_checkpoint_under_autocast():
     def run(device):
         torch.manual_seed(0)
