@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from types import ModuleType
 
@@ -35,6 +35,24 @@ def surround_replays(patcher: Patcher, module: ModuleType, prepare: Callable[[Ca
 
     patcher.wrap(module, next(name for name in _NON_REENTRANT if hasattr(module, name)), non_reentrant)
     patcher.wrap(module, "CheckpointFunction.forward", reentrant)
+
+
+def after_first_pass(call: Call, action: Callable[[], None]) -> None:
+    """For a `prepare` that has something to do once the first pass of its call has ended."""
+    stock = call.function
+
+    def then(steps: Generator[None, None, None]) -> Generator[None, None, None]:
+        yield from steps
+        action()
+
+    def function(*args: object, **kwargs: object) -> object:
+        result = stock(*args, **kwargs)
+        if isinstance(result, Generator):  # the non-reentrant kind's first pass runs while this is paused
+            return then(result)
+        action()
+        return result
+
+    call.function = function
 
 
 def keep_guards_answers(patcher: Patcher, module: ModuleType) -> None:
