@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from types import ModuleType
 
@@ -15,6 +16,8 @@ from mpsfix.patching.fix import Fix, NotNeeded, patch
 
 class _Thread(threading.local):
     in_compiled_checkpoint = False
+    #: How often Python code has asked for the device's generator, as it must to save, restore or seed it.
+    generator_uses = 0
 
 
 _thread = _Thread()
@@ -28,6 +31,7 @@ class Checkpointing(Fix):
     def replay_the_generator(self, module: ModuleType) -> None:
         _require_unsaved_generator()
         checkpoint.surround_replays(self.patcher, module, _with_generator_as_now)
+        self.patcher.wrap(sys.modules["torch.mps"], "_get_default_mps_generator", _count_use, ask_device=False)
 
     @patch("torch._higher_order_ops.wrap", "compiled", optional=True)
     def replay_in_compiled_code(self, module: ModuleType) -> None:
@@ -45,15 +49,22 @@ def _require_unsaved_generator() -> None:
         raise NotNeeded("this torch already saves the MPS random generator")
 
 
+def _count_use(call: Call) -> object:
+    _thread.generator_uses += 1
+    return call.proceed()
+
+
 def _with_generator_as_now(call: Call) -> checkpoint.Surroundings:
     if not (call.get("preserve_rng_state", True) or _thread.in_compiled_checkpoint):
         return contextlib.nullcontext
     state, has_drawn = mps.generator_state(), True
+    uses = _thread.generator_uses
 
     def compare_states() -> None:
         nonlocal has_drawn
         with execution.without_modes():
-            has_drawn = not state.equal(mps.generator_state())
+            # Code such as `fork_rng` draws, and then puts the state back.
+            has_drawn = _thread.generator_uses > uses or not state.equal(mps.generator_state())
 
     # Setting the generator would disturb the draws of other threads, so a replay that needs none leaves it alone.
     checkpoint.after_first_pass(call, compare_states)

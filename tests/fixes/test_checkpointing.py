@@ -103,10 +103,11 @@ def test_a_caller_can_still_decline_to_preserve_the_generator(reentrant):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_replay_that_draws_nothing_leaves_the_generator_alone(reentrant):
     def layer(x):
-        states.append(torch.mps.get_rng_state())
+        states.append(generator.get_state())
         return x.sin()
 
     mpsfix.enable()
+    generator = torch.mps._get_default_mps_generator()
     states, y = [], torch.ones(4, device="mps", requires_grad=True)
     y = checkpoint(layer, y, use_reentrant=reentrant)
     torch.rand(1, device="mps")
@@ -140,3 +141,19 @@ def test_a_backend_that_refuses_gets_advice_that_works(said):
     assert "Compile the layers" in str(getattr(caught.value, "__notes__", None) or said())
     assert compiled_masks_agree("aot_eager", compiles_the_checkpoint=False)
     assert compiled_masks_agree("aot_eager", dropout=0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_function_that_draws_and_then_restores_the_generator(reentrant):
+    def drop_without_a_trace(x):
+        with torch.random.fork_rng([0], device_type="mps"):
+            return torch.nn.functional.dropout(x, 0.5)
+
+    def gradient_matches_the_output():
+        x = torch.ones(64, device="mps", requires_grad=True)
+        output = checkpoint(drop_without_a_trace, x, use_reentrant=reentrant)
+        torch.rand(1, device="mps")
+        output.sum().backward()
+        return torch.equal(x.grad, output)
+
+    assert stock_and_fixed(gradient_matches_the_output) == (False, True)

@@ -104,6 +104,7 @@ def checks_run(monkeypatch):
 
 
 def test_all_pass_on_a_sound_device(release):
+    mpsfix.enable()  # which repairs the faults of old releases
     assert {fault for faults in self_checks.run_all().values() for fault in faults.values()} == {None}
 
 
