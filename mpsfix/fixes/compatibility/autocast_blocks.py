@@ -1,0 +1,48 @@
+"""Lets one `torch.autocast` block set the autocast of further devices, until it ends."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+import torch
+
+#: A device, whether its autocast is on, and its dtype.
+DeviceState = tuple[str, bool, torch.dtype]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        #: The blocks that this thread is in, outermost first, each with the states that its end restores.
+        #: A decorator is one object for all calls and all threads, so it cannot hold them itself.
+        self.blocks: list[tuple[torch.autocast, list[DeviceState]]] = []
+
+
+_thread = _Thread()
+
+
+def begin(block: torch.autocast, states: list[DeviceState]) -> None:
+    _thread.blocks.append((block, _exchange(states)))
+
+
+def end(block: torch.autocast) -> None:
+    blocks = _thread.blocks
+    # The block is usually the last, but one in a suspended generator may end at any time.
+    for place in range(len(blocks) - 1, -1, -1):
+        if blocks[place][0] is block:
+            _exchange(blocks.pop(place)[1])
+            return
+
+
+def update_open_blocks(states_of: Callable[[torch.autocast], list[DeviceState]]) -> None:
+    for block, to_restore in _thread.blocks:
+        to_restore[:0] = _exchange(states_of(block))
+
+
+def _exchange(states: list[DeviceState]) -> list[DeviceState]:
+    """Sets the states, and returns those that the same devices had."""
+    before = [(device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device, _, _ in states]
+    for device, is_on, dtype in states:
+        torch.set_autocast_enabled(device, is_on)
+        torch.set_autocast_dtype(device, dtype)
+    return before
