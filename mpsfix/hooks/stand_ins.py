@@ -6,7 +6,6 @@ a fix is asked only after it has raised.
 
 from __future__ import annotations
 
-import copyreg
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from mpsfix.hooks import generator_class
 from mpsfix.hooks.equal_proxy import EqualProxy
 from mpsfix.patching import wrapped
 
@@ -44,7 +44,8 @@ class Operation(NamedTuple):
 
     def run(self) -> Any:
         """Through the stand-in, so that another fix can have its turn."""
-        return _stand_ins()[self.name](*self.args, **self.kwargs)
+        stand_in = _make_generator if self.name == "Generator" else _stand_ins()[self.name]
+        return stand_in(*self.args, **self.kwargs)
 
 
 #: What is to run in place of an operation.
@@ -62,10 +63,8 @@ def add_repair(repair: Repair) -> Callable[[], None]:
     if not _repairs:
         for name, stand_in in _stand_ins().items():
             _restore.append(wrapped.replace(*_place_of(name), stand_in))
-        # A generator's pickle names `torch.Generator`, and `torch.load` refuses the form that the stand-in's has.
-        generator = torch._C.Generator
-        copyreg.pickle(generator, lambda instance: (generator, *instance.__reduce__()[1:]))
-        _restore.append(functools.partial(copyreg.dispatch_table.pop, generator))
+        if generator_class.CAN_CHANGE_IN_PLACE:
+            _restore.append(generator_class.send_calls_to(_make_generator))
     _repairs.append(repair)
 
     def undo() -> None:
@@ -78,6 +77,9 @@ def add_repair(repair: Repair) -> Callable[[], None]:
 
 def add_redirect(redirect: Redirect) -> Callable[[], None]:
     """It is asked before each operation, also while torch.compile traces, when nothing raises. Returns the undo."""
+    # A program can tell older torch's stand-in from the class, so only one that has asked for CUDA gets it.
+    if not generator_class.CAN_CHANGE_IN_PLACE:
+        _restore.append(generator_class.send_calls_to(_make_generator))
     _redirects.append(redirect)
     return lambda: _redirects.remove(redirect)
 
@@ -85,7 +87,7 @@ def add_redirect(redirect: Redirect) -> Callable[[], None]:
 def code_objects() -> list[CodeType]:
     """torch.compile would otherwise take each for a function to compile, when uncompiled code calls it."""
     functions = _StandIn.__call__, _Function.__call__, _Method.__get__, _repairing("", print)
-    return [function.__code__ for function in functions]
+    return [generator_class.CALL_CODE, *(function.__code__ for function in functions)]
 
 
 def _repairing(name: str, original: Callable[..., object]) -> Callable[..., object]:
@@ -101,6 +103,9 @@ def _repairing(name: str, original: Callable[..., object]) -> Callable[..., obje
 
     call.__name__ = call.__qualname__ = original.__name__
     return call
+
+
+_make_generator = _repairing("Generator", generator_class.make)
 
 
 def _first(handlers: Sequence[Callable[..., Substitute | None]], *arguments: object) -> Substitute | None:
@@ -137,14 +142,6 @@ class _Function(_StandIn):
         return self._self_call(*args, **kwargs)
 
 
-class _Class(_StandIn):
-    def __instancecheck__(self, instance: object) -> bool:
-        return isinstance(instance, self.__wrapped__)
-
-    def __subclasscheck__(self, subclass: Any) -> bool:
-        return subclass is self or issubclass(subclass, self.__wrapped__)
-
-
 def _place_of(name: str) -> tuple[object, str]:
     parent, _, attribute = name.rpartition(".")
     return (getattr(torch, parent) if parent else torch), attribute
@@ -157,6 +154,5 @@ def _stand_ins() -> dict[str, _StandIn]:
         **dict.fromkeys(_FACTORIES.split(), functools.partial(_Function, takes_tensor=False)),
         **dict.fromkeys(_FUNCTIONS_OF_A_TENSOR.split(), functools.partial(_Function, takes_tensor=True)),
         **{f"Tensor.{name}": _Method for name in _METHODS.split()},
-        "Generator": _Class,
     }
     return {name: kind(name, getattr(*_place_of(name))) for name, kind in kinds.items()}

@@ -176,3 +176,21 @@ def test_the_fix_can_be_skipped_midway_and_taken_up_again():
         torch.ones(1).cuda()
     mpsfix.configure(skip=None, device="cpu")
     assert torch.ones(1).cuda().is_cpu
+
+
+def test_on_older_torch_a_redirected_script_gets_generators_through_a_subclass(monkeypatch):
+    monkeypatch.setattr("mpsfix.hooks.generator_class.CAN_CHANGE_IN_PLACE", False)
+    mpsfix.enable()
+    assert torch.Generator is torch._C.Generator
+    torch.ones(1).cuda()
+    generator = torch.Generator("cuda")
+    assert generator.device.type == "mps" and isinstance(generator, torch.Generator)
+    assert isinstance(torch.Generator, type) and type(generator) is torch._C.Generator
+    mpsfix.disable()
+    assert torch.Generator is torch._C.Generator
+
+
+def test_a_pinned_tensor_is_a_copy():
+    mpsfix.enable()
+    (tensor := torch.zeros(1)).pin_memory().add_(1)
+    assert tensor.item() == 0

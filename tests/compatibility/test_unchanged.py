@@ -65,6 +65,20 @@ def compiles_as_many_graphs():
     return graphs
 
 
+def compiles_as_many_graphs_around_a_break_in_autocast():
+    graphs = []
+
+    def broken(x):
+        with torch.autocast("cpu", enabled=False):
+            torch._dynamo.graph_break()
+            return x @ x
+
+    torch._dynamo.reset()
+    with torch.autocast("mps"):
+        torch.compile(broken, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(2, 2))
+    return len(graphs)
+
+
 def compiles_under_a_default_device():
     torch._dynamo.reset()
     with torch.device("mps"):
@@ -172,6 +186,12 @@ def knows_its_types():
     return answers, issubclass(Own, torch.Generator), Own().factory(2).shape, type(device) is torch.device, device.type
 
 
+def matches_a_generator():
+    match generator := torch.Generator():
+        case torch.Generator():
+            return type(generator) is type(torch.default_generator) is torch.Generator, repr(torch.Generator)
+
+
 def has_a_default_device():
     torch.utils._device._device_constructors.cache_clear()
     with torch.device("meta"):
@@ -229,6 +249,7 @@ def gets_its_own_errors():
         compiles_whole,
         compiles_a_model_with_its_cache,
         compiles_as_many_graphs,
+        compiles_as_many_graphs_around_a_break_in_autocast,
         compiles_under_a_default_device,
         pytest.param(scripts, marks=support.needs_torchscript),
         pytest.param(traces, marks=support.needs_torchscript),
@@ -243,6 +264,7 @@ def gets_its_own_errors():
         tries_to_load_onto_cuda,
         keeps_float64_where_it_cannot_move,
         knows_its_types,
+        matches_a_generator,
         has_a_default_device,
         moves_a_lazy_module,
         subclasses,
@@ -271,7 +293,8 @@ def test_training_and_decoding_give_the_same_bits():
 def test_disable_gives_torch_its_builtins_back():
     def everything():
         owners = torch, torch.fft, torch.Tensor, torch.cuda, torch.cuda.Event, torch.autocast, torch.serialization
-        return {(owner, name): id(value) for owner in owners for name, value in vars(owner).items()}
+        names = {(owner, name): id(value) for owner in owners for name, value in vars(owner).items()}
+        return names, type(torch.Generator)
 
     mpsfix.enable()
     mpsfix.disable()

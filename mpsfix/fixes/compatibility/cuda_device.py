@@ -48,10 +48,10 @@ class CudaDevice(CudaFix, FailedOperationFix):
             self.begin_redirecting()
             return self._before_operation(operation)
         self.announce(
-            "pin_memory() does nothing here, since pinned memory only speeds up copies to a CUDA GPU.", "pinning"
+            "pin_memory() gives ordinary memory, since pinning only speeds up copies to a CUDA GPU.", "pinning"
         )
         if operation.name == "Tensor.pin_memory":
-            return lambda: operation.args[0]
+            return lambda: operation.args[0].clone()  # a pinned tensor is a copy
         return operation.with_keywords(pin_memory=False).run
 
     @patch("torch.serialization", "files")

@@ -1,0 +1,45 @@
+"""Reaches the call `torch.Generator(...)`, while `torch.Generator` stays a class that `match` and `type` can use."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mpsfix.patching import wrapped
+
+_GENERATOR = torch._C.Generator
+_TORCHS_METACLASS: Any = type(_GENERATOR)
+#: Newer torch gives the class a metaclass that is written in Python, and Python lets one such be swapped for another.
+CAN_CHANGE_IN_PLACE = _TORCHS_METACLASS is not type
+_set_metaclass = functools.partial(vars(object)["__class__"].__set__, _GENERATOR)
+
+#: What the call does without mpsfix.
+make = functools.update_wrapper(functools.partial(_TORCHS_METACLASS.__call__, _GENERATOR), _GENERATOR, updated=())
+
+
+class _Metaclass(_TORCHS_METACLASS):  # type: ignore[misc]
+    handler: Callable[..., object] = make
+
+    def __call__(cls, /, *args: object, **kwargs: object) -> object:
+        return (
+            _Metaclass.handler(*args, **kwargs) if cls in (_GENERATOR, _Subclass) else super().__call__(*args, **kwargs)
+        )
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return bool(_TORCHS_METACLASS.__instancecheck__(_GENERATOR if cls is _Subclass else cls, instance))
+
+
+_Subclass = _Metaclass("Generator", (_GENERATOR,), {"__module__": "torch"})
+CALL_CODE = _Metaclass.__call__.__code__
+
+
+def send_calls_to(handler: Callable[..., object]) -> Callable[[], object]:
+    """Returns the undo. On older torch `torch.Generator` becomes a subclass, whose calls make torch's own class."""
+    _Metaclass.handler = handler
+    if not CAN_CHANGE_IN_PLACE:
+        return wrapped.replace(torch, "Generator", _Subclass)
+    _set_metaclass(_Metaclass)
+    return functools.partial(_set_metaclass, _TORCHS_METACLASS)
