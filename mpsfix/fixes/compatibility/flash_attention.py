@@ -7,30 +7,28 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from mpsfix.errors import DeviceError
 from mpsfix.fixes.compatibility.base import CudaFix
-from mpsfix.hooks.model_call import ModelCall, Order
+from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
-
-CANNOT_PACK = (
-    "This batch packs several examples into one row, and this transformers keeps them apart only with flash "
-    "attention, which needs CUDA. Upgrade transformers to 4.57 or later, or pad the examples instead."
-)
+from mpsfix.settings import Settings
 
 
-class FlashAttention(CudaFix):
+class FlashAttention(CudaFix, ModelCallFix):
     name = "flash_attention"
     purpose = "gives torch's attention to a model that asks for flash attention"
     order = Order.DEVICE
+    sees_models_off_mps = True
 
-    _watches_calls = False
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        #: The classes of the configs that asked. Copies of a model, such as a DPO's reference, share them.
+        self._config_classes: set[type] = set()
 
     @patch("transformers.modeling_utils", "models")
     def substitute_attention(self, module: ModuleType) -> None:
         self.check_no_cuda()
-        self._watches_calls = False
         for method, wrapper in (
             ("_check_and_adjust_attn_implementation", self._choose_by_name),
             ("_autoset_attn_implementation", self._choose_in_config),
@@ -40,6 +38,28 @@ class FlashAttention(CudaFix):
                 self.patcher.wrap(module.PreTrainedModel, method, wrapper)
                 return
         raise NotNeeded("this transformers has no flash attention")
+
+    @patch("transformers.masking_utils", optional=True)
+    def watch_masks(self, module: ModuleType) -> None:
+        self.check_model_calls_needed()
+        from mpsfix.fixes.compatibility import packed_examples
+
+        if hasattr(module, "find_packed_sequence_indices"):
+            self.patcher.wrap(module, "find_packed_sequence_indices", packed_examples.count_search)
+
+    def check_model_calls_needed(self) -> None:
+        # Before 4.44, flash attention did not look for packed examples either.
+        if not self._config_classes or probes.version_of("transformers") < (4, 44):
+            raise NotNeeded("no model relies on flash attention to keep packed examples apart")
+
+    def on_model_call(self, call: ModelCall) -> object:
+        if call.generating or type(getattr(call.model, "config", None)) not in self._config_classes:
+            return call.proceed()
+        from mpsfix.fixes.compatibility import packed_examples
+
+        return packed_examples.run_as_flash_attention_would(call)
+
+    on_inner_model_call = on_model_call
 
     def _choose_by_name(self, call: Call) -> object:
         if not _needs_cuda(call.get("attn_implementation")):
@@ -64,9 +84,9 @@ class FlashAttention(CudaFix):
         return config
 
     def _substitute(self, config: Any) -> str | None:
-        """None lets transformers choose: SDPA where the model has it. That has no cap on the scores."""
+        """None lets transformers choose: SDPA where the model has it."""
         configs = list(_with_parts(config))
-        choice = "eager" if any(getattr(one, "attn_logit_softcapping", None) for one in configs) else None
+        choice = "eager" if any(map(_differs_under_sdpa, configs)) else None
         for part in configs[1:]:
             if _needs_cuda(getattr(part, "_attn_implementation", None)):
                 part._attn_implementation_internal = choice
@@ -74,11 +94,18 @@ class FlashAttention(CudaFix):
             "flash attention needs CUDA, so the model uses torch's own attention. "
             "The results are the same to rounding; long sequences may take more memory."
         )
-        if not self._watches_calls and probes.version_of("transformers") >= (4, 44):
-            self._watches_calls = True
-            base = sys.modules["transformers.modeling_utils"].PreTrainedModel
-            self.patcher.wrap(base, "__call__", _keep_packed_examples_apart, call_type=ModelCall)
+        is_first = not self._config_classes
+        self._config_classes.update(map(type, configs))
+        if is_first:
+            self._watch_model_calls()
         return choice
+
+    def _watch_model_calls(self) -> None:
+        """Makes the patches that were not needed when their modules were imported."""
+        for one in self.patches():
+            if not one.part and one.module in sys.modules:
+                self._outcomes.pop(one, None)
+                self.install(one, sys.modules[one.module])
 
 
 def _needs_cuda(name: object) -> bool:
@@ -87,27 +114,14 @@ def _needs_cuda(name: object) -> bool:
     return name.removeprefix("paged|").startswith("flash_attention_") or ("/" in name and "flash" in name)
 
 
+def _differs_under_sdpa(config: Any) -> bool:
+    """SDPA cannot cap the scores, and before transformers 4.41 some models left their window out of its mask."""
+    loses_window = getattr(config, "sliding_window", None) and probes.version_of("transformers") < (4, 41)
+    return bool(loses_window or getattr(config, "attn_logit_softcapping", None))
+
+
 def _with_parts(config: Any) -> Iterator[Any]:
     yield config
     for name in getattr(config, "sub_configs", ()):
         if (part := getattr(config, name, None)) is not None:
             yield from _with_parts(part)
-
-
-def _keep_packed_examples_apart(call: ModelCall) -> object:
-    """Flash attention finds them by their positions. The others do so only in a call that makes no cache."""
-    if call.generating or not call.is_outermost:
-        return call.proceed()
-    inputs = call.inputs
-    positions = inputs.get("position_ids")
-    if positions is None or any(
-        inputs.get(name) is not None for name in ("attention_mask", "past_key_values", "cache")
-    ):
-        return call.proceed()
-    finds_them = hasattr(sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices")
-    makes_cache = inputs.get("use_cache") is None and getattr(call.model.config, "use_cache", False)
-    if (makes_cache or not finds_them) and positions.ndim == 2 and bool((positions[:, 1:] == 0).any()):
-        if not finds_them:
-            raise DeviceError(CANNOT_PACK)
-        call.set("use_cache", False)
-    return call.proceed()

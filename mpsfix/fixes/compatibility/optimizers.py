@@ -74,16 +74,17 @@ class Optimizers(CudaFix):
         # Older releases, and subclasses that make their own optimizer, do not pass the model.
         models = [call.get("model"), *(trainer.model for trainer in self._trainers if trainer.args is arguments)]
         nearest = _nearest(arguments)
-        in_float16 = nearest is not None and any(model is not None and _trains_float16(model) for model in models)
+        dtypes = _trained_dtypes(models) if nearest else set()
         # On float16 weights torch's optimizers give NaN, so there the others keep their error.
-        if nearest is None or (in_float16 and nearest != "adamw_torch"):
+        if nearest is None or ("torch.float16" in dtypes and nearest != "adamw_torch"):
             return call.proceed()
         self._announce_substitute(_asked(arguments), nearest)
         # A copy, so that checkpoints still say what the script asked for.
         call.set("args", arguments := copy.copy(arguments))
         vars(arguments)["optim"] = sys.modules["transformers.training_args"].OptimizerNames(nearest)
         optimizer_class, options = call.proceed()
-        if in_float16:
+        # torch's state has the weight's dtype, and in bfloat16 a mean that is multiplied by 0.999 never decays.
+        if nearest == "adamw_torch" and dtypes & {"torch.float16", "torch.bfloat16"}:
             from mpsfix.ops.float16_adamw import Float16AdamW
 
             return Float16AdamW, options
@@ -160,12 +161,16 @@ def _nearest(arguments: Any) -> str | None:
 
     if (asked := _asked(arguments)) not in _NEAREST:
         return None
+    # The substitute would drop options such as a momentum or stochastic rounding. GaLore's own are passed on.
+    if getattr(arguments, "optim_args", None) and not asked.startswith("galore"):
+        return None
     can_run = importlib.util.find_spec(_PACKAGES[asked]) if asked in _PACKAGES else bitsandbytes.is_usable()
     return None if can_run else _NEAREST[asked]
 
 
-def _trains_float16(model: nn.Module) -> bool:
-    return any(weight.requires_grad and weight.dtype == sys.modules["torch"].float16 for weight in model.parameters())
+def _trained_dtypes(models: list[nn.Module | None]) -> set[str]:
+    weights = (weight for model in models if model is not None for weight in model.parameters())
+    return {str(weight.dtype) for weight in weights if weight.requires_grad}
 
 
 def _refuse_bitsandbytes_state(_: object, state_dict: dict[str, Any]) -> None:
