@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpsfix import log, tree
 from mpsfix.backend import mps
+from mpsfix.errors import MpsfixError
 from mpsfix.hooks import transfer
 from mpsfix.hooks.callers import find_caller
 from mpsfix.hooks.error_notes import ErrorNoteFix, add_note
@@ -30,6 +31,16 @@ ADVICE = (
 _NARROWER = {"torch.float64": "float32", "<class 'float'>": "float32", "torch.complex128": "complex64"}
 # The position of the values, in the operations that copy some.
 _DATA_POSITIONS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "Tensor.new_tensor": 1}
+# These operations make their values from Python numbers.
+_FACTORIES_OF_NUMBERS = ("arange", "linspace", "logspace", "full", "full_like", "scalar_tensor", "Tensor.new_full")
+# These operations keep, or add up, the values of their first argument.
+_CONVERSIONS = ("Tensor.double", "Tensor.to", "Tensor.type", "sum", "cumsum", "Tensor.sum", "Tensor.cumsum")
+# Ids, counts and timestamps lie in this range, where float32 no longer tells one unit from the next.
+_COUNTS = (2.0**24, 2.0**64)
+
+
+class ValueDoesNotFit(MpsfixError, TypeError):
+    """It is a TypeError, as torch's refusal of float64 is, so a program's own fallback still runs."""
 
 
 class _Loading(threading.local):
@@ -113,7 +124,7 @@ def _is_wide(value: object) -> bool:
 
 
 def _is_refusal(error: BaseException) -> bool:
-    text = str(error) if isinstance(error, TypeError | RuntimeError) else ""
+    text = str(error) if isinstance(error, TypeError | RuntimeError) and not isinstance(error, MpsfixError) else ""
     return "MPS" in text and ("float64" in text or "Double" in text)
 
 
@@ -130,6 +141,8 @@ def _in_float32(operation: Operation, narrower: str | None) -> Substitute | None
     import torch
 
     name, args, kwargs = operation
+    if narrower or name == "Tensor.double":
+        _check_result(operation)
     if name == "Tensor.double":
         _announce()
         return lambda: args[0].float()
@@ -141,8 +154,12 @@ def _in_float32(operation: Operation, narrower: str | None) -> Substitute | None
     source: Any = args[0] if args else None
     if (position := _DATA_POSITIONS.get(name)) is not None:
         data = args[position] if position < len(args) else kwargs.get("data", kwargs.get("obj"))
-        if not getattr(data, "is_mps", False):
-            source = torch.as_tensor(data, dtype=torch.float64 if narrower == "float32" else None, device="cpu")
+        if not getattr(data, "is_mps", False) or _holds_wide_integers(data):
+            source = torch.as_tensor(
+                data.cpu() if isinstance(data, torch.Tensor) else data,
+                dtype=torch.float64 if narrower == "float32" else None,
+                device="cpu",
+            )
             _narrow(source)
     if narrower is None and isinstance(source, torch.Tensor) and _is_wide(source.dtype):
         narrower = _NARROWER[str(source.dtype)]
@@ -153,6 +170,21 @@ def _in_float32(operation: Operation, narrower: str | None) -> Substitute | None
     if any(map(_is_wide, args)):
         return operation._replace(args=tuple(dtype if _is_wide(value) else value for value in args)).run
     return operation.with_keywords(dtype=dtype).run
+
+
+def _check_result(operation: Operation) -> None:
+    """Computes the float64 result on the CPU, where it may hold values that no float32 input had."""
+    name, args = operation.name, operation.args
+    if name in _FACTORIES_OF_NUMBERS:
+        _narrow(operation.with_keywords(device="cpu").run())
+    elif name in _CONVERSIONS and args and _holds_wide_integers(args[0]):
+        exact = args[0].cpu().double()
+        _narrow(operation._replace(args=(exact, *args[1:])).run() if name.endswith("sum") else exact)
+
+
+def _holds_wide_integers(value: object) -> bool:
+    torch = sys.modules["torch"]
+    return getattr(value, "dtype", None) in (torch.int32, torch.int64)
 
 
 def _narrowed(call: Call, argument: str, device: object) -> object:
@@ -192,14 +224,22 @@ def _narrow(tensor: torch.Tensor) -> torch.Tensor:
     if not _is_wide(tensor.dtype):
         return tensor
     narrow = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
-    _announce()
-    lost = (narrow.isinf() & tensor.isfinite()) | ((narrow == 0) & (tensor != 0))
-    if not tensor.is_complex():
-        lost |= (tensor == tensor.round()) & (narrow != tensor)  # ids and timestamps
-    if lost.any():
-        log.once(
-            "float64 range",
-            f"float32 cannot hold the value {tensor[lost][0].item()!r}, which became {narrow[lost][0].item()!r}. "
-            "Rescale such values, keep whole numbers in an integer dtype, or set MPSFIX_DEVICE=cpu.",
+    if (lost := _lost_values(tensor.detach())).numel():
+        raise ValueDoesNotFit(
+            f"MPS has no float64, and float32 cannot hold the value {lost[0].item()!r}, which would become "
+            f"{lost[0].float().item()!r}. Keep ids in an integer dtype, subtract a start from timestamps, or rescale "
+            "such values. If the change is harmless, call `.float()` first. MPSFIX_DEVICE=cpu keeps float64."
         )
+    _announce()
     return narrow
+
+
+def _lost_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Those that float32 would change by more than rounding: by overflow, by underflow, or in their whole units."""
+    import torch
+
+    values = torch.stack([tensor.real, tensor.imag]) if tensor.is_complex() else tensor
+    values = values if values.layout == torch.strided else values.to_sparse().coalesce().values()
+    narrow, size = values.float(), values.abs()
+    is_out_of_range = narrow.isinf() | (size < torch.finfo(torch.float32).tiny)
+    return values[(narrow != values) & (is_out_of_range | ((size > _COUNTS[0]) & (size < _COUNTS[1])))]

@@ -59,7 +59,21 @@ def test_a_librarys_requests_are_narrowed_and_a_scripts_keep_their_error(said):
     assert "library.py:1" in notice
 
 
-def test_the_range_is_checked_on_any_move(said):
+@pytest.mark.parametrize(
+    "request_",
+    [
+        "torch.tensor(np.array([1.7e9 + 0.25]), device='cuda')",
+        "torch.tensor([1e-60j], dtype=torch.complex128).cuda()",
+        "torch.arange(1.7e9, 1.7e9 + 3, dtype=torch.float64, device='cuda')",
+        "torch.full((1,), 1e-300, dtype=torch.float64, device='cuda')",
+        "ids.double()",
+        "ids.to(torch.float64)",
+        "torch.as_tensor(ids, dtype=torch.float64)",
+        "(ids // 2 + torch.arange(2).cuda()).cumsum(0, dtype=torch.float64)",
+    ],
+)
+def test_a_value_that_would_collapse_is_refused(request_):
+    mpsfix.configure(device="cuda")
     mpsfix.enable()
-    torch.tensor(np.array([1.7e9 + 1]), device="mps")
-    assert said("cannot hold the value 1700000001.0")
+    with pytest.raises(mpsfix.MpsfixError, match="cannot hold"):
+        eval(request_, {"torch": torch, "np": np, "ids": torch.tensor([2**24 + 1]).cuda()})

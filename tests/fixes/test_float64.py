@@ -1,3 +1,4 @@
+import contextlib
 from collections import namedtuple
 
 import numpy as np
@@ -60,12 +61,22 @@ def test_a_model_call_takes_float64_from_the_cpu():
 
 @pytest.mark.parametrize(
     ("value", "lost"),
-    [(1e300, True), (1e-300, True), (2.0**24 + 1, True), (0.1, False), (np.inf, False), (np.nan, False)],
+    [
+        (1e300, True),
+        (1e-300, True),
+        (2.0**24 + 1, True),
+        (-1e9, False),
+        (-1e30, False),
+        (0, False),
+        (0.1, False),
+        (np.inf, False),
+        (np.nan, False),
+    ],
 )
-def test_values_that_float32_cannot_hold_get_a_warning(value, lost, said):
+def test_values_that_float32_cannot_hold_are_refused(value, lost):
     mpsfix.enable()
-    send_to_device(doubles(value), "mps")
-    assert bool(said("cannot hold")) == lost
+    with pytest.raises(TypeError, match="cannot hold") if lost else contextlib.nullcontext():
+        send_to_device(doubles(value), "mps")
 
 
 def test_a_script_that_loads_a_model_in_float64_keeps_its_error():
@@ -78,7 +89,7 @@ def test_a_script_that_loads_a_model_in_float64_keeps_its_error():
         load("saved").to("mps", torch.float64)
 
 
-def test_an_own_model_keeps_the_float64_that_it_uses_on_the_cpu(said):
+def test_an_own_model_keeps_the_float64_that_it_uses_on_the_cpu():
     class Custom(transformers.BertForSequenceClassification):
         def forward(self, features, seconds, weights):
             return self.classifier(features) * weights, seconds.diff()
@@ -88,7 +99,6 @@ def test_an_own_model_keeps_the_float64_that_it_uses_on_the_cpu(said):
     scores, gap = model(features, seconds=doubles(1.7e9, 1.7e9 + 1), weights=doubles(1, 2))
     assert (scores.device.type, scores.dtype) == ("mps", torch.float32)
     assert (gap.dtype, gap.item()) == (torch.float64, 1)
-    assert not said("cannot hold")
 
 
 @pytest.mark.skipif(support.TRANSFORMERS < (5, 27), reason="this transformers has no Ergo")

@@ -93,7 +93,10 @@ class LegacyTypes(CudaFix, FailedOperationFix):
         if len(args) == 1 and isinstance(args[0], torch.Tensor):
             return args[0].to(self.target, original.dtype)
         with torch.device("cpu"):
-            return getattr(torch, original.__name__)(*args, **kwargs).to(self.target)
+            made = getattr(torch, original.__name__)(*args, **kwargs)
+        # Sizes alone leave the values undefined, and the `float64` fix might refuse whatever the memory held.
+        are_sizes = all(isinstance(one, int | torch.Size) for one in args)
+        return (made.zero_() if are_sizes else made).to(self.target)
 
     def _set_default_type(self, call: Call) -> object:
         torch, asked = sys.modules["torch"], call.args[0] if call.args else call.get("t")
