@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import sys
 import time
+import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpsfix import sizes
 from mpsfix.backend import mps, system
+from mpsfix.errors import DeviceError
 
 if TYPE_CHECKING:
     import torch
+
+#: A CUDA generator's state holds a seed and an offset.
+_CUDA_STATE_BYTES = 16
 
 
 class Properties(NamedTuple):
@@ -68,6 +73,9 @@ class Card:
     def seed(self, seed: int) -> None:
         self.generator().manual_seed(int(seed))
 
+    def seed_at_random(self) -> None:
+        self.generator().seed()
+
     def seed_unless_seeded_with(self, seed: int) -> None:
         if self.initial_seed() != seed:
             self.seed(seed)
@@ -79,9 +87,19 @@ class Card:
         return self.generator().get_state()
 
     def set_generator_state(self, state: torch.Tensor | None) -> None:
-        """A state that a real card saved has another length, and means nothing here."""
-        if state is not None and len(state) == len(self.generator_state()):
+        """A state that a real card saved becomes a seed, so that the same state still gives the same draws."""
+        if state is None:
+            raise DeviceError(
+                "This list holds no random state. torch.cuda.get_rng_state_all() is empty until something has been "
+                'put on "cuda". Move the model before you save the state, or set MPSFIX_DEVICE=cuda.'
+            )
+        if len(state) == _CUDA_STATE_BYTES:
+            self.seed(zlib.crc32(bytes(state.tolist())))
+            return
+        try:
             self._restore_generator(state.cpu())
+        except (RuntimeError, TypeError) as error:
+            raise DeviceError(f"This is no random state of a GPU ({error}). Set a seed instead.") from error
 
     def _restore_generator(self, state: torch.Tensor) -> None:
         self.generator().set_state(state)

@@ -82,8 +82,43 @@ def test_seeds_and_states_repeat_draws():
     assert draw() == first != second
     draw()
     torch.cuda.set_rng_state(state)
-    torch.cuda.set_rng_state(torch.zeros(16, dtype=torch.uint8))  # from a real card
     assert draw() == second
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_state_from_a_real_card_repeats_its_draws(is_early):
+    def draw_from(state):
+        torch.cuda.set_rng_state_all([torch.full((16,), state, dtype=torch.uint8)])
+        return torch.rand(3, device="cuda").tolist()
+
+    mpsfix.enable() if is_early else redirect()
+    assert draw_from(1) == draw_from(1) != draw_from(2)
+
+
+def test_a_state_that_cannot_be_restored_is_refused():
+    mpsfix.enable()
+    states = torch.cuda.get_rng_state_all()
+    redirect()
+    with pytest.raises(mpsfix.MpsfixError, match="no random state"):
+        torch.cuda.set_rng_state_all(states)
+    with pytest.raises(mpsfix.MpsfixError, match="no random state"):
+        torch.cuda.set_rng_state(torch.zeros(5, dtype=torch.uint8))
+
+
+def test_a_state_that_is_read_first_of_all_can_be_restored():
+    mpsfix.enable()
+    torch.cuda.manual_seed(7)
+    state, first = torch.cuda.get_rng_state(), torch.rand(3, device="mps").tolist()
+    torch.cuda.set_rng_state(state)
+    assert torch.rand(3, device="mps").tolist() == first and torch.cuda.initial_seed() == 7
+
+
+@pytest.mark.parametrize("options", [{}, {"device_type": "cuda"}, {"devices": [0], "device_type": "cuda"}])
+def test_fork_rng_restores_the_gpus_generator(options):
+    redirect()
+    with torch.random.fork_rng(**options):
+        inside = torch.rand(3, device="cuda").tolist(), torch.rand(3).tolist()
+    assert (torch.rand(3, device="cuda").tolist(), torch.rand(3).tolist()) == inside
 
 
 def test_a_script_for_mps_keeps_its_draws_and_its_precision():
@@ -119,12 +154,11 @@ def test_autocast_and_the_scaler_follow(made_early, device):
 
 
 @pytest.mark.simulated
-def test_mixed_precision_stays_off_on_a_torch_without_it(said):
+def test_mixed_precision_stays_off_on_a_torch_without_it():
     support.mpssim.reset("2.4")
     redirect()
-    with torch.autocast("cuda", torch.bfloat16):
+    with pytest.warns(UserWarning, match="Disabling"), torch.autocast("cuda", torch.bfloat16):
         assert nn.Linear(2, 2).cuda()(torch.ones(2).cuda()).dtype == torch.float32
-    assert said("needs torch 2.6")
 
 
 def step_of_a_plain_model(weights):

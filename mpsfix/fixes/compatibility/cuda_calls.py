@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Any
 
 from mpsfix.backend.card import Card, CpuCard, MpsCard
 from mpsfix.fixes.compatibility.base import CudaFix
@@ -31,6 +33,7 @@ _ACTIONS: dict[str, Answer] = {
     "set_per_process_memory_fraction": lambda card, call: card.limit_memory(call.get("fraction")),
     "manual_seed": lambda card, call: card.seed(call.get("seed")),
     "manual_seed_all": lambda card, call: card.seed(call.get("seed")),
+    **dict.fromkeys(("seed", "seed_all"), lambda card, call: card.seed_at_random()),
     "set_rng_state": lambda card, call: card.set_generator_state(call.get("new_state")),
     "set_rng_state_all": lambda card, call: card.set_generator_state(next(iter(call.get("new_states")), None)),
 }
@@ -64,6 +67,8 @@ _FOR_SCRIPTS_ONLY: dict[str, Answer] = {
     "get_device_capability": lambda card, call: (card.properties().major, card.properties().minor),
 }
 ANSWERS = _ACTIONS | _QUESTIONS | _MEMORY_FIGURES | _FOR_SCRIPTS_ONLY
+# Stock torch ignores these without CUDA. So the last one takes effect when the script is redirected.
+_SETS_GENERATOR = ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all")
 
 
 class CudaCalls(CudaFix):
@@ -74,7 +79,7 @@ class CudaCalls(CudaFix):
         super().__init__(settings)
         self._cards = {"cpu": CpuCard(), "mps": MpsCard()}
         self._has_answered = False
-        self._early_seed: int | None = None
+        self._early_generator_call: tuple[str, Call] | None = None
 
     @patch(TORCH_IS_READY, "calls")
     def answer_calls(self, _: ModuleType) -> None:
@@ -89,15 +94,35 @@ class CudaCalls(CudaFix):
         self.patcher.wrap(module, "device.__init__", self._select_no_card, ask_device=False)
 
     def on_redirect(self) -> None:
-        if self._early_seed is not None:
-            self._cards[self.target].seed_unless_seeded_with(self._early_seed)
+        self.patcher.wrap(sys.modules["torch.random"], "fork_rng", self._fork_generators)
+        if self._early_generator_call is not None:
+            (name, call), card = self._early_generator_call, self._cards[self.target]
+            if name.startswith("manual_seed"):
+                card.seed_unless_seeded_with(call.get("seed"))
+            else:
+                ANSWERS[name](card, call)
+
+    def _fork_generators(self, call: Call) -> object:
+        """torch finds no CUDA card whose state it could restore."""
+        devices = call.get("devices")
+        is_for_card = call.get("device_type") in (None, "cuda") and (devices is None or list(devices))
+        if not (is_for_card and call.get("enabled", True)):
+            return call.proceed()
+        call.set("devices", [])
+        return _forked(self._cards[self.target], functools.partial(call.function, *call.args, **call.kwargs))
 
     def _answer(self, name: str, call: Call) -> object:
         caller = direct_caller() if name in _FOR_SCRIPTS_ONLY else find_caller()
         if self.settings.device == "cuda" and caller.is_script and self._may_answer(name, caller):
             self.redirect()
-        if name.startswith("manual_seed") and not self.redirected:
-            self._early_seed = None if caller.package == "torch" else call.get("seed")
+        # A library that heard of no CUDA has saved no state.
+        if name == "set_rng_state_all" and call.get("new_states") == [] and not (self.redirected and caller.is_script):
+            return call.proceed()
+        if name in _SETS_GENERATOR and not self.redirected:
+            if caller.package != "torch":
+                self._early_generator_call = name, call
+            elif name == "manual_seed_all":  # `torch.manual_seed` seeds MPS too, and so ends whatever came before it
+                self._early_generator_call = None
         if not self._may_answer(name, caller):
             return call.proceed()
         # Asking for a figure starts Metal, which transformers and accelerate have done already.
@@ -109,6 +134,8 @@ class CudaCalls(CudaFix):
                 if is_probing_for(type(error)) or not self.is_on():
                     raise
         self._has_answered = True
+        if name in ("get_rng_state", "initial_seed"):  # the calls that set what these read must work too
+            self.redirect()
         if caller.is_script or not self.redirected:
             self.announce(f"torch.cuda's memory, seed and synchronize calls go to {self.target_name}.")
         if name == "set_per_process_memory_fraction" and self.settings.memory_limit:
@@ -124,3 +151,13 @@ class CudaCalls(CudaFix):
         if self._may_answer("device", find_caller()) and self.is_on():
             call.set("device", -1)
         call.proceed()
+
+
+@contextlib.contextmanager
+def _forked(card: Card, fork_cpu: Callable[[], Any]) -> Iterator[None]:
+    state = card.generator_state()
+    try:
+        with fork_cpu():
+            yield
+    finally:
+        card.set_generator_state(state)
