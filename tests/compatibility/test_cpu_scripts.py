@@ -20,6 +20,14 @@ def test_outputs_become_arrays_after_trainer_has_moved_the_model(said):
     assert len(said("is a copy")) == 1
 
 
+def test_a_write_that_would_be_lost_is_refused():
+    mpsfix.enable()
+    tensor = torch.zeros(2, device="mps")
+    with pytest.raises(ValueError, match="read-only"):
+        tensor.numpy()[:] = 1
+    assert np.array(tensor).flags.writeable and tensor.numpy(force=True).flags.writeable
+
+
 def test_a_tensor_that_needs_a_gradient_is_refused_as_on_the_cpu():
     mpsfix.enable()
     with pytest.raises(RuntimeError, match="detach"):

@@ -104,6 +104,29 @@ def test_ddp_has_the_gradients_keys_and_random_numbers_that_it_has_on_the_cpu(sa
     assert gradients(twin, "mps") and len(said("calls its module directly")) == 1
 
 
+def test_a_collective_that_is_no_plain_copy_is_refused():
+    mpsfix.enable()
+    start()
+    x = torch.ones(2).cuda()
+    for collective in (
+        lambda: dist.all_reduce(x, dist.ReduceOp.PREMUL_SUM(2.0)),
+        lambda: dist.broadcast(x, 1),
+        lambda: dist.all_gather([x.long()], x),
+    ):
+        with pytest.raises(mpsfix.MpsfixError):
+            collective()
+    dist.all_reduce(x, dist.ReduceOp.AVG)
+    assert x.tolist() == [1, 1]
+
+
+def test_ddp_refuses_a_hook_that_would_never_run():
+    mpsfix.enable()
+    start()
+    model = DistributedDataParallel(network().cuda(), device_ids=[0])
+    with pytest.raises(mpsfix.MpsfixError, match="communication hook"):
+        model.register_comm_hook(None, lambda state, bucket: None)
+
+
 def test_ddp_in_a_group_that_names_no_backend_tells_its_device():
     mpsfix.enable()
     start(None)
@@ -162,4 +185,8 @@ def test_lightning(options, said):
         assert lightning.Fabric(**options).device.type == "mps"
         with pytest.raises(mpsfix.MpsfixError, match="devices=2"):
             lightning.Trainer(**options, devices=2)
+        with pytest.raises(mpsfix.MpsfixError, match="ddp_comm_hook"):
+            lightning.Trainer(
+                accelerator="cuda", strategy=lightning.pytorch.strategies.DDPStrategy(ddp_comm_hook=print)
+            )
     assert seen == [("mps", (1, 2, 4) if "strategy" in options else (2, 4))] and len(said("Lightning trains")) == 1

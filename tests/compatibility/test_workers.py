@@ -58,20 +58,30 @@ def test_persistent_workers_on_a_stream_of_rows(as_on_macos):
             return iter(range(4))
 
     mpsfix.enable()
-    loader = DataLoader(Stream(), 4, num_workers=2, persistent_workers=True)
+    loader = DataLoader(Stream(), 4, num_workers=1, persistent_workers=True)
     assert [batch.tolist() for _ in range(2) for batch in loader] == [[0, 1, 2, 3]] * 2
     assert [batch.tolist() for batch in Accelerator().prepare(loader)] == [[0, 1, 2, 3]]
 
 
-@pytest.mark.parametrize(
-    ("method", "holds_model", "has_workers"), [("spawn", True, False), ("fork", True, True), ("fork", False, False)]
-)
-def test_a_collator_that_holds_something_on_mps(method, holds_model, has_workers):
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_collator_that_holds_something_on_mps(method):
     mpsfix.enable()
     collator = HoldsModel()
-    collator.model = collator.model if holds_model else collator.model.weight
+    collator.class_weights = torch.ones(2, device="mps")
     ((rows, process),) = DataLoader([1], num_workers=1, collate_fn=collator, multiprocessing_context=method)
-    assert rows == [1] and (process != os.getpid()) == has_workers
+    assert rows == [1] and (process != os.getpid()) == (method == "fork")
+
+
+def test_a_loader_that_needs_its_workers_keeps_its_error(as_on_macos, said):
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(4))
+
+    mpsfix.enable()
+    for loader in (DataLoader(Stream(), num_workers=2), DataLoader([1], num_workers=1, worker_init_fn=lambda _: None)):
+        with pytest.raises(Exception, match="local object"):
+            iter(loader)
+    assert said("would not call `worker_init_fn`") and said("IterableDataset")
 
 
 def test_a_collator_from_a_notebook(as_on_macos, monkeypatch, said):

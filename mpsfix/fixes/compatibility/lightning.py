@@ -6,7 +6,7 @@ import weakref
 from types import ModuleType
 
 from mpsfix.fixes.compatibility.base import CudaFix
-from mpsfix.fixes.compatibility.process_group import too_many_processes
+from mpsfix.fixes.compatibility.process_group import hook_would_not_run, too_many_processes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
 from mpsfix.settings import Settings
@@ -48,6 +48,8 @@ class Lightning(CudaFix):
         devices, nodes = call.get("devices", "auto"), call.get("num_nodes", 1)
         if str(devices).strip() not in _ONE_DEVICE or nodes > 1:
             raise too_many_processes(f"devices={devices!r} and num_nodes={nodes}")
+        if getattr(strategy, "_ddp_comm_hook", None):  # Lightning registers it only on CUDA
+            raise hook_would_not_run("`ddp_comm_hook`")
         self.announce(f"Lightning trains in this one process, on {self.target_name}.")
         call.set("accelerator", self.target)
         call.set("devices", 1)

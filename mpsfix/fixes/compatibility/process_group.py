@@ -36,6 +36,13 @@ def too_many_processes(asked: str) -> DeviceError:
     )
 
 
+def hook_would_not_run(hook: str) -> DeviceError:
+    return DeviceError(
+        f"With one process on a Mac, DistributedDataParallel only calls its module, so {hook} would have no effect. "
+        "Remove it. To change gradients, use `parameter.register_hook`, or do so before the optimizer's step."
+    )
+
+
 class ProcessGroup(CudaFix):
     name = "distributed"
     purpose = "makes NCCL, DistributedDataParallel and collectives work in a single process"
@@ -56,6 +63,9 @@ class ProcessGroup(CudaFix):
         ddp = module.DistributedDataParallel
         self.patcher.wrap(ddp, "__init__", self._set_up_ddp, ask_device=False)
         self.patcher.wrap(ddp, "__setstate__", _restore_ddp, ask_device=False)
+        for name in ("register_comm_hook", "_register_builtin_comm_hook", "_register_buffer_comm_hook"):
+            if hasattr(ddp, name):
+                self.patcher.wrap(ddp, name, _refuse_hook, ask_device=False)
         self.patcher.replace(ddp, "forward", _forward_of_ddp(ddp.forward))
 
     @patch("torch.distributed.run", "torchrun", optional=True)
@@ -95,15 +105,16 @@ class ProcessGroup(CudaFix):
             return call.proceed()
         if not self.redirected and is_probing_for(NotImplementedError, past_libraries=True):
             return call.proceed()
+        outputs, inputs = (tree.tensors(call.argument_at(place)) for place in places) if places else (tensors, tensors)
+        _check_is_a_copy(named, outputs, inputs)
         self.announce(
             "MPS has no collectives such as all_reduce. With one process they are plain copies, so mpsfix copies.",
             "collectives",
         )
         if places:
-            outputs, inputs = (tree.tensors(call.argument_at(place)) for place in places)
             for output, source in zip(outputs, inputs, strict=True):
                 output.detach().copy_(source.detach().reshape(output.shape))
-        return _Finished(outputs if places else tensors) if call.get("async_op") else None
+        return _Finished(outputs) if call.get("async_op") else None
 
     def _set_up_ddp(self, call: Call) -> object:
         module, names_card = call.get("module"), bool(call.get("device_ids"))
@@ -111,6 +122,8 @@ class ProcessGroup(CudaFix):
         is_moved = any(weight.is_mps for weight in weights) or (names_card and self.redirected and self.target == "cpu")
         if not (is_moved and _is_alone(call.get("process_group")) and any(one.requires_grad for one in weights)):
             return call.proceed()
+        if call.get("mixed_precision") is not None:
+            raise hook_would_not_run("`mixed_precision`")
         self.announce("there is only one process, so DistributedDataParallel calls its module directly.", "ddp")
         # torch sets everything up for a stand-in on the CPU, so every method of the class still works.
         distributed, device = sys.modules["torch.distributed"], weights[0].device
@@ -161,6 +174,22 @@ class _Finished:
 def _is_alone(group: object) -> bool:
     distributed = sys.modules["torch.distributed"]
     return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size(group) == 1)
+
+
+def _check_is_a_copy(arguments: dict[str, Any], outputs: list[Any], inputs: list[Any]) -> None:
+    """NCCL would scale the values of some calls, and refuse others."""
+    if "op" in arguments and arguments["op"] == sys.modules["torch.distributed"].ReduceOp.PREMUL_SUM:
+        raise DeviceError("ReduceOp.PREMUL_SUM needs NCCL. Multiply the tensor yourself, and use ReduceOp.SUM.")
+    if any(arguments.get(name) for name in ("src", "dst", "group_src", "group_dst")):
+        raise DeviceError("This group has one process, so a collective's source or destination must be rank 0.")
+    if [(one.dtype, one.numel()) for one in outputs] != [(one.dtype, one.numel()) for one in inputs]:
+        raise DeviceError("In a group of one process, a collective's output must have its input's dtype and size.")
+
+
+def _refuse_hook(call: Call) -> object:
+    if hasattr(call.instance, _INPUT_DEVICE):
+        raise hook_would_not_run("a communication hook")
+    return call.proceed()
 
 
 def _stand_in() -> object:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import gc
 import itertools
 import linecache
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 _IN_THE_MAIN_PROCESS = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "timeout": 0}
 _GUARD = re.compile("__main__|MainProcess|parent_process")
+#: These functions only seed a worker, and the main process has been seeded already.
+_SEEDING_FUNCTIONS = ("transformers.trainer_utils.seed_worker", "fabric.utilities.seed.pl_worker_init_function")
 # A dataset may hold millions of objects. Its first few show what kind they are.
 _OBJECTS_SEARCHED, _ITEMS_SEARCHED = 5000, 64
 
@@ -45,12 +48,14 @@ class Workers(SubstitutingFix):
         import torch
 
         loader = call.instance
-        if not loader.num_workers:
+        context = loader.multiprocessing_context or torch.multiprocessing
+        if not loader.num_workers or context.get_start_method() == "fork":
             return call.proceed()
-        forks = (loader.multiprocessing_context or torch.multiprocessing).get_start_method() == "fork"
-        if not (reason := _why_workers_would_fail(loader, forks)):
-            if forks:
-                return call.proceed()
+        reason, need = _why_workers_would_fail(loader), _why_workers_are_needed(loader)
+        if reason and need:
+            self._explain_failure(reason, need)
+            return call.proceed()
+        if not reason:
             generator = loader.generator or torch.default_generator
             state = generator.get_state()
             try:
@@ -61,25 +66,43 @@ class Workers(SubstitutingFix):
                 if not _arose_in_pickling(error):
                     raise
                 reason = f"its dataset or collator cannot be sent to them ({error})"
+                if need:
+                    self._explain_failure(reason, need)
+                    raise
             generator.set_state(state)  # the attempt drew a seed, and the rows must be shuffled as with workers
         self.announce(f"a DataLoader loads in the main process, without its workers, because {reason}.", reason)
         loader.multiprocessing_context = None
         vars(loader).update(_IN_THE_MAIN_PROCESS)
         return call.proceed()
 
+    def _explain_failure(self, reason: str, need: str) -> None:
+        self.announce(
+            f"macOS cannot start a DataLoader's workers, because {reason}. The main process cannot load in their "
+            f"place, since {need}. Make the workers start, or set num_workers=0.",
+            reason + need,
+        )
 
-def _why_workers_would_fail(loader: DataLoader[object], forks: bool) -> str | None:
+
+def _why_workers_are_needed(loader: DataLoader[object]) -> str | None:
+    """Why the main process might give other rows than the workers."""
+    set_up: object = loader.worker_init_fn
+    set_up = set_up.func if isinstance(set_up, functools.partial) else set_up
+    name = f"{getattr(set_up, '__module__', '')}.{getattr(set_up, '__name__', '')}"
+    if set_up is not None and not name.endswith(_SEEDING_FUNCTIONS):
+        return "it would not call `worker_init_fn`"
+    if loader.num_workers > 1 and isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
+        return "each worker makes its own batches from an IterableDataset"
+    return None
+
+
+def _why_workers_would_fail(loader: DataLoader[object]) -> str | None:
     """The failures that would come only inside a worker, as a hang or a death."""
-    tensor = sys.modules["torch"].Tensor
-    held = [
-        value for root in (loader.collate_fn, loader.dataset, loader.worker_init_fn) for value in _held_by(root, forks)
-    ]
-    if forks:
-        on_mps = any(issubclass(type(value), tensor) and value.is_mps for value in held)
-        return "its dataset or collator holds tensors on MPS, which a forked process cannot use" if on_mps else None
     main = sys.modules["__main__"]
     path, name = getattr(main, "__file__", None), getattr(getattr(main, "__spec__", None), "name", "")
     if path is None or path == "<stdin>" or name.endswith("__main__"):  # workers do not run it again
+        held = (
+            value for root in (loader.collate_fn, loader.dataset, loader.worker_init_fn) for value in _held_by(root)
+        )
         if any((value if type(value) is FunctionType else type(value)).__module__ == "__main__" for value in held):
             return "they cannot import a dataset or collator that is defined in a notebook or in __main__"
     elif (source := "".join(linecache.getlines(path))) and not _GUARD.search(source):
@@ -87,12 +110,9 @@ def _why_workers_would_fail(loader: DataLoader[object], forks: bool) -> str | No
     return None
 
 
-def _held_by(root: object, forks: bool) -> Iterator[Any]:
-    """Nearest first. Of a function only its closure counts, and not the module that it was written in.
-
-    A fork copies nothing, so there a model does not count: collators hold one to read its config.
-    """
-    closed = (type, ModuleType, FrameType, *[sys.modules["torch"].nn.Module] * forks)
+def _held_by(root: object) -> Iterator[Any]:
+    """Nearest first. Of a function only its closure counts, and not the module that it was written in."""
+    closed = (type, ModuleType, FrameType)
     queue, seen = collections.deque([root]), {id(root)}
     for _ in range(_OBJECTS_SEARCHED):
         if not queue:
