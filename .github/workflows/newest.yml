@@ -25,7 +25,7 @@ jobs:
       - name: Install the newest libraries, on the torch that the simulated device is built for
         run: |
           scripts/setup
-          for name in transformers accelerate peft trl sentence-transformers; do
+          for name in transformers accelerate peft trl sentence-transformers diffusers bitsandbytes lightning; do
             .venv/bin/uv pip install --python .venv --upgrade-package "$name" "$name"
           done
       - name: Each fix's state

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,6 +52,10 @@ def flash_attn_func(
     return (F.dropout(scores.softmax(-1), dropout_p).to(v.dtype) @ value * sees_any).transpose(1, 2).contiguous()
 
 
+#: The parameters after q, k and v, which the other forms take in the same order.
+_OPTIONS = tuple(inspect.signature(flash_attn_func).parameters)[3:]
+
+
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **options: Any) -> Tensor:
     return flash_attn_func(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], *args, **options)
 
@@ -71,8 +76,9 @@ def flash_attn_varlen_func(
     **options: Any,
 ) -> Tensor:
     """The rows lie end to end, and are attended one at a time."""
-    if options.pop("block_table", None) is not None:
+    if options.pop("block_table", None) is not None or len(args) > len(_OPTIONS):
         raise MpsfixError("flash-attn's block_table has no equivalent in torch's attention.")
+    options |= dict(zip(_OPTIONS, args, strict=False))
     slopes, outputs = options.get("alibi_slopes"), []
     for row, parts in enumerate(
         zip(_rows(q, cu_seqlens_q), _rows(k, cu_seqlens_k), _rows(v, cu_seqlens_k), strict=True)
@@ -81,7 +87,7 @@ def flash_attn_varlen_func(
             options["alibi_slopes"] = slopes[row]
         query, key, value = (part[None] for part in parts)
         is_empty = not (query.numel() and key.numel())
-        outputs.append(torch.zeros_like(query) if is_empty else flash_attn_func(query, key, value, *args, **options))
+        outputs.append(torch.zeros_like(query) if is_empty else flash_attn_func(query, key, value, **options))
     joined = torch.cat(outputs, 1)[0]
     return F.pad(joined, (0, 0, 0, 0, 0, len(q) - len(joined))) if len(joined) < len(q) else joined
 
@@ -154,6 +160,8 @@ def memory_efficient_attention(
             strict=True,
         )
         return torch.cat([memory_efficient_attention(*row, inner, p, scale) for row in rows], 1)
+    if not isinstance(attn_bias, Tensor | LowerTriangularMask | None):
+        raise MpsfixError(f"xformers' attn_bias {attn_bias!r} has no equivalent here. Pass the bias as a tensor.")
     mask = attn_bias if isinstance(attn_bias, Tensor) else None
     if mask is not None and query.dim() != 4:
         mask = mask[:, None] if query.dim() == 3 else mask.flatten(1, 2)

@@ -95,6 +95,21 @@ def test_diffusers_keeps_torchs_attention(said):
     assert torch.equal(denoise_by_prompt(model, 1), expected) and len(said("uses torch's attention")) == 1
 
 
+@pytest.mark.parametrize("has_switch", [True, False], ids=["before 0.44", "from 0.46"])
+def test_other_releases_of_diffusers(has_switch, monkeypatch, said):
+    from diffusers import ModelMixin
+
+    model, name = diffusion_unet(), "set_use_memory_efficient_attention_xformers"
+    monkeypatch.setattr(ModelMixin, name, getattr(ModelMixin, f"_{name}"))
+    monkeypatch.delattr(ModelMixin, f"_{name}")
+    if not has_switch:
+        monkeypatch.delattr(ModelMixin, name)
+    mpsfix.enable()
+    getattr(model, name)(True) if has_switch else model.set_attention_backend("xformers")
+    assert said("uses torch's attention")
+    mpsfix.disable()
+
+
 def test_only_the_programs_unguarded_imports_get_the_stand_ins(said):
     def import_both():
         import xformers.ops

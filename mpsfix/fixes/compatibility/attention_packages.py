@@ -8,7 +8,7 @@ from types import ModuleType
 from mpsfix.fixes.compatibility.base import CudaFix
 from mpsfix.hooks.callers import Caller, direct_caller, is_import_guarded, is_probing_for
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import AT_ONCE, patch
+from mpsfix.patching.fix import AT_ONCE, NotNeeded, patch
 
 _PACKAGES = ("flash_attn", "xformers")
 _IMPORT_PARAMETERS = ("name", "globals", "locals", "fromlist", "level")
@@ -22,9 +22,12 @@ class DiffusersXformers(CudaFix):
     def patch_models(self, module: ModuleType) -> None:
         """A pipeline asks each of its models."""
         self.check_no_cuda()
-        self.patcher.wrap(module, "ModelMixin.set_use_memory_efficient_attention_xformers", self._switch)
+        # diffusers 0.44 moved the work to the private method, and announced the end of the public one.
+        switches = ("_set_use_memory_efficient_attention_xformers", "set_use_memory_efficient_attention_xformers")
+        if switch := next((name for name in switches if hasattr(module.ModelMixin, name)), None):
+            self.patcher.wrap(module.ModelMixin, switch, self._switch)
         if hasattr(module.ModelMixin, "set_attention_backend"):
-            self.patcher.wrap(module, "ModelMixin.set_attention_backend", self._choose_backend)
+            self.patcher.wrap(module.ModelMixin, "set_attention_backend", self._choose_backend)
 
     def _switch(self, call: Call) -> object:
         if not call.get("valid") or is_probing_for(ModuleNotFoundError, past_libraries=True):
@@ -66,6 +69,8 @@ class AttentionPackages(CudaFix):
     def patch_diffusers(self, module: ModuleType) -> None:
         """Its training scripts ask this, and raise."""
         self.check_cuda_is_promised()
+        if not hasattr(module, "is_xformers_available"):
+            raise NotNeeded("this diffusers does not use xformers")
         self.patcher.wrap(module, "is_xformers_available", lambda call: direct_caller().is_script or call.proceed())
 
     def _import(self, call: Call) -> object:
