@@ -1,4 +1,7 @@
-"""Reaches the call `torch.Generator(...)`, while `torch.Generator` stays a class that `match` and `type` can use."""
+"""Reaches the call `torch.Generator(...)`, while `torch.Generator` stays a class that `match` and `type` can use.
+
+Import this only after `torch._prims.rng_prims`, where torch gives the class its own metaclass.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from typing import Any
 
 import torch
 
+from mpsfix.hooks.stand_ins import make_generator
 from mpsfix.patching import wrapped
 
 _GENERATOR = torch._C.Generator
@@ -16,17 +20,12 @@ _TORCHS_METACLASS: Any = type(_GENERATOR)
 CAN_CHANGE_IN_PLACE = _TORCHS_METACLASS is not type
 _set_metaclass = functools.partial(vars(object)["__class__"].__set__, _GENERATOR)
 
-#: What the call does without mpsfix.
-make = functools.update_wrapper(functools.partial(_TORCHS_METACLASS.__call__, _GENERATOR), _GENERATOR, updated=())
-
 
 class _Metaclass(_TORCHS_METACLASS):  # type: ignore[misc]
-    handler: Callable[..., object] = make
-
     def __call__(cls, /, *args: object, **kwargs: object) -> object:
-        return (
-            _Metaclass.handler(*args, **kwargs) if cls in (_GENERATOR, _Subclass) else super().__call__(*args, **kwargs)
-        )
+        if cls in (_GENERATOR, _Subclass):
+            return make_generator(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
     def __instancecheck__(cls, instance: object) -> bool:
         return bool(_TORCHS_METACLASS.__instancecheck__(_GENERATOR if cls is _Subclass else cls, instance))
@@ -36,9 +35,8 @@ _Subclass = _Metaclass("Generator", (_GENERATOR,), {"__module__": "torch"})
 CALL_CODE = _Metaclass.__call__.__code__
 
 
-def send_calls_to(handler: Callable[..., object]) -> Callable[[], object]:
+def intercept_calls() -> Callable[[], object]:
     """Returns the undo. On older torch `torch.Generator` becomes a subclass, whose calls make torch's own class."""
-    _Metaclass.handler = handler
     if not CAN_CHANGE_IN_PLACE:
         return wrapped.replace(torch, "Generator", _Subclass)
     _set_metaclass(_Metaclass)

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from mpsfix.hooks import generator_class
 from mpsfix.hooks.equal_proxy import EqualProxy
 from mpsfix.patching import wrapped
 
@@ -44,7 +43,7 @@ class Operation(NamedTuple):
 
     def run(self) -> Any:
         """Through the stand-in, so that another fix can have its turn."""
-        stand_in = _make_generator if self.name == "Generator" else _stand_ins()[self.name]
+        stand_in = make_generator if self.name == "Generator" else _stand_ins()[self.name]
         return stand_in(*self.args, **self.kwargs)
 
 
@@ -63,8 +62,6 @@ def add_repair(repair: Repair) -> Callable[[], None]:
     if not _repairs:
         for name, stand_in in _stand_ins().items():
             _restore.append(wrapped.replace(*_place_of(name), stand_in))
-        if generator_class.CAN_CHANGE_IN_PLACE:
-            _restore.append(generator_class.send_calls_to(_make_generator))
     _repairs.append(repair)
 
     def undo() -> None:
@@ -77,17 +74,14 @@ def add_repair(repair: Repair) -> Callable[[], None]:
 
 def add_redirect(redirect: Redirect) -> Callable[[], None]:
     """It is asked before each operation, also while torch.compile traces, when nothing raises. Returns the undo."""
-    # A program can tell older torch's stand-in from the class, so only one that has asked for CUDA gets it.
-    if not generator_class.CAN_CHANGE_IN_PLACE:
-        _restore.append(generator_class.send_calls_to(_make_generator))
     _redirects.append(redirect)
     return lambda: _redirects.remove(redirect)
 
 
 def code_objects() -> list[CodeType]:
     """torch.compile would otherwise take each for a function to compile, when uncompiled code calls it."""
-    functions = _StandIn.__call__, _Function.__call__, _Method.__get__, _repairing("", print)
-    return [generator_class.CALL_CODE, *(function.__code__ for function in functions)]
+    functions = _StandIn.__call__, _Function.__call__, _Method.__get__, _repairing("", print), _new_generator
+    return [function.__code__ for function in functions]
 
 
 def _repairing(name: str, original: Callable[..., object]) -> Callable[..., object]:
@@ -105,7 +99,12 @@ def _repairing(name: str, original: Callable[..., object]) -> Callable[..., obje
     return call
 
 
-_make_generator = _repairing("Generator", generator_class.make)
+def _new_generator(*args: object, **kwargs: object) -> object:
+    return type.__call__(torch._C.Generator, *args, **kwargs)
+
+
+#: `generator_class.py` sends the calls of `torch.Generator` here.
+make_generator = _repairing("Generator", _new_generator)
 
 
 def _first(handlers: Sequence[Callable[..., Substitute | None]], *arguments: object) -> Substitute | None:

@@ -178,6 +178,11 @@ def test_the_fix_can_be_skipped_midway_and_taken_up_again():
     assert torch.ones(1).cuda().is_cpu
 
 
+def test_a_generator_is_redirected_where_mpsfix_starts_before_torch():
+    code = "import torch; made = torch.Generator('cuda'); print(made.device.type, type(made) is torch.Generator)"
+    assert support.python(code, MPSFIX="1").stdout == "mps True\n"
+
+
 def test_on_older_torch_a_redirected_script_gets_generators_through_a_subclass(monkeypatch):
     monkeypatch.setattr("mpsfix.hooks.generator_class.CAN_CHANGE_IN_PLACE", False)
     mpsfix.enable()

@@ -54,6 +54,21 @@ class CudaDevice(CudaFix, FailedOperationFix):
             return lambda: operation.args[0].clone()  # a pinned tensor is a copy
         return operation.with_keywords(pin_memory=False).run
 
+    @patch("torch._prims.rng_prims", "tensors", optional=True)
+    def redirect_generators(self, _: ModuleType) -> None:
+        self.check_no_cuda()
+        from mpsfix.hooks import generator_class
+
+        if generator_class.CAN_CHANGE_IN_PLACE:
+            self.patcher.on_undo(generator_class.intercept_calls())
+
+    @patch("torch._dynamo.eval_frame", "tensors", optional=True)
+    def hide_generators_from_the_compiler(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        from mpsfix.hooks import generator_class
+
+        module.skip_code(generator_class.CALL_CODE)
+
     @patch("torch.serialization", "files")
     def redirect_torch_load(self, module: ModuleType) -> None:
         self.check_no_cuda()
@@ -112,11 +127,14 @@ class CudaDevice(CudaFix, FailedOperationFix):
 
     def begin_redirecting(self) -> None:
         if not self._redirects_at_once:
-            from mpsfix.hooks import stand_ins
+            from mpsfix.hooks import generator_class, stand_ins
 
             self._redirects_at_once = True
             self.patcher.on_undo(stand_ins.add_redirect(self._before_operation))
             self.patcher.on_undo(lambda: setattr(self, "_redirects_at_once", False))
+            # A program can tell older torch's stand-in from the class, so only one that has asked for CUDA gets it.
+            if not generator_class.CAN_CHANGE_IN_PLACE:
+                self.patcher.on_undo(generator_class.intercept_calls())
             # The tensor that torch.compile traces with has a `cuda` of its own, which asks CUDA for its index.
             if module := sys.modules.get("torch._subclasses.functional_tensor"):
                 self.patcher.replace(module.FunctionalTensor, "cuda", sys.modules["torch"].Tensor.cuda)
