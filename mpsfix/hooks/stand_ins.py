@@ -6,7 +6,6 @@ a fix is asked only after it has raised.
 
 from __future__ import annotations
 
-import copyreg
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -44,7 +43,8 @@ class Operation(NamedTuple):
 
     def run(self) -> Any:
         """Through the stand-in, so that another fix can have its turn."""
-        return _stand_ins()[self.name](*self.args, **self.kwargs)
+        stand_in = make_generator if self.name == "Generator" else _stand_ins()[self.name]
+        return stand_in(*self.args, **self.kwargs)
 
 
 #: What is to run in place of an operation.
@@ -62,10 +62,6 @@ def add_repair(repair: Repair) -> Callable[[], None]:
     if not _repairs:
         for name, stand_in in _stand_ins().items():
             _restore.append(wrapped.replace(*_place_of(name), stand_in))
-        # A generator's pickle names `torch.Generator`, and `torch.load` refuses the form that the stand-in's has.
-        generator = torch._C.Generator
-        copyreg.pickle(generator, lambda instance: (generator, *instance.__reduce__()[1:]))
-        _restore.append(functools.partial(copyreg.dispatch_table.pop, generator))
     _repairs.append(repair)
 
     def undo() -> None:
@@ -84,7 +80,7 @@ def add_redirect(redirect: Redirect) -> Callable[[], None]:
 
 def code_objects() -> list[CodeType]:
     """torch.compile would otherwise take each for a function to compile, when uncompiled code calls it."""
-    functions = _StandIn.__call__, _Function.__call__, _Method.__get__, _repairing("", print)
+    functions = _StandIn.__call__, _Function.__call__, _Method.__get__, _repairing("", print), _new_generator
     return [function.__code__ for function in functions]
 
 
@@ -101,6 +97,14 @@ def _repairing(name: str, original: Callable[..., object]) -> Callable[..., obje
 
     call.__name__ = call.__qualname__ = original.__name__
     return call
+
+
+def _new_generator(*args: object, **kwargs: object) -> object:
+    return type.__call__(torch._C.Generator, *args, **kwargs)
+
+
+#: `generator_class.py` sends the calls of `torch.Generator` here.
+make_generator = _repairing("Generator", _new_generator)
 
 
 def _first(handlers: Sequence[Callable[..., Substitute | None]], *arguments: object) -> Substitute | None:
@@ -137,14 +141,6 @@ class _Function(_StandIn):
         return self._self_call(*args, **kwargs)
 
 
-class _Class(_StandIn):
-    def __instancecheck__(self, instance: object) -> bool:
-        return isinstance(instance, self.__wrapped__)
-
-    def __subclasscheck__(self, subclass: Any) -> bool:
-        return subclass is self or issubclass(subclass, self.__wrapped__)
-
-
 def _place_of(name: str) -> tuple[object, str]:
     parent, _, attribute = name.rpartition(".")
     return (getattr(torch, parent) if parent else torch), attribute
@@ -157,6 +153,5 @@ def _stand_ins() -> dict[str, _StandIn]:
         **dict.fromkeys(_FACTORIES.split(), functools.partial(_Function, takes_tensor=False)),
         **dict.fromkeys(_FUNCTIONS_OF_A_TENSOR.split(), functools.partial(_Function, takes_tensor=True)),
         **{f"Tensor.{name}": _Method for name in _METHODS.split()},
-        "Generator": _Class,
     }
     return {name: kind(name, getattr(*_place_of(name))) for name, kind in kinds.items()}
