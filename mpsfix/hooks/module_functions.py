@@ -30,5 +30,5 @@ def replace_with_aliases(patcher: Patcher, module: ModuleType, name: str, functi
     """For a change that compiled code must get too. It reaches the copies that `from module import name` made."""
     original = getattr(module, name)
     patcher.replace(module, name, function)
-    wrapped._rebind_aliases(module, original, function)
-    patcher.on_undo(lambda: wrapped._rebind_aliases(module, function, original))
+    wrapped.rebind_aliases(module, original, function)
+    patcher.on_undo(lambda: wrapped.rebind_aliases(module, function, original))

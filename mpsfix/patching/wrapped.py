@@ -75,7 +75,7 @@ class WrappedFunction:
         elif on_class:
             replacement = classmethod(self._wrapper) if self._is_method else staticmethod(self._wrapper)
         self._restore = replace(parent, name, replacement)
-        _rebind_aliases(parent, function, self._wrapper)
+        rebind_aliases(parent, function, self._wrapper)
 
     def add(self, handler: Handler) -> None:
         self._handlers = tuple(sorted((*self._handlers, handler), key=lambda handler: handler.owner.order))
@@ -86,7 +86,7 @@ class WrappedFunction:
         if not self._handlers:
             del self._all[self._key]
             self._restore()
-            _rebind_aliases(self._parent, self._wrapper, self._function)
+            rebind_aliases(self._parent, self._wrapper, self._function)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         function, instance = self._function, None
@@ -145,7 +145,7 @@ def replace(parent: object, name: str, value: object) -> Callable[[], None]:
     return restore
 
 
-def _rebind_aliases(parent: object, old: Function, new: Function) -> None:
+def rebind_aliases(parent: object, old: Function, new: Function) -> None:
     """Reach the copies that `from module import name` has made, in libraries and in the user's code.
 
     Not those of a builtin: torch's compilers recognise theirs by what `torch._C` and the like hold.
