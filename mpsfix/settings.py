@@ -110,6 +110,8 @@ def _memory_limit(text: str) -> int | None:
 
 
 def _path(text: str) -> Path:
+    if "\0" in text:
+        raise ValueError("use a path with no null character")
     if text.lower() in (*_YES, *_NO, "none"):
         raise ValueError(f"use a path, or leave the setting out. For a path with this very name, write ./{text}")
     return Path(os.path.expanduser(text)).absolute()

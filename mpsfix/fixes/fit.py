@@ -64,7 +64,7 @@ class Fit(RewriteFix, OptimizerStepFix):
     @patch("torch._higher_order_ops.utils", optional=True)
     def patch_control_flow(self, module: ModuleType) -> None:
         if hasattr(module, "_set_compilation_env"):
-            self.patcher.wrap(module, "_set_compilation_env", _outside_recordings, ask_device=False)
+            self.patcher.wrap(module, "_set_compilation_env", self._before_control_flow, ask_device=False)
 
     @patch("transformers.trainer", optional=True)
     def patch_trainer(self, module: ModuleType) -> None:
@@ -258,6 +258,13 @@ class Fit(RewriteFix, OptimizerStepFix):
             return None
         return recomputation.Recording(hidden.device, functools.partial(self._leave_alone, _MAY_CHANGE))
 
+    def _before_control_flow(self, call: Call) -> object:
+        from mpsfix.ops import recomputation
+
+        if recomputation.before_control_flow():
+            self._leave_alone("they use torch.cond or other control flow that torch compiles")
+        return call.proceed()
+
     def _leave_alone(self, reason: str) -> None:
         self._stood_aside = reason
         self.note(reason, f"layers cannot be recomputed, because {reason}")
@@ -284,13 +291,6 @@ class Fit(RewriteFix, OptimizerStepFix):
             needed := self.warnings.check_step(sizes, step, self.settings.memory_limit)
         ):
             self.figures["bytes_needed"] = needed
-
-
-def _outside_recordings(call: Call) -> object:
-    from mpsfix.ops import recomputation
-
-    recomputation.before_control_flow()
-    return call.proceed()
 
 
 def _can_learn_from(hidden: Tensor | None) -> bool:

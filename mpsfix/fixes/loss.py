@@ -65,8 +65,6 @@ class Loss(RewriteFix):
         from mpsfix.integrations.torch import patch_data_assignment
 
         patch_data_assignment(self.patcher, compiler.with_plain_tensors)
-        if notebook := sys.modules.get("IPython.core.interactiveshell"):
-            self.patcher.wrap(notebook, "InteractiveShell.run_code", self._before_cell, ask_device=False)
 
     @patch("torch", "heads")
     def patch_compile(self, torch: ModuleType) -> None:
@@ -152,7 +150,9 @@ class Loss(RewriteFix):
             make_room(entries)
             return None
         logits, source = outcome
-        self._may_have_lazy_logits |= fate is not Fate.DROPPED
+        if fate is not Fate.DROPPED and (notebook := sys.modules.get("IPython.core.interactiveshell")):
+            self._may_have_lazy_logits = True
+            self.patcher.wrap_once(notebook.InteractiveShell, "run_code", self._before_cell)
         protect = functools.partial(_protect, weakref.ref(source), weakref.ref(layer))
         if not unseen:
             protect()
@@ -167,9 +167,11 @@ class Loss(RewriteFix):
 
     def _before_cell(self, call: Call) -> object:
         """A notebook's variables may hold lazy logits from earlier cells."""
-        if self._may_have_lazy_logits and self._program.place_that_needs_plain_tensors(call.get("code_obj")):
+        if self._may_have_lazy_logits and self._program.place_that_needs_plain_tensors():
             self._may_have_lazy_logits = False
-            compiler.with_plain_tensors(call.instance.user_ns)
+            variables = call.instance.user_ns
+            own_objects = [one for one in variables.values() if not isinstance(one, type | ModuleType)]
+            compiler.with_plain_tensors([variables, *(getattr(one, "__dict__", None) for one in own_objects)])
         return call.proceed()
 
     def _account_for_trl(self, reason: str) -> None:

@@ -152,8 +152,9 @@ def _dropout_rate(dropout: nn.Module) -> float | None:
 
 def _dtype_of_products(layer: nn.Module, hidden: Tensor, of_adapter: torch.dtype) -> torch.dtype | None:
     """Stock's, except that bfloat16 stays bfloat16. In float16 small gradients would vanish without a scaler."""
-    if mps.autocast_dtype():
-        return mps.autocast_dtype()
+    if of_autocast := mps.autocast_dtype():
+        is_rounded_twice = of_adapter not in (torch.float32, of_autocast, hidden.dtype)  # by PEFT, then by autocast
+        return None if is_rounded_twice else of_autocast
     if hidden.dtype == of_adapter:
         return of_adapter
     if of_adapter != torch.float32 or not getattr(layer, "cast_input_dtype_enabled", True):

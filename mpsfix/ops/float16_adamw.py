@@ -1,4 +1,8 @@
-"""AdamW for float16 weights. torch's keeps its state in float16, where `eps` and squared gradients are zero."""
+"""AdamW for weights in half precision, with its state in float32.
+
+torch's keeps the weight's dtype. In float16 `eps` and squared gradients are then zero, and in bfloat16 a mean that is
+multiplied by 0.999 never decays.
+"""
 
 from __future__ import annotations
 

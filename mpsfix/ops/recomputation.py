@@ -92,10 +92,11 @@ def before_hooks_are_disabled() -> None:
         _thread.recording.abandon()
 
 
-def before_control_flow() -> None:
-    """`torch.cond` and the like compile their branches, and cannot while a tape is recording."""
-    if _thread.recording is not None:
-        _thread.recording.end_early()
+def before_control_flow() -> bool:
+    """`torch.cond` and the like compile their branches, and cannot under a tape. True if a layer was being recorded."""
+    if (recording := _thread.recording) is not None:
+        recording.end_early()
+    return recording is not None
 
 
 def _before_write(tensor: Tensor) -> None:

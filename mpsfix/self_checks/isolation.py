@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import torch
 
+from mpsfix.self_checks.samples import Postponed
+
 
 def run_isolated(check: Callable[[], None]) -> None:
     """Runs it in a new thread and waits, so that only one thread uses the device.
@@ -24,7 +26,10 @@ def run_isolated(check: Callable[[], None]) -> None:
             errors.append(error)
 
     thread = threading.Thread(target=run, name="mpsfix self-check")
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise Postponed(f"its self-check cannot run: {error}") from None
     try:
         thread.join()
     finally:

@@ -93,7 +93,7 @@ def test_bad_input_gets_one_line(plan, words, expected):
     ("file", "size", "expected"),
     [
         ("model.gguf", 2**33, "8.0 MiB"),
-        ("a.safetensors", 100, "no weights"),
+        ("a.safetensors", 100, "of weights"),
         ("config.json", 2**33, "8.0 GiB"),
     ],
 )

@@ -187,6 +187,20 @@ def test_a_loras_input_is_changed_through_data(way, taken, monkeypatch):
     assert lean_calls()
 
 
+@pytest.mark.simulated
+def test_the_copy_of_an_input_whose_data_is_read_goes_with_the_backward_pass():
+    def held_with_the_loss():
+        model, inputs = with_lora(decoder(dtype=torch.bfloat16)), []
+        part_of(model, "input_layernorm").register_forward_hook(lambda *parts: inputs.append(parts[-1]))
+        loss = model(**batch()).loss
+        inputs.pop().data.abs().max()
+        loss.backward()
+        return mpssim.stats().live
+
+    stock, fixed = stock_and_fixed(held_with_the_loss)
+    assert fixed <= stock and lean_calls()
+
+
 def test_inference_and_generation_are_left_alone():
     def run():
         model = with_lora(decoder(dtype=torch.bfloat16)).eval()

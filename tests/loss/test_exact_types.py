@@ -24,6 +24,17 @@ TELLING = {
     "the type's name": "def read(x): return x / 2 if type(x).__name__ == 'Tensor' else x",
     "another's type": "def read(x): return x / 2 if type(x) is type(torch.ones(1)) else x",
     "in a method": "class A:\n def f(self, x): return x * (type(x) is Tensor)\nread = A().f",
+    "a table on an object": """
+        class Reader:
+            def __init__(self): self.kinds = (Tensor, list)
+            def read(self, x): return x * (type(x) in self.kinds)
+        read = Reader().read
+    """,
+    "as an argument": "def is_a(x, kind): return type(x) is kind\ndef read(x): return x * is_a(x, Tensor)",
+    "a visitor": """
+        def visit_Tensor(x): return x / 2
+        def read(x): return globals().get("visit_" + type(x).__name__, torch.clone)(x)
+    """,
     "_make_subclass": "class Own(Tensor): pass\ndef read(x): return Tensor._make_subclass(Own, x).as_subclass(Tensor)",
     "a global in one graph": """
         kept = []
@@ -41,6 +52,14 @@ HARMLESS = """
             raise TypeError(f"not a Tensor: {type(x)}")
         print(type(x), x.type(torch.float32).device.type)
 
+    def move(batch: dict[str, Tensor] | list[Tensor]):
+        logging.info("%s", type(batch).__name__)
+        return batch.to("mps") if isinstance(batch, (Tensor, str)) else type(batch)(map(move, batch))
+
+    def describe(model, value):
+        name, zeros = model.__class__.__name__, torch.Tensor([0])
+        return torch.compile(model, fullgraph=False) if type(value) is str else dict(type="torch", name=name)
+
     class Options:
         def __eq__(self, other):
             return type(self) is type(other)
@@ -56,7 +75,7 @@ def module(tmp_path, monkeypatch):
 
     monkeypatch.syspath_prepend(tmp_path)
     yield load
-    sys.modules.pop("helpers", None)
+    vars(sys.modules.pop("helpers")).clear()  # torch.compile keeps the module's globals, and so its tensors
 
 
 @pytest.mark.parametrize("case", TELLING)
@@ -74,6 +93,20 @@ def test_code_in_the_running_script(tmp_path):
     (script := tmp_path / "train.py").write_text(f"{HEADER}logits = call()\nis_plain = type(logits) is Tensor\n")
     mpsfix.enable()
     assert runpy.run_path(str(script), {"call": lambda: llama()(**batch()).logits})["is_plain"]
+
+
+def test_a_module_that_is_imported_after_the_call(module, tmp_path):
+    Path("helpers.py").write_text(HEADER + TELLING["is"])
+    (script := tmp_path / "train.py").write_text("logits = call()\nfrom helpers import read\nhalf = read(logits)\n")
+    importlib.invalidate_caches()
+    compare(lambda: [runpy.run_path(str(script), {"call": lambda: llama()(**batch()).logits})["half"]])
+
+
+def test_code_without_a_source(tmp_path):
+    mpsfix.enable()
+    names = {"call": lambda: llama()(**batch()).logits}
+    exec(compile(f"{HEADER}is_plain = type(call()) is Tensor", str(tmp_path / "absent.py"), "exec"), names)
+    assert names["is_plain"]
 
 
 def test_an_installed_package_counts_if_the_program_names_it(module, tmp_path_factory, monkeypatch):
@@ -106,8 +139,9 @@ def test_a_later_cell_of_a_notebook():
         for cell in (
             "import mpsfix, torch; from loss.models import batch, llama",
             "outputs = llama(vocab_size=32000)(**batch())",
+            "import types; record = types.SimpleNamespace(scores=outputs.logits[:, 1:])",
             "assert mpsfix.status()['loss'].figures['losses_in_chunks'] == 1",
-            "assert type(outputs.logits) is torch.Tensor",
+            "assert type(outputs.logits) is type(record.scores) is torch.Tensor",
         ):
             InteractiveShell.instance().run_cell(cell, store_history=True).raise_error()
     """)

@@ -89,6 +89,17 @@ REPLACED_FUNCTIONS = {
     "mock": ("transformers.models.llama.modeling_llama", "rotate_half", as_a_mock),
     "torch's attention": ("torch.nn.functional", "scaled_dot_product_attention", by_length),
     "activation": ("torch.nn.functional", "silu", by_length),
+    "mask with other arguments": (
+        "transformers.models.llama.modeling_llama",
+        "create_causal_mask",
+        lambda original: functools.partial(original, or_mask_function=lambda row, head, query, key: key >= 0),
+    ),
+    "attention with other arguments": (None, "sdpa", lambda original: functools.partial(original, is_causal=False)),
+    "function of torch's layer": (
+        "torch.nn.functional",
+        "embedding",
+        lambda original: lambda ids, *args: original(ids, *args) * (ids.shape[1] / 40),
+    ),
     "entry in the table of attention": (None, "sdpa", sees_ahead),
 }
 
@@ -108,6 +119,19 @@ def test_a_replaced_function_gets_the_real_length(case, monkeypatch):
     monkeypatch.setitem(table, name, replace(table[name]))
     assert_same(run, padded=False)
     assert name in notes("padding")
+
+
+def test_what_no_layer_calls_may_be_replaced(monkeypatch):
+    def run():
+        model = support.language_model(use_cache=False).to("mps")
+        model.model.state_dict = dict
+        for length in (40, 35):
+            model(support.tokens(2, length).to("mps")).logits.sin().mean().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    monkeypatch.setattr(transformers.LlamaModel, "count_weights", lambda self: 0, raising=False)
+    monkeypatch.setattr(transformers.LlamaModel, "steering", torch.zeros(16), raising=False)
+    assert_same(run)
 
 
 def with_hook(register):

@@ -111,7 +111,7 @@ def test_fullgraph_still_refuses_a_graph_break():
         logits = llama(vocab_size=32000)(**batch()).logits
         assert mpsfix.status()["loss"].figures["losses_in_chunks"] == 1
         with pytest.raises(torch._dynamo.exc.Unsupported, match="graph_break"):
-            # With the option as a keyword, mpsfix would see it in this code and make no lazy logits.
+            # With the option as a keyword, mpsfix might see it in this code and make no lazy logits.
             torch.compile(breaks, backend="eager", **{"fullgraph": True})(logits)
     """)
 

@@ -75,13 +75,15 @@ def read_config(name: str) -> Any:
 
 def _check_limits(name: str, file: str) -> None:
     """Before transformers reads the file, since it would read any file whole, and build whatever that describes."""
-    if (size := os.path.getsize(file)) > _LARGEST_CONFIG or file.lower().endswith(_WEIGHTS):
-        limit = f"`mpsfix plan` reads no weights, and only a config of up to {sizes.describe(_LARGEST_CONFIG)}"
-        raise SettingError(f"{name} is not accepted: it is a file of {sizes.describe(size)}, and {limit}. {_ACCEPTED}")
+    limit = f"`mpsfix plan` reads only a config, of up to {sizes.describe(_LARGEST_CONFIG)}"
+    if file.lower().endswith(_WEIGHTS):
+        raise SettingError(f"{name} is a file of weights, and {limit}. {_ACCEPTED}")
+    if (size := os.path.getsize(file)) > _LARGEST_CONFIG:
+        raise SettingError(f"The config of {name} would be a file of {sizes.describe(size)}, and {limit}. {_ACCEPTED}")
     for path, value in tree.leaves(json.loads(Path(file).read_bytes())).items():
         option = next((part for part in reversed(path) if isinstance(part, str)), "")
         most = _MOST_LAYERS if _COUNTS_LAYERS.search(option) else _MOST_PARTS if _COUNTS_PARTS.search(option) else None
-        if type(value) is int and most and value > most:
+        if type(value) is int and most and value > most and "label2id" not in path and not option.startswith("max_"):
             raise SettingError(f"The config of {name} has {option}={value}, and `mpsfix plan` accepts up to {most:,}.")
 
 

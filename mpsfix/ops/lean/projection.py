@@ -132,6 +132,8 @@ class _Projected(torch.autograd.Function):
         hidden, matrix = context.saved_tensors
         projection, hidden_grad, matrix_grad = _for_backward(context, matrix), None, None
         hidden, grad = context.copy.restore(hidden) if context.copy else hidden, grad.to(projection.matrix.dtype)
+        if not execution.keeps_graph():  # autograd frees what it has saved, but not the context
+            context.copy = None
         kept = projection.dropout.kept(hidden) if projection.dropout else None
         with torch._C._DisableAutocast():
             if context.needs_input_grad[1]:

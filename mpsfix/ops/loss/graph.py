@@ -118,7 +118,7 @@ def _wanted_early(projection: Projection, request: Request, shortcut: Shortcut, 
     # A row of the hidden states' gradient can be weighted later, but the head's is a sum over rows. It also waits for
     # backward, one for each loss, so with any copy of the head it must be no larger than stock's log-probabilities.
     words, width = projection.weight.shape
-    affordable = request.summed and 4 * words * (request.size - width) >= request.copied_bytes
+    affordable = request.summed and torch.float32.itemsize * words * (request.size - width) >= request.copied_bytes
     return wanted if affordable or not (wanted.weight or wanted.bias) else Wanted()
 
 
