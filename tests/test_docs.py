@@ -8,7 +8,7 @@ from mpsfix.diffs import catalog
 from mpsfix.fixes import FIXES
 from support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "upstream/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "upstream/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BENCHMARKS = ROOT / "docs/development/benchmarks.md"
 
 

@@ -34,6 +34,7 @@ class ProgramCode:
         self._lock = threading.Lock()
         self._seen_code: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
         self._searched_files: set[str] = set()
+        self._installed_files: set[str] = set()
         self._imported_packages: set[str] = set()
         self._counts_at_last_search = (0, 0)
         self._cells_searched = 0
@@ -71,13 +72,16 @@ class ProgramCode:
 
     def _in_modules(self) -> Iterator[str]:
         for name, module in list(sys.modules.items()):
-            # `vars` would load a lazy module.
-            names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+            if (package := name.partition(".")[0]) in _KNOWN_PACKAGES or not issubclass(type(module), ModuleType):
+                continue
+            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
             if not isinstance(file := names.get("__file__"), str) or file in self._searched_files:
                 continue
-            if _is_own(name, file):
+            if file not in self._installed_files and _is_own(name, file):
                 yield from self._in_own_file(file)
-            elif name.partition(".")[0] in self._imported_packages and not file.startswith(_STANDARD_LIBRARY):
+                continue
+            self._installed_files.add(file)
+            if package in self._imported_packages and not names.keys().isdisjoint(("torch", "Tensor")):
                 self._searched_files.add(file)
                 if line := type_tests.line_in_source(_source_of(file), is_library=True):
                     yield f"{file}:{line}"
@@ -91,7 +95,7 @@ class ProgramCode:
         if line := type_tests.line_in_source(source):
             yield f"{file}:{line}"
         for name in _imports_in(source):
-            self._imported_packages |= {name.partition(".")[0]} - _KNOWN_PACKAGES
+            self._imported_packages.add(name.partition(".")[0])
             # A module that is imported after the model's call can still read that call's logits.
             if name not in sys.modules and (later := _own_file_of(name, os.path.dirname(file))):
                 yield from self._in_own_file(later)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mpsfix.ops.lean import norm, projection, rotary
@@ -75,7 +74,7 @@ class _Lora:
             side = Projection(second.float(), None, _FACTOR, hidden.dtype)
             return projection.add_product_as_stock(passed, low, side, rounds_first=False)
         side = Projection(first, dropout, _FACTOR)
-        return projection.add_product(*projection.gate_and_project(hidden, up, F.silu, side), second)
+        return projection.add_product(*projection.gate_and_project(hidden, up, torch.ops.aten.silu, side), second)
 
     def reference(self, hidden: Tensor, first: Tensor, second: Tensor, up: Tensor | None = None) -> Tensor:
         hidden = hidden if up is None else hidden * hidden.sigmoid() * up
