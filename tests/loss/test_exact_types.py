@@ -75,7 +75,7 @@ def module(tmp_path, monkeypatch):
 
     monkeypatch.syspath_prepend(tmp_path)
     yield load
-    vars(sys.modules.pop("helpers")).clear()  # torch.compile keeps the module's globals, and so its tensors
+    getattr(sys.modules.pop("helpers"), "kept", []).clear()  # torch.compile keeps a module's globals alive
 
 
 @pytest.mark.parametrize("case", TELLING)
