@@ -37,6 +37,10 @@ _FACTORIES_OF_NUMBERS = ("arange", "linspace", "logspace", "full", "full_like", 
 _CONVERSIONS = ("Tensor.double", "Tensor.to", "Tensor.type", "sum", "cumsum", "Tensor.sum", "Tensor.cumsum")
 # Ids, counts and timestamps lie in this range, where float32 no longer tells one unit from the next.
 _COUNTS = (2.0**24, 2.0**64)
+# float32 holds any number of this many decimal digits, to its last digit.
+_DIGITS = 6
+# In a large tensor of measurements, a few values become equal by chance.
+_SHARE_KEPT_DISTINCT = 0.9
 
 
 class ValueDoesNotFit(MpsfixError, TypeError):
@@ -235,11 +239,32 @@ def _narrow(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _lost_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Those that float32 would change by more than rounding: by overflow, by underflow, or in their whole units."""
+    """Those that float32 would change by more than rounding.
+
+    A tiny value beside ordinary ones, as in the tail of a distribution, changes by less than they do.
+    """
     import torch
 
     values = torch.stack([tensor.real, tensor.imag]) if tensor.is_complex() else tensor
     values = values if values.layout == torch.strided else values.to_sparse().coalesce().values()
+    values = values[values.isfinite()]
     narrow, size = values.float(), values.abs()
-    is_out_of_range = narrow.isinf() | (size < torch.finfo(torch.float32).tiny)
-    return values[(narrow != values) & (is_out_of_range | ((size > _COUNTS[0]) & (size < _COUNTS[1])))]
+    is_changed = narrow != values
+    if not is_changed.any() or size.max() < torch.finfo(torch.float32).tiny:
+        return values[is_changed]
+    if narrow.isinf().any():
+        return values[narrow.isinf()]
+    is_large = (size > _COUNTS[0]) & (size < _COUNTS[1])
+    return values[is_large & is_changed] if _are_counts(values[is_large], values.numel() == 1) else values[:0]
+
+
+def _are_counts(large: torch.Tensor, is_alone: bool) -> bool:
+    """Whether their last digits may matter. Those of measurements, and of a round number like -1e12, do not."""
+    import torch
+
+    if len(torch.unique(large.float())) < _SHARE_KEPT_DISTINCT * len(torch.unique(large)):
+        return True
+    # One value alone may be a timestamp with a fraction.
+    could_count = is_alone or (large == large.round()).all()
+    unit = 10 ** (large.abs().log10().floor() - _DIGITS + 1)
+    return bool(could_count and (large % unit != 0).any())

@@ -203,3 +203,40 @@ def test_a_script_on_mps_whose_autocast_names_cuda(setting, said):
     stock, fixed = stock_and_fixed(run, device=setting)
     assert stock == (FP32, False) and fixed == (stock if setting == "auto" else (BF16, True))
     assert len(said("set MPSFIX_DEVICE=cuda")) == (setting == "auto")
+
+
+def test_a_block_for_cuda_undoes_the_float32_block_around_it():
+    mpsfix.enable()
+    with torch.autocast("mps", BF16), GUARDS["cuda"]():
+        with torch.autocast("cuda", BF16):
+            assert product(BF16) == BF16
+        assert product() == FP32
+
+
+def test_custom_bwd_for_cuda_leaves_the_autocast_of_mps_on():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cuda")
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x @ x
+
+        @staticmethod
+        @torch.amp.custom_bwd(device_type="cuda")
+        def backward(context, grad):
+            return grad @ context.saved_tensors[0]
+
+    def run():
+        x = torch.ones(2, 2, device="mps", requires_grad=True)
+        with torch.autocast("mps", BF16):
+            Product.apply(x).sum().backward()
+        return x.grad.tolist()
+
+    assert stock_and_fixed(run) == ([[2, 2]] * 2,) * 2
+
+
+def test_mixed_dtypes_in_a_float32_block_get_advice(said):
+    mpsfix.enable()
+    with pytest.raises(RuntimeError, match="same dtype") as caught, torch.autocast("mps", BF16), GUARDS["cpu"]():
+        product(BF16)
+    assert "`.float()`" in str(getattr(caught.value, "__notes__", None) or said())

@@ -105,6 +105,13 @@ def test_a_state_that_cannot_be_restored_is_refused():
         torch.cuda.set_rng_state(torch.zeros(5, dtype=torch.uint8))
 
 
+def test_an_empty_list_of_states_from_a_checkpoint_restores_nothing():
+    redirect()
+    state = torch.cuda.get_rng_state()
+    torch.cuda.set_rng_state_all([])
+    assert torch.cuda.get_rng_state().equal(state)
+
+
 def test_a_state_that_is_read_first_of_all_can_be_restored():
     mpsfix.enable()
     torch.cuda.manual_seed(7)

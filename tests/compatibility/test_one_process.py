@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import mpsfix
@@ -125,6 +126,9 @@ def test_ddp_refuses_a_hook_that_would_never_run():
     model = DistributedDataParallel(network().cuda(), device_ids=[0])
     with pytest.raises(mpsfix.MpsfixError, match="communication hook"):
         model.register_comm_hook(None, lambda state, bucket: None)
+    model.register_comm_hook(None, allreduce_hook)
+    with pytest.raises(mpsfix.MpsfixError, match="join"), model.join():
+        pass
 
 
 def test_ddp_in_a_group_that_names_no_backend_tells_its_device():

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import transformers
@@ -79,6 +81,26 @@ def test_packed_examples_stay_apart_in_a_wrapped_model(way):
     model = peft.get_peft_model(model, lora) if way == "peft" else torch.compile(model, backend="eager")
     logits = model(**support.on_mps(packed(attention_mask=torch.ones(1, 7)))).logits
     torch.testing.assert_close(logits[:, 3:], alone, atol=1e-4, rtol=1e-4)
+
+
+@needs(5, 27)
+def test_packed_examples_in_a_compiled_function_stay_apart_or_are_refused():
+    model = with_flash_attention(support.language_model(initializer_range=0.5))
+    alone = model(tokens(1, 7)[:, 3:]).logits
+    step = torch.compile(lambda inputs: model(**inputs).logits, backend="eager")
+    logits = step(support.on_mps(packed(use_cache=False)))
+    torch.testing.assert_close(logits[:, 3:], alone, atol=1e-4, rtol=1e-4)
+    with pytest.raises(RuntimeError, match="no `attention_mask`"):
+        step(support.on_mps(packed(use_cache=False, attention_mask=torch.ones(1, 7))))
+
+
+@needs(4, 57)
+def test_only_the_model_that_asked_and_its_copies_keep_packed_examples_apart():
+    other, inputs = support.language_model(initializer_range=0.5), packed(attention_mask=torch.ones(1, 7))
+    mixed, alone = other(**inputs).logits, other(tokens(1, 7)[:, 3:].cpu()).logits
+    duplicate = copy.deepcopy(with_flash_attention(other))
+    torch.testing.assert_close(duplicate(**inputs).logits[:, 3:].cpu(), alone, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(other.to("mps")(**inputs).logits.cpu(), mixed, atol=1e-4, rtol=1e-4)
 
 
 @needs(4, 57)

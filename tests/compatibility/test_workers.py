@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import random
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -82,6 +83,21 @@ def test_a_loader_that_needs_its_workers_keeps_its_error(as_on_macos, said):
         with pytest.raises(Exception, match="local object"):
             iter(loader)
     assert said("would not call `worker_init_fn`") and said("IterableDataset")
+
+
+def test_a_worker_init_fn_that_only_seeds_is_not_needed(as_on_macos):
+    def seed_worker(_):
+        random.seed(torch.initial_seed() % 2**32)
+
+    mpsfix.enable()
+    assert list(DataLoader([1], num_workers=1, worker_init_fn=seed_worker)) == [1]
+
+
+def test_rows_in_a_tensor_on_mps_are_not_read_by_a_fork(said):
+    mpsfix.enable()
+    rows = data.Subset(data.TensorDataset(torch.arange(4, device="mps")), [1, 2])
+    ((batch,),) = DataLoader(rows, 2, num_workers=1, multiprocessing_context="fork", timeout=20)
+    assert batch.tolist() == [1, 2] and said("a forked process")
 
 
 def test_a_collator_from_a_notebook(as_on_macos, monkeypatch, said):

@@ -113,3 +113,22 @@ def test_a_model_that_computes_its_angles_in_float64(said):
     mpsfix.enable()
     torch.testing.assert_close(model(ids.to("mps")).logits.cpu(), expected)
     assert len(said("modeling_ergo.py:")) == 1
+
+
+@pytest.mark.parametrize(
+    ("values", "lost"),
+    [
+        (np.exp(-np.arange(200.0)), False),
+        (np.array([0.0, -1e12]), False),
+        (np.array([18_500_000.75, 2.0]), False),
+        (np.random.default_rng(0).lognormal(20, 2, 100_000), False),
+        (np.array([1e-60, 2e-60, 0.0]), True),
+        (1.7e9 + np.arange(100) / 8, True),
+        (np.array([1.0, 123_456_789.0]), True),
+    ],
+    ids=["a tail", "a mask", "a price", "a spectrum", "all tiny", "timestamps", "an id"],
+)
+def test_ordinary_data_moves_and_data_that_would_collapse_does_not(values, lost):
+    mpsfix.enable()
+    with pytest.raises(TypeError, match="cannot hold") if lost else contextlib.nullcontext():
+        assert torch.equal(torch.from_numpy(values).to("mps").cpu(), torch.from_numpy(values).float())

@@ -7,6 +7,7 @@ float32 often names "cuda" or "cpu", so on a Mac it would stay in half precision
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpsfix.backend import cuda, execution, mps
 from mpsfix.fixes.compatibility.base import CudaFix
+from mpsfix.hooks.error_notes import add_note
 from mpsfix.hooks.failed_operation import TORCH_IS_READY
 from mpsfix.hooks.module_functions import replace_with_aliases
 from mpsfix.patching.call import Call
@@ -28,6 +30,11 @@ if TYPE_CHECKING:
 
 # float16 needs the gradient scaler, without which small gradients vanish.
 _FIRST_RELEASE = {"torch.bfloat16": (2, 6), "torch.float16": (2, 8)}
+_MIXED_DTYPES = re.compile(r"(?i)same (dtype|type)|should be the same|expected scalar type")
+_WHY_DTYPES_DIFFER = (
+    'this code runs in a block that turns autocast off for "cuda" or "cpu", and mpsfix turns it off on MPS too. Cast '
+    "the block's inputs with `.float()`, remove the block, or set MPSFIX_SKIP=autocast."
+)
 
 
 class Autocast(CudaFix):
@@ -98,6 +105,8 @@ class Autocast(CudaFix):
             # torch would warn that it turns this block off.
             set_up(block, device_type, dtype, enabled and not is_redirected, *args, **kwargs)
             _record_request(block, enabled, dtype)
+            # `custom_bwd` restores the state that CUDA had in the forward pass, and asks for no float32.
+            block._only_restores = sys._getframe(1).f_code.co_name == "decorate_bwd"
 
         @functools.wraps(enter)
         def enter_block(block: Any) -> object:
@@ -109,8 +118,9 @@ class Autocast(CudaFix):
             return result
 
         @functools.wraps(leave)
-        def leave_block(block: Any, *error: object, **kwargs: object) -> object:
-            autocast_blocks.end(block)
+        def leave_block(block: Any, *error: Any, **kwargs: object) -> object:
+            if autocast_blocks.end(block) and error[1:] and _MIXED_DTYPES.search(str(error[1])):
+                add_note(error[1], _WHY_DTYPES_DIFFER)
             is_ignored = block.device == "cuda" and not self.redirected and block._enabled
             if is_ignored and str(block.fast_dtype) in _FIRST_RELEASE:
                 self._say(
@@ -134,6 +144,8 @@ class Autocast(CudaFix):
         """
         import torch
 
+        from mpsfix.fixes.compatibility import autocast_blocks
+
         devices = ["cuda", self.target] if self.redirected else ["mps"]
         states: list[DeviceState] = []
         is_on, dtype = block._enabled, block.fast_dtype
@@ -146,6 +158,8 @@ class Autocast(CudaFix):
             return [(device, is_on, dtype) for device in devices]
         if block.device == "cuda":
             states = [("cuda", False, dtype)]
+            if is_on and dtype != torch.float32:
+                states += autocast_blocks.mps_state_before_float32_block()
         if _is_float32_block(block) and torch.is_autocast_enabled("mps"):
             # CUDA's autocast to float32 also widens the inputs that are in half precision.
             states += [(device, is_on, dtype if is_on else torch.get_autocast_dtype(device)) for device in devices]
@@ -218,6 +232,8 @@ def _is_float32_block(block: Any) -> bool:
     import torch
 
     is_recorded = hasattr(block, "_is_recorded")
+    if getattr(block, "_only_restores", False):
+        return False
     if block.device == "cpu":
         return not block._enabled and (block.fast_dtype == torch.float32 or not is_recorded)
     # torch has turned off every block for "cuda" that is older than mpsfix. One for bfloat16 was meant to be on.

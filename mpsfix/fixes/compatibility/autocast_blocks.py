@@ -25,13 +25,23 @@ def begin(block: torch.autocast, states: list[DeviceState]) -> None:
     _thread.blocks.append((block, _exchange(states)))
 
 
-def end(block: torch.autocast) -> None:
+def end(block: torch.autocast) -> bool:
+    """True if the block had turned MPS's autocast off."""
     blocks = _thread.blocks
     # The block is usually the last, but one in a suspended generator may end at any time.
     for place in range(len(blocks) - 1, -1, -1):
         if blocks[place][0] is block:
-            _exchange(blocks.pop(place)[1])
-            return
+            to_restore = blocks.pop(place)[1]
+            was_off = not torch.is_autocast_enabled("mps")
+            _exchange(to_restore)
+            return was_off and block.device != "mps" and torch.is_autocast_enabled("mps")
+    return False
+
+
+def mps_state_before_float32_block() -> list[DeviceState]:
+    """Empty unless this thread is in a block that has turned MPS's autocast off."""
+    states = (state for _, to_restore in reversed(_thread.blocks) for state in to_restore if state[0] == "mps")
+    return [state for state in states if state[1]][:1]
 
 
 def update_open_blocks(states_of: Callable[[torch.autocast], list[DeviceState]]) -> None:

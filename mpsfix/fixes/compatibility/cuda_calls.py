@@ -78,7 +78,7 @@ class CudaCalls(CudaFix):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._cards = {"cpu": CpuCard(), "mps": MpsCard()}
-        self._has_answered = False
+        self._has_answered = self._has_given_no_states = False
         self._early_generator_call: tuple[str, Call] | None = None
 
     @patch(TORCH_IS_READY, "calls")
@@ -115,8 +115,11 @@ class CudaCalls(CudaFix):
         caller = direct_caller() if name in _FOR_SCRIPTS_ONLY else find_caller()
         if self.settings.device == "cuda" and caller.is_script and self._may_answer(name, caller):
             self.redirect()
-        # A library that heard of no CUDA has saved no state.
-        if name == "set_rng_state_all" and call.get("new_states") == [] and not (self.redirected and caller.is_script):
+        if name == "get_rng_state_all" and caller.is_script and not self.redirected:
+            self._has_given_no_states = True
+        # An empty list restores nothing on CUDA either. It is an error only if the script took it here, too early.
+        is_lost_state = self._has_given_no_states and self.redirected and caller.is_script
+        if name == "set_rng_state_all" and call.get("new_states") == [] and not is_lost_state:
             return call.proceed()
         if name in _SETS_GENERATOR and not self.redirected:
             if caller.package != "torch":

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 from mpsfix.fixes.compatibility.base import CudaFix
 from mpsfix.hooks.model_call import ModelCall, ModelCallFix, Order
+from mpsfix.integrations import origin
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
 from mpsfix.settings import Settings
+
+#: Marks the model itself, so that a copy such as a DPO's reference has it too. A mark on the config would be saved.
+_ASKED = "_asked_for_flash_attention"
 
 
 class FlashAttention(CudaFix, ModelCallFix):
@@ -23,8 +28,9 @@ class FlashAttention(CudaFix, ModelCallFix):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        #: The classes of the configs that asked. Copies of a model, such as a DPO's reference, share them.
-        self._config_classes: set[type] = set()
+        #: By `id`, the configs of the models that asked. The models inside one share its config.
+        self._configs: set[int] = set()
+        self._has_been_asked = False
 
     @patch("transformers.modeling_utils", "models")
     def substitute_attention(self, module: ModuleType) -> None:
@@ -46,14 +52,18 @@ class FlashAttention(CudaFix, ModelCallFix):
 
         if hasattr(module, "find_packed_sequence_indices"):
             self.patcher.wrap(module, "find_packed_sequence_indices", packed_examples.count_search)
+            guarded = packed_examples.guarded_in_compiled_code(module._preprocess_mask_arguments, self._configs)
+            self.patcher.replace(module, "_preprocess_mask_arguments", guarded)
 
     def check_model_calls_needed(self) -> None:
         # Before 4.44, flash attention did not look for packed examples either.
-        if not self._config_classes or probes.version_of("transformers") < (4, 44):
+        if not self._has_been_asked or probes.version_of("transformers") < (4, 44):
             raise NotNeeded("no model relies on flash attention to keep packed examples apart")
 
     def on_model_call(self, call: ModelCall) -> object:
-        if call.generating or type(getattr(call.model, "config", None)) not in self._config_classes:
+        if _ASKED in vars(model := origin.without_adapters(call.model)):
+            self._remember(model.config)
+        if call.generating or id(getattr(model, "config", None)) not in self._configs:
             return call.proceed()
         from mpsfix.fixes.compatibility import packed_examples
 
@@ -70,6 +80,7 @@ class FlashAttention(CudaFix, ModelCallFix):
             except (ImportError, OSError, ValueError):
                 pass  # the model's Metal kernel cannot be had
         call.set("attn_implementation", self._substitute(call.instance.config))
+        vars(call.instance)[_ASKED] = True
         return call.proceed()
 
     def _choose_in_config(self, call: Call) -> object:
@@ -94,11 +105,17 @@ class FlashAttention(CudaFix, ModelCallFix):
             "flash attention needs CUDA, so the model uses torch's own attention. "
             "The results are the same to rounding; long sequences may take more memory."
         )
-        is_first = not self._config_classes
-        self._config_classes.update(map(type, configs))
-        if is_first:
+        self._remember(config)
+        if not self._has_been_asked:
+            self._has_been_asked = True
             self._watch_model_calls()
         return choice
+
+    def _remember(self, config: Any) -> None:
+        for part in _with_parts(config):
+            if id(part) not in self._configs:
+                self._configs.add(id(part))
+                weakref.finalize(part, self._configs.discard, id(part))
 
     def _watch_model_calls(self) -> None:
         """Makes the patches that were not needed when their modules were imported."""

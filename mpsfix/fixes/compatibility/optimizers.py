@@ -85,9 +85,9 @@ class Optimizers(CudaFix):
         optimizer_class, options = call.proceed()
         # torch's state has the weight's dtype, and in bfloat16 a mean that is multiplied by 0.999 never decays.
         if nearest == "adamw_torch" and dtypes & {"torch.float16", "torch.bfloat16"}:
-            from mpsfix.ops.float16_adamw import Float16AdamW
+            from mpsfix.ops.half_precision_adamw import HalfPrecisionAdamW
 
-            return Float16AdamW, options
+            return HalfPrecisionAdamW, options
         if nearest == "adamw_torch" and mps.release().has_fused_adamw:
             options["fused"] = True
         return optimizer_class, options

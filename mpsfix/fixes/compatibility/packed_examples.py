@@ -7,13 +7,17 @@ one, and only in a call with no mask and no cache.
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 import threading
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mpsfix.backend import execution
 from mpsfix.errors import DeviceError
 from mpsfix.hooks.model_call import ModelCall
 from mpsfix.patching.call import Call
@@ -22,6 +26,7 @@ _OLD_RELEASE = "this transformers cannot do so. Upgrade it to 4.57 or later, or 
 _OTHER_POSITIONS = "only their positions can tell them apart. Pass `position_ids` that count up from 0 in each example"
 _WITH_CACHE = "that works only without a KV cache. Pass `use_cache=False` and no cache"
 _OTHER_MODEL = "this model cannot do so. Pad the examples instead"
+_COMPILED = "a compiled function needs your help for that. Pass `use_cache=False`, and no `attention_mask`"
 
 
 class _Thread(threading.local):
@@ -35,6 +40,25 @@ _thread = _Thread()
 def count_search(call: Call) -> object:
     _thread.searches += 1
     return call.proceed()
+
+
+def guarded_in_compiled_code(prepare_mask: Callable[..., object], configs: Container[int]) -> Callable[..., object]:
+    """A compiled function calls the model past mpsfix. So the graph itself checks that no examples are mixed."""
+    names, message = list(inspect.signature(prepare_mask).parameters), str(_refusal(_COMPILED))
+
+    @functools.wraps(prepare_mask)
+    def guarded(*args: Any, **kwargs: Any) -> object:
+        if execution.is_compiling():
+            given = {**dict(zip(names, args, strict=False)), **kwargs}
+            mask, positions = given.get("attention_mask"), given.get("position_ids")
+            has_cache = given.get("cache") is not None or given.get("past_key_values") is not None
+            is_missed = has_cache if mask is None else isinstance(mask, Tensor) and mask.ndim == 2
+            if is_missed and positions is not None and positions.ndim == 2 and id(given["config"]) in configs:
+                is_packed = _starts_of_examples(positions, None).any()
+                torch._assert_async(~(is_packed if mask is None else is_packed & mask.bool().all()).cpu(), message)
+        return prepare_mask(*args, **kwargs)
+
+    return guarded
 
 
 def run_as_flash_attention_would(call: ModelCall) -> object:

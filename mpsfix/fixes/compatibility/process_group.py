@@ -66,6 +66,7 @@ class ProcessGroup(CudaFix):
         for name in ("register_comm_hook", "_register_builtin_comm_hook", "_register_buffer_comm_hook"):
             if hasattr(ddp, name):
                 self.patcher.wrap(ddp, name, _refuse_hook, ask_device=False)
+        self.patcher.wrap(ddp, "join_hook", _refuse_join, ask_device=False)
         self.patcher.replace(ddp, "forward", _forward_of_ddp(ddp.forward))
 
     @patch("torch.distributed.run", "torchrun", optional=True)
@@ -187,8 +188,17 @@ def _check_is_a_copy(arguments: dict[str, Any], outputs: list[Any], inputs: list
 
 
 def _refuse_hook(call: Call) -> object:
+    if not hasattr(call.instance, _INPUT_DEVICE):
+        return call.proceed()
+    default_hooks = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.default_hooks")
+    if default_hooks and call.get("hook") is default_hooks.allreduce_hook:  # it changes nothing in one process
+        return None
+    raise hook_would_not_run("a communication hook")
+
+
+def _refuse_join(call: Call) -> object:
     if hasattr(call.instance, _INPUT_DEVICE):
-        raise hook_would_not_run("a communication hook")
+        raise DeviceError("DistributedDataParallel's `join` waits for other processes, and a Mac runs one. Remove it.")
     return call.proceed()
 
 

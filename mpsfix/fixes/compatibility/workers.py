@@ -11,7 +11,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,11 @@ _IN_THE_MAIN_PROCESS = {"num_workers": 0, "prefetch_factor": None, "persistent_w
 _GUARD = re.compile("__main__|MainProcess|parent_process")
 #: These functions only seed a worker, and the main process has been seeded already.
 _SEEDING_FUNCTIONS = ("transformers.trainer_utils.seed_worker", "fabric.utilities.seed.pl_worker_init_function")
+#: So does a function of the program's that names nothing else.
+_NAMES_FOR_SEEDING = {
+    *("torch", "np", "numpy", "random", "utils", "data", "get_worker_info", "id", "int", "args", "SEED"),
+    *("seed", "set_seed", "manual_seed", "initial_seed", "get_state"),
+}
 # A dataset may hold millions of objects. Its first few show what kind they are.
 _OBJECTS_SEARCHED, _ITEMS_SEARCHED = 5000, 64
 
@@ -49,9 +54,13 @@ class Workers(SubstitutingFix):
 
         loader = call.instance
         context = loader.multiprocessing_context or torch.multiprocessing
-        if not loader.num_workers or context.get_start_method() == "fork":
+        if not loader.num_workers:
             return call.proceed()
-        reason, need = _why_workers_would_fail(loader), _why_workers_are_needed(loader)
+        forks = context.get_start_method() == "fork"
+        reason = _why_a_fork_would_fail(loader) if forks else _why_workers_would_fail(loader)
+        if forks and not reason:
+            return call.proceed()
+        need = _why_workers_are_needed(loader)
         if reason and need:
             self._explain_failure(reason, need)
             return call.proceed()
@@ -88,10 +97,22 @@ def _why_workers_are_needed(loader: DataLoader[object]) -> str | None:
     set_up: object = loader.worker_init_fn
     set_up = set_up.func if isinstance(set_up, functools.partial) else set_up
     name = f"{getattr(set_up, '__module__', '')}.{getattr(set_up, '__name__', '')}"
-    if set_up is not None and not name.endswith(_SEEDING_FUNCTIONS):
+    names = set(set_up.__code__.co_names) if isinstance(set_up, FunctionType) else set()
+    only_seeds = name.endswith(_SEEDING_FUNCTIONS) or (names <= _NAMES_FOR_SEEDING and any("seed" in n for n in names))
+    if set_up is not None and not only_seeds:
         return "it would not call `worker_init_fn`"
     if loader.num_workers > 1 and isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
         return "each worker makes its own batches from an IterableDataset"
+    return None
+
+
+def _why_a_fork_would_fail(loader: DataLoader[object]) -> str | None:
+    """Other tensors on MPS, such as class weights, do no harm as long as the workers do not read them."""
+    torch, held = sys.modules["torch"], list(_held_by(loader.dataset))
+    on_mps = {len(value) for value in held if issubclass(type(value), torch.Tensor) and value.is_mps and value.dim()}
+    datasets = [loader.dataset, *(value for value in held if issubclass(type(value), torch.utils.data.Dataset))]
+    if on_mps and any(isinstance(dataset, Sized) and len(dataset) in on_mps for dataset in datasets):
+        return "its dataset keeps its rows in a tensor on MPS, which a forked process cannot use"
     return None
 
 

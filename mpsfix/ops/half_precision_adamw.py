@@ -19,7 +19,7 @@ from mpsfix.ops.update_pieces import update_in_pieces
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class Float16AdamW(torch.optim.Optimizer):
+class HalfPrecisionAdamW(torch.optim.Optimizer):
     """Its state is float32, in the format of torch's AdamW."""
 
     def __init__(self, params: Any, lr: float, betas: tuple[float, float], eps: float, weight_decay: float = 0.01):
