@@ -102,7 +102,9 @@ def without_bitsandbytes(monkeypatch):
     import support
 
     if support.TRANSFORMERS >= (5, 0):
-        monkeypatch.setattr("transformers.trainer_optimizer.is_bitsandbytes_available", lambda *_: False)
+        from transformers import trainer_optimizer
+
+        monkeypatch.setattr(trainer_optimizer, "is_bitsandbytes_available", lambda *_: False)
         monkeypatch.setitem(sys.modules, "bitsandbytes.optim", None)
 
 

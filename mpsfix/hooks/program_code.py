@@ -31,6 +31,10 @@ class ProgramCode:
     def __init__(self) -> None:
         #: The file and line of the first such code. It stays for the rest of the process.
         self._found: str | None = None
+        #: The file and line of the first code that reads an exact type.
+        self._type_test: str | None = None
+        #: By file. They are parsed for a use of `Tensor` only once there is such code.
+        self._unparsed_sources: dict[str, str] = {}
         self._lock = threading.Lock()
         self._seen_code: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
         self._searched_files: set[str] = set()
@@ -55,6 +59,10 @@ class ProgramCode:
         while self._counts_at_last_search != (counts := (len(sys.modules), len(self._imported_packages))):
             self._counts_at_last_search = counts
             yield from self._in_modules()
+        # One file may read a type, and another give it `Tensor` to compare with.
+        while self._type_test and self._unparsed_sources:
+            if type_tests.uses_tensor_as_a_value(self._unparsed_sources.popitem()[1]):
+                yield self._type_test
 
     def _in_notebook(self) -> Iterator[str]:
         """IPython keeps the source of every cell. They share their names, so they are searched as one file."""
@@ -83,7 +91,7 @@ class ProgramCode:
             self._installed_files.add(file)
             if package in self._imported_packages and not names.keys().isdisjoint(("torch", "Tensor")):
                 self._searched_files.add(file)
-                if line := type_tests.line_in_source(_source_of(file), is_library=True):
+                if line := type_tests.line_in_library(_source_of(file)):
                     yield f"{file}:{line}"
 
     def _in_own_file(self, file: str) -> Iterator[str]:
@@ -92,8 +100,12 @@ class ProgramCode:
             yield from self._in_own_source(file, _source_of(file))
 
     def _in_own_source(self, file: str, source: str) -> Iterator[str]:
-        if line := type_tests.line_in_source(source):
-            yield f"{file}:{line}"
+        lines = type_tests.lines_in_source(source)
+        if lines.certain:
+            yield f"{file}:{lines.certain}"
+        if lines.type_test and self._type_test is None:
+            self._type_test = f"{file}:{lines.type_test}"
+        self._unparsed_sources[file] = source
         for name in _imports_in(source):
             self._imported_packages.add(name.partition(".")[0])
             # A module that is imported after the model's call can still read that call's logits.

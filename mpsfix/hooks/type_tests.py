@@ -11,6 +11,7 @@ import builtins
 import re
 import warnings
 from types import CodeType
+from typing import NamedTuple
 
 #: Sources without a match are not parsed.
 _MAY_MATTER = re.compile(r"\btype\b|__class__|typename|_make_subclass|compile_shader|\btrace\b|fullgraph")
@@ -26,21 +27,38 @@ _NAME_OF_TENSOR = re.compile(r"(?i)((<class ')?torch\.\w*)?tensor('>)?")
 _Parents = dict[ast.AST, ast.AST]
 
 
-def line_in_source(source: str, is_library: bool = False) -> int | None:
-    """The first line of such code. A library has much that never sees logits, so only a plain test counts there."""
-    if not (_COMPARES_WITH_TENSOR if is_library else _MAY_MATTER).search(source):
-        return None
-    nodes = list(ast.walk(_parse(source) or ast.Pass()))
-    parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
-    reads = [node for node in nodes if isinstance(node, ast.expr) and _reads_a_type(node, parents)]
+class Lines(NamedTuple):
+    """The first line of each kind in a file of the program's."""
+
+    #: It needs a plain tensor, whatever the other files hold.
+    certain: int | None = None
+    #: It reads an exact type, which matters only if some file uses `Tensor` as a value.
+    type_test: int | None = None
+
+
+def lines_in_source(source: str) -> Lines:
+    if not _MAY_MATTER.search(source):
+        return Lines()
+    parents = _parents_in(source)
+    reads = _type_reads(parents)
     tests = [node for node in reads if _may_be_compared_with_tensor(node, parents)]
-    if is_library:
-        lines = source.splitlines()
-        return next((node.lineno for node in tests if _COMPARES_WITH_TENSOR.search(lines[node.lineno - 1])), None)
-    if not any(_is_tensor_as_a_value(node, parents) for node in nodes):
-        tests = [node for node in tests if _meets_another_type(node, reads, parents)]
-    calls = [node for node in nodes if isinstance(node, ast.Call) and _needs_a_plain_tensor(node)]
-    return min((node.lineno for node in (*tests, *calls)), default=None)
+    certain = [node for node in tests if _meets_another_type(node, reads, parents)]
+    certain += [node for node in parents if isinstance(node, ast.Call) and _needs_a_plain_tensor(node)]
+    return Lines(*(min((node.lineno for node in nodes), default=None) for nodes in (certain, tests)))
+
+
+def uses_tensor_as_a_value(source: str) -> bool:
+    parents = _parents_in(source) if "torch" in source or "tensor" in source.lower() else {}
+    return any(_is_tensor_as_a_value(node, parents) for node in parents)
+
+
+def line_in_library(source: str) -> int | None:
+    """A library has much code that never sees logits, so only a test that names `Tensor` on its own line counts."""
+    if not _COMPARES_WITH_TENSOR.search(source):
+        return None
+    parents, lines = _parents_in(source), source.splitlines()
+    tests = (node for node in _type_reads(parents) if _may_be_compared_with_tensor(node, parents))
+    return next((node.lineno for node in tests if _COMPARES_WITH_TENSOR.search(lines[node.lineno - 1])), None)
 
 
 def line_in_bytecode(code: CodeType) -> int | None:
@@ -63,6 +81,14 @@ def _parse(source: str) -> ast.Module | None:
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return None
+
+
+def _parents_in(source: str) -> _Parents:
+    return {child: node for node in ast.walk(_parse(source) or ast.Pass()) for child in ast.iter_child_nodes(node)}
+
+
+def _type_reads(parents: _Parents) -> list[ast.expr]:
+    return [node for node in parents if isinstance(node, ast.expr) and _reads_a_type(node, parents)]
 
 
 def _name_of(node: ast.AST) -> str:

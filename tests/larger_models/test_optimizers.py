@@ -156,6 +156,17 @@ def test_the_float16_substitute_resumes_exactly(without_bitsandbytes):
     assert torch.equal(support.weights(resumed), support.weights(whole))
 
 
+def test_the_substitute_resumes_from_state_that_was_stored_in_bfloat16(without_bitsandbytes):
+    """The substitute of release 6a99bfd stored torch's own state."""
+    mpsfix.enable()
+    saving = dict(max_steps=4, save_strategy="steps", save_steps=2)
+    whole = train(model().bfloat16(), "adamw_torch_fused", **saving).optimizer.state_dict()["state"]
+    resumed = train(model().bfloat16(), "adamw_8bit", "out/checkpoint-2", max_steps=4).optimizer.state_dict()["state"]
+    for key, state in resumed.items():
+        assert (state["step"], state["exp_avg_sq"].dtype) == (4, torch.float32)
+        assert error(state["exp_avg_sq"].cpu(), whole[key]["exp_avg_sq"].float().cpu()) < 0.05
+
+
 def test_the_substitute_refuses_eight_bit_state(request):
     mpsfix.enable()
     train(model(), "adamw_8bit", save_strategy="steps", save_steps=2)

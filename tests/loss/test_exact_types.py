@@ -102,6 +102,20 @@ def test_a_module_that_is_imported_after_the_call(module, tmp_path):
     compare(lambda: [runpy.run_path(str(script), {"call": lambda: llama()(**batch()).logits})["half"]])
 
 
+@pytest.mark.parametrize(
+    ("helpers", "test"),
+    [
+        ("KINDS = (Tensor, list)", "type(call()) in KINDS"),
+        ("def is_a(x, kind): return type(x) is kind", "is_a(call(), Tensor)"),
+    ],
+)
+def test_a_type_test_that_is_spread_over_two_files(helpers, test, module, tmp_path):
+    module(helpers)
+    (script := tmp_path / "train.py").write_text(f"from helpers import *\nis_plain = {test}\n")
+    mpsfix.enable()
+    assert runpy.run_path(str(script), {"call": lambda: llama()(**batch()).logits})["is_plain"]
+
+
 def test_code_without_a_source(tmp_path):
     mpsfix.enable()
     names = {"call": lambda: llama()(**batch()).logits}
