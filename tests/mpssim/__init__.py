@@ -121,6 +121,16 @@ def show_release(core: Any) -> None:
         target["recommended_max_memory"] = source.pop("recommended_max_memory")
 
 
+def set_dry(is_on: bool) -> None:
+    """In a dry run, large operators are counted but not computed."""
+    library().mpssim_set_dry(is_on)
+
+
+def simulation_ms() -> float:
+    """The CPU time that the device's kernels have taken in dry runs since the last call."""
+    return library().mpssim_device_microseconds() / 1000
+
+
 def metal_started() -> bool:
     """Whether anything in this process has asked for the GPU. `reset` does not undo that."""
     return bool(library().mpssim_metal_started())
@@ -158,6 +168,9 @@ def library() -> ctypes.CDLL:
     device = ctypes.CDLL(str(_build(torch_dir)))
     device.mpssim_seconds.restype, device.mpssim_operators.restype = ctypes.c_double, ctypes.c_char_p
     device.mpssim_install(place, generation)
+    if (dry := os.environ.get("MPSSIM_DRY", "").strip() or "0") not in ("0", "1"):
+        raise ValueError(f"MPSSIM_DRY: use 0 or 1, not {dry!r}")
+    device.mpssim_set_dry(int(dry))
     for name in os.environ.get("MPSSIM_WRONG", "").split():
         device.mpssim_make_wrong(name.encode())
     return device
