@@ -130,7 +130,7 @@ def test_an_optional_diff_that_does_not_match_another_release_is_left_out_unless
     assert all("chunked_divergence.py is missing" in said for said in refusal("apply", "revert"))
     Path("checkout/VERSION").write_text("0.9.6\n")
     for action in ("check", "apply", "revert"):
-        assert patch(action).stdout.startswith("trl-tile-size: left out: it is for trl 1.20.0")
+        assert patch(action).stdout.startswith("trl-tile-size: left out: it is for trl 1.21.0")
     assert patch("apply", "trl-tile-size", check=False).returncode == 1
 
 
