@@ -1,0 +1,154 @@
+"""The main benchmark: eight fine-tunes that people run, at full size, without and with mpsfix. Prints Markdown."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import mpssim
+
+#: The arguments of `one_job.py`.
+JOBS = {
+    "readme": "smollm2-135m --batch 4 --lengths 70 700",
+    "notebook": "qwen3-0.6b --sft --batch 2 --accumulate 4 --lengths 60 300",
+    "short": "gemma3-270m --batch 1 --accumulate 8 --lengths 40 200",
+    "single": "qwen3-1.7b --batch 1 --accumulate 4 --lengths 100 500",
+    "long": "qwen3-0.6b --batch 1 --lengths 4096 4096",
+    "hybrid": "qwen3.5-0.8b --sft --batch 2 --lengths 300 1500",
+    "full": "qwen3-0.6b --full --batch 2 --lengths 200 600",
+    "classifier": "distilbert --full --dtype float32 --batch 16 --lengths 10 128",
+}
+#: Each chip's TFLOP/s in float32 and in bfloat16, and its GB/s. See docs/development/simulated-device.md.
+CHIPS = {"M1 Pro": (4.0, 2.3, 176), "M4": (3.1, 2.9, 90), "M4 Max": (13.3, 12.8, 400), "M5 Pro": (7.0, 28.0, 270)}
+TRAFFIC_FACTOR = 1.5
+#: What one launch takes on a Mac, in ms: on the GPU, in stock's Python and dispatcher, and in Metal's encoding.
+GPU_LAUNCH, STOCK_PYTHON, ENCODING = 0.003, 0.008, 0.007
+WAIT_MS = 0.15
+#: These keep the C allocator from giving pages back between steps, so that no step pays for page faults.
+_STEADY_MEMORY = dict(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_="64000000000", THP_MEM_ALLOC_ENABLE="0")
+DRY_RUN = dict(_STEADY_MEMORY, MPSSIM_DRY="1", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1")
+NOTICE = "Simulated device. Times are multiples of stock's, and are modelled, not measured: expect an error of 30%."
+
+
+def gpu_ms(run, chip):
+    float32, bfloat16, bandwidth = CHIPS[chip]
+    arithmetic = (run["flops"] - run["bfloat16_flops"]) / float32 + run["bfloat16_flops"] / bfloat16
+    return arithmetic / 1e9 + TRAFFIC_FACTOR * run["bytes_moved"] / bandwidth / 1e6 + GPU_LAUNCH * run["launches"]
+
+
+def step_ms(run, stock, chip):
+    """The host's share is stock's on a Mac, times the measured ratio of the two runs' CPU times."""
+    host = run["cpu_ratio"] * STOCK_PYTHON * stock["launches"] + ENCODING * run["launches"]
+    return max(gpu_ms(run, chip), host) + WAIT_MS * run["waits"]
+
+
+def start(arguments, with_mpsfix, **variables):
+    command = [sys.executable, Path(__file__).with_name("one_job.py"), *arguments.split()]
+    environment = os.environ | DRY_RUN | {"MPSFIX": str(int(with_mpsfix)), "MPSFIX_STRICT": "1"} | variables
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def figures_of(process):
+    output, errors = process.communicate()
+    if process.returncode:
+        sys.exit(f"{' '.join(map(str, process.args))} failed:\n{errors[-3000:]}")
+    return json.loads(output.splitlines()[-1])
+
+
+def measure(job, pairs, further_arguments="", with_mpsfix=True, **variables):
+    """The figures of stock and of another way to run the job. They run side by side, and so meet the same noise."""
+    ratios = []
+    for _ in range(pairs):
+        processes = start(job, False), start(f"{job} {further_arguments}", with_mpsfix, **variables)
+        stock, other = map(figures_of, processes)
+        ratios.append(other["cpu_ms"] / stock["cpu_ms"])
+    return stock | {"cpu_ratio": 1.0}, other | {"cpu_ratio": statistics.median(ratios)}
+
+
+def time_cells(run, stock):
+    return [f"{step_ms(run, stock, chip) / step_ms(stock, stock, chip):.2f}x" for chip in CHIPS]
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_heading(*columns):
+    columns = (*columns, *(f"Modelled time, {chip}" for chip in CHIPS))
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def print_jobs(names, options):
+    counts = {"Flops": "flops", "Bytes moved": "bytes_moved", "Launches": "launches", "Python calls": "python_calls"}
+    print_heading("Job", "Stock's tensors, MiB", "mpsfix's tensors, MiB", *counts, "CPU time", "More waits per batch")
+    for name in names:
+        stock, fixed = measure(f"{JOBS[name]} --seed {options.seed}", options.pairs)
+        print_row(
+            f"`{name}`",
+            *(f"{run['tensors_mib']:,}" for run in (stock, fixed)),
+            *(f"{fixed[count] / stock[count]:.2f}x" for count in counts.values()),
+            f"{fixed['cpu_ratio']:.2f}x",
+            f"{(fixed['waits'] - stock['waits']) / stock['batches']:.2g}",
+            *time_cells(fixed, stock),
+        )
+        if options.keep:
+            with options.keep.open("a") as file:
+                print(json.dumps({"job": name, "stock": stock, "mpsfix": fixed}), file=file)
+
+
+def print_ways(name, options):
+    """One job, in the ways that people save memory without mpsfix, and with it."""
+    ways = {
+        "with gradient checkpointing": dict(further_arguments="--checkpointing", with_mpsfix=False),
+        "with TRL's SFTTrainer": dict(further_arguments="--sft", with_mpsfix=False),
+        "with mpsfix": {},
+        "with mpsfix, limited to 768 MiB": dict(MPSFIX_MEMORY_LIMIT="768MB"),
+    }
+    pairs = {label: measure(f"{JOBS[name]} --seed {options.seed}", options.pairs, **way) for label, way in ways.items()}
+    stock = pairs["with mpsfix"][0]
+    runs = {"without mpsfix": stock} | {label: run for label, (_, run) in pairs.items()}
+    print_heading("Run", "Tensors, MiB", "Driver, MiB", "CPU time")
+    for label, run in runs.items():
+        memory = f"{run['tensors_mib']:,}", f"{run['driver_mib']:,}"
+        print_row(label, *memory, f"{run['cpu_ratio']:.2f}x", *time_cells(run, stock))
+    if options.picture:
+        draw({label: run["tensors_mib"] for label, run in runs.items()}, options.picture)
+
+
+def draw(peaks, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 3), layout="constrained")
+    axes = figure.subplots()
+    colours = ["tab:blue" if label.startswith("with mpsfix") else "0.7" for label in peaks]
+    bars = axes.barh(list(peaks), list(peaks.values()), color=colours)
+    axes.bar_label(bars, [f"{peak:,}" for peak in peaks.values()], padding=4)
+    axes.set(xlabel="peak tensor memory, MiB (simulated MPS device, not a Mac)", xlim=(0, max(peaks.values()) * 1.15))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"LoRA on SmolLM2-135M's shape, as torch {mpssim.release()}", fontsize=11)
+    figure.savefig(path, dpi=120)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="default: all")
+    parser.add_argument("--pairs", type=int, default=1, help="the CPU time is the median of this many paired runs")
+    parser.add_argument("--seed", type=int, default=0, help="it chooses the lengths of the rows")
+    parser.add_argument("--keep", type=Path, help="add each job's raw figures to this file, as a line of JSON")
+    parser.add_argument("--ways", action="store_true", help="compare `readme` with checkpointing, TRL and a limit")
+    parser.add_argument("--picture", type=Path, help="with --ways, draw the peaks into this file")
+    options = parser.parse_args()
+    print(NOTICE, end="\n\n")
+    if options.ways:
+        print_ways("readme", options)
+    else:
+        print_jobs(options.jobs, options)
+
+
+if __name__ == "__main__":
+    main()
