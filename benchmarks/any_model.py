@@ -10,7 +10,7 @@ import modelled_time
 import mpsfix
 import mpssim
 import support
-from mpsfix.backend import mps
+from mpsfix.device import mps
 from mpsfix.sizes import MIB
 from other_models.programs import PROGRAMS
 

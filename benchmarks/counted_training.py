@@ -1,6 +1,6 @@
 """A trial that also reports the simulated device's counters."""
 
 import mpssim
-from mpsfix.bench import training
+from mpsfix.cli.bench import training
 
 training.main(lambda: {**mpssim.stats()._asdict(), "modelled_ms": mpssim.modelled_ms()})

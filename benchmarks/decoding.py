@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import mpsfix
-from mpsfix.fixes.compatibility import COMPATIBILITY_FIXES
+from mpsfix.cuda_list import COMPATIBILITY_FIXES
 
 ROUNDS, TOKENS = 24, 12
 LABELS = {"mps": "Simulated MPS", "cpu": "CPU"}

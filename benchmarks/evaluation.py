@@ -10,8 +10,8 @@ import tempfile
 import threading
 import time
 
-from mpsfix.backend import system
-from mpsfix.bench import trials
+from mpsfix.cli.bench import trials
+from mpsfix.device import system
 from mpsfix.sizes import MIB
 
 COLUMNS = ("Examples", "Run", "Logits, MiB", "Memory growth, MiB", "Driver, MiB", "Seconds on Linux", "Checksum")
@@ -23,7 +23,7 @@ def evaluate(examples, cap_mib):
     import transformers
 
     import mpssim
-    from mpsfix.bench.workloads import Workload
+    from mpsfix.cli.bench.workloads import Workload
 
     transformers.set_seed(0)
     draw = random.Random(0)

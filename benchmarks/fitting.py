@@ -20,8 +20,8 @@ from accelerate.state import AcceleratorState
 import modelled_time
 import mpsfix
 import mpssim
-from mpsfix.backend import mps
-from mpsfix.bench import workloads
+from mpsfix.cli.bench import workloads
+from mpsfix.device import mps
 from mpsfix.sizes import MIB
 
 STEPS = 2  # the second has the optimizer's state

@@ -15,12 +15,12 @@ from trl.kernels import ChunkedLogProbFunction
 import modelled_time
 import mpsfix
 import mpssim
+from mpsfix.features.loss import chunks
+from mpsfix.features.loss.head import linear
+from mpsfix.features.loss.report import CallReport, LossReport
+from mpsfix.features.state import LogitsUse
 from mpsfix.figures import Figures
-from mpsfix.ops.loss import chunks
-from mpsfix.ops.loss.account import Account, Entry
-from mpsfix.ops.loss.head import linear
 from mpsfix.sizes import GIB, MIB
-from mpsfix.step.context import Fate
 
 IGNORED = -100
 QWEN = 151_936
@@ -52,18 +52,18 @@ def torch_chunked(hidden, weight, labels):
     return F.linear_cross_entropy(hidden, weight, labels, options=options)
 
 
-def in_trainer(hidden, weight, labels, fate=Fate.DROPPED):
-    entry = Entry(Account(Figures(), lambda *_: None, contextlib.nullcontext), "head", 0)
+def in_trainer(hidden, weight, labels, fate=LogitsUse.DROPPED):
+    entry = CallReport(LossReport(Figures(), lambda *_: None, contextlib.nullcontext), "head", 0)
     logits, source = linear(hidden, weight, None, fate, entry)
     loss = F.cross_entropy(logits.float(), labels)
-    if fate is Fate.UNKNOWN:
+    if fate is LogitsUse.UNKNOWN:
         source.protect(lambda: weight)
         loss.outputs = logits  # the loop keeps its outputs through backward
     return loss
 
 
 def in_own_loop(hidden, weight, labels):
-    return in_trainer(hidden, weight, labels, Fate.UNKNOWN)
+    return in_trainer(hidden, weight, labels, LogitsUse.UNKNOWN)
 
 
 WAYS = {

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mpsfix
 import mpssim
-from mpsfix.step import plan
+from mpsfix.features.fit import plan
 
 
 def llama():

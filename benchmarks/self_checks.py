@@ -6,7 +6,7 @@ import time
 import torch
 
 import mpssim
-from mpsfix import self_checks
+from mpsfix.features import self_checks
 
 importlib.import_module("transformers.modeling_utils")  # a program has paid for this already
 print("Simulated device. The modelled time includes compiles, and has an error of twofold or worse.\n")

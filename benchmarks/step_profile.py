@@ -17,11 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mpsfix
 import mpssim
-from mpsfix.bench import workloads
-from mpsfix.integrations import lean_forward
-from mpsfix.integrations.transformers import unpadder
-from mpsfix.ops import frozen_linear
-from mpsfix.ops.unpadding import groups
+from mpsfix.cli.bench import workloads
+from mpsfix.features.batch import groups, unpadder
+from mpsfix.features.fit import frozen_linear
+from mpsfix.features.lean import replacement
 
 STEPS = 2
 #: An M4's constants in docs/development/simulated-device.md, for each millisecond.
@@ -96,7 +95,7 @@ def host_milliseconds(with_mpsfix):
     mpsfix.enable() if with_mpsfix else mpsfix.disable()
     with (
         mock.patch.object(workloads, "_small_llama", narrow_llama),
-        mock.patch.object(lean_forward, "FEWEST_ENTRIES", 0),
+        mock.patch.object(replacement, "FEWEST_ENTRIES", 0),
         mock.patch.object(unpadder, "FEWEST_ENTRIES", 0),
         mock.patch.object(frozen_linear, "SMALLEST_INPUT", 0),
         mock.patch.object(groups, "SCORES_PER_CALL", 2**11),

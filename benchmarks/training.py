@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import modelled_time
-from mpsfix.bench import trials
+from mpsfix.cli.bench import trials
 from mpsfix.sizes import MIB
 from mpssim import RELEASES
 
@@ -21,7 +21,7 @@ def measure(trial, release, keep):
     """One run. With `keep`, a run that is on file is not repeated."""
     file = keep and keep / f"{trial.workload}-{trial.steps}-{trial.seed}-{trial.label.replace(' ', '-')}-{release}.json"
     if file and file.exists():
-        return trials.Outcome(json.loads(file.read_text()))
+        return trials.TrialResult(json.loads(file.read_text()))
     variables = {"MPSSIM_TORCH": release, "MPSFIX_STRICT": "1", "OMP_NUM_THREADS": "1"}
     outcome = trials.run(trial, program=[str(HERE / "counted_training.py")], variables=variables)
     if outcome.stopped:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from mpsfix import settings
 from mpsfix.errors import MpsfixError, SettingError
 from mpsfix.fixes import FIX_NAMES, FIXES
-from mpsfix.hooks import other_models
+from mpsfix.models import other_models
 from mpsfix.patching import refusal
 from mpsfix.patching.registry import Registry
 from mpsfix.patching.status import Status

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import transformers
 
 import mpsfix
-from mpsfix.integrations.transformers import checked_backbones, checked_names
-from mpsfix.integrations.transformers.checked_backbones import Checked, Version
-from mpsfix.integrations.transformers.checked_names import Names
+from mpsfix.models import class_lists
+from mpsfix.models.class_lists import CheckedBackbone, Version, WordsByName
 from mpsfix.patching import probes
 from sweep import family, lean, tiny_models, unpadding
 
@@ -59,38 +60,43 @@ class _Sweep:
         self._version, self._only_checks, self._is_partial = version, only_checks, is_partial
 
     def padding(self, families: dict[str, list[str]]) -> list[str]:
-        listed = dict(checked_backbones.for_release(self._version))
-        verdicts: dict[str, Checked | None] = {}
+        listed = dict(class_lists.for_release(self._version).padding)
+        verdicts: dict[str, CheckedBackbone | None] = {}
         for name, heads in families.items():
             found = family.check(heads)
             print(name, *(f"{backbone}: {_word(checked)}" for backbone, checked in found.items()), sep="  ", flush=True)
             # A backbone that families share must pass in each.
             verdicts |= {backbone: checked and verdicts.get(backbone, checked) for backbone, checked in found.items()}
         if not self._only_checks:
-            path = checked_backbones.path_for(self._version)
+            path = class_lists.path_for(self._version)
             merged = (listed if self._is_partial and path.exists() else {}) | verdicts
-            checked_backbones.write(path, {name: checked for name, checked in merged.items() if checked})
-            checked_backbones.for_release.cache_clear()
+            self._write("padding", {name: checked for name, checked in merged.items() if checked})
         return [name for name in verdicts.keys() & listed.keys() if _claims_too_much(listed[name], verdicts[name])]
 
-    def names(self, rewrite: str, families: list[str], check: Callable[[str], Names]) -> list[str]:
-        listed = dict(checked_names.for_release(rewrite, self._version))
+    def names(self, rewrite: str, families: list[str], check: Callable[[str], WordsByName]) -> list[str]:
+        listed = dict(getattr(class_lists.for_release(self._version), rewrite))
         verdicts: dict[str, frozenset[str]] = {}
         for name in families:
             found = check(name)
             print(name, *(f"{key}: {' '.join(sorted(words))}" for key, words in found.items()), sep="  ", flush=True)
             verdicts |= {key: words | verdicts.get(key, frozenset()) for key, words in found.items()}
         if not self._only_checks:
-            checked_names.write(rewrite, self._version, (listed if self._is_partial else {}) | verdicts)
+            self._write(rewrite, (listed if self._is_partial else {}) | verdicts)
         tried = verdicts.keys() & listed.keys() if self._is_partial else listed.keys()
         return [name for name in tried if not listed[name] <= verdicts.get(name, frozenset())]
 
+    def _write(self, rewrite: str, entries: Any) -> None:
+        """A release that has no file yet starts with empty lists, since nothing has been checked on it."""
+        has_file = class_lists.path_for(self._version).exists()
+        lists = class_lists.for_release(self._version) if has_file else class_lists.ClassLists()
+        class_lists.write(self._version, dataclasses.replace(lists, **{rewrite: entries}))
 
-def _word(checked: Checked | None) -> str:
+
+def _word(checked: CheckedBackbone | None) -> str:
     return "changed" if checked is None else "causal" if checked.causal else "masked"
 
 
-def _claims_too_much(listed: Checked, found: Checked | None) -> bool:
+def _claims_too_much(listed: CheckedBackbone, found: CheckedBackbone | None) -> bool:
     return (
         found is None
         or found.causal != listed.causal

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from mpsfix import tree
-from mpsfix.integrations.transformers import backbone as facts
-from mpsfix.integrations.transformers import coverage
-from mpsfix.ops.padding.padded_call import Inputs, Shape, Stretch, main_input, run_padded, shape_of
+from mpsfix.features.batch.padded_call import NamedInputs, PaddedShape, Shape, main_input, run_padded, shape_of
+from mpsfix.models import backbone as facts
+from mpsfix.models import coverage
 from sweep.tiny_models import Sample
 
 _TOLERANCE = 2e-4
@@ -61,7 +61,7 @@ def other_calls(sample: Sample) -> Iterator[dict[str, object]]:
         yield plain | {"input_ids": None, "inputs_embeds": table(values).detach().requires_grad_()}
 
 
-def is_neutral(backbone: nn.Module, inputs: Inputs, causal: bool, pooled: bool = False) -> bool | None:
+def is_neutral(backbone: nn.Module, inputs: NamedInputs, causal: bool, pooled: bool = False) -> bool | None:
     """None where stock cannot make the call, or mpsfix would leave it alone in any case.
 
     With `pooled`, the hidden states of masked positions do not count.
@@ -79,20 +79,20 @@ def is_neutral(backbone: nn.Module, inputs: Inputs, causal: bool, pooled: bool =
     padded = Shape(shape.rows, shape.length + _EXTRA_POSITIONS, shape.source_length + 6 * has_source_mask)
     if coverage.mask_objection(backbone, inputs, facts.limits_of(backbone), padded.length):
         return None
-    stretch = Stretch(shape, padded, causal, facts.pad_id_of(backbone))
+    padded_shape = PaddedShape(shape, padded, causal, facts.pad_id_of(backbone))
     try:
-        got = _evidence(backbone, inputs, pooled, lambda: run_padded(backbone, _fresh(inputs), stretch))
+        got = _evidence(backbone, inputs, pooled, lambda: run_padded(backbone, _fresh(inputs), padded_shape))
     except Exception:
         return False
     return agree(expected, got)
 
 
-def _fresh(inputs: Inputs) -> dict[str, object]:
+def _fresh(inputs: NamedInputs) -> dict[str, object]:
     """A call may fill a cache that its model made for it."""
     return {name: value if torch.is_tensor(value) else copy.deepcopy(value) for name, value in inputs.items()}
 
 
-def _evidence(backbone: nn.Module, inputs: Inputs, pooled: bool, run: Callable[[], object]) -> Evidence:
+def _evidence(backbone: nn.Module, inputs: NamedInputs, pooled: bool, run: Callable[[], object]) -> Evidence:
     """Outputs, caches, gradients, and what the call leaves in buffers."""
     saved = {name: buffer.clone() for name, buffer in backbone.named_buffers()}
     torch.manual_seed(0)

@@ -6,13 +6,13 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
-from mpsfix.integrations.transformers import coverage
-from mpsfix.integrations.transformers.checked_backbones import Checked
+from mpsfix.models import coverage
+from mpsfix.models.class_lists import CheckedBackbone
 from sweep import comparison, tiny_models
 from sweep.tiny_models import Sample
 
 
-def check(heads: Sequence[str]) -> dict[str, Checked | None]:
+def check(heads: Sequence[str]) -> dict[str, CheckedBackbone | None]:
     """By the backbone's class; None where padding changes it. A family that cannot be shrunk gives nothing."""
     by_head = {head: _samples(head, {}) for head in heads}
     usual = [sample for samples in by_head.values() for sample in samples]
@@ -40,7 +40,7 @@ def _by_class(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
     return groups
 
 
-def _check_backbone(samples: Sequence[Sample]) -> Checked | None:
+def _check_backbone(samples: Sequence[Sample]) -> CheckedBackbone | None:
     modules = [module for sample in samples for module in sample.backbone.modules()]
     may_be_causal = not any(vars(module).get("is_causal") is False for module in modules)
     causal = _check_calls(samples, causal=True) if may_be_causal else None
@@ -55,7 +55,7 @@ def _check_backbone(samples: Sequence[Sample]) -> Checked | None:
     return pooled and dataclasses.replace(pooled, features=pooled.features | heads)
 
 
-def _check_calls(samples: Sequence[Sample], causal: bool, pooled: bool = False) -> Checked | None:
+def _check_calls(samples: Sequence[Sample], causal: bool, pooled: bool = False) -> CheckedBackbone | None:
     is_neutral = functools.partial(comparison.is_neutral, causal=causal, pooled=pooled)
     if not all(is_neutral(one.backbone, comparison.plain_call(one)) for one in samples):
         return None
@@ -74,10 +74,12 @@ def _check_calls(samples: Sequence[Sample], causal: bool, pooled: bool = False) 
     ):
         passed.add(coverage.CACHE_BY_DEFAULT)
     modules = frozenset().union(*(coverage.module_names(sample.backbone) for sample in samples))
-    return Checked(causal, modules, frozenset(passed - failed))
+    return CheckedBackbone(causal, modules, frozenset(passed - failed))
 
 
-def _check_option(checked: Checked, samples: Sequence[Sample], change: Mapping[str, object]) -> Checked | None:
+def _check_option(
+    checked: CheckedBackbone, samples: Sequence[Sample], change: Mapping[str, object]
+) -> CheckedBackbone | None:
     modules = checked.modules.union(*(coverage.module_names(sample.backbone) for sample in samples))
     widened = dataclasses.replace(checked, modules=modules)
     verdicts = [

@@ -13,8 +13,8 @@ import transformers
 from torch import Tensor, nn
 
 from mpsfix import tree
-from mpsfix.integrations.transformers import lean_forms
-from mpsfix.integrations.transformers.lean_forms import GatedMLP, Norm, Place, Rotary
+from mpsfix.features.lean import forms
+from mpsfix.features.lean.forms import GatedMLP, Norm, Place, Rotary
 
 _WIDTH, _TOKENS, _TOLERANCE = 32, 19, 1e-5
 
@@ -32,8 +32,8 @@ def check(family: str) -> dict[str, frozenset[str]]:
             home = importlib.import_module(f"transformers.models.{family}.{path.stem}")
         except Exception:  # it needs a library that is not installed
             continue
-        for place, (name, form) in itertools.product(lean_forms.places_in(home), lean_forms.FORMS.items()):
-            if lean_forms.may_have(place, form) and has_form(place, form):
+        for place, (name, form) in itertools.product(forms.places_in(home), forms.FORMS.items()):
+            if forms.may_have(place, form) and has_form(place, form):
                 found[place.key] = frozenset([name])
     return found
 

@@ -14,7 +14,7 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
-from mpsfix.integrations.transformers.backbone import find_backbones
+from mpsfix.models.backbone import find_backbones
 
 VOCABULARY = 100
 _KINDS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SEQUENCE_CLASSIFICATION")

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.models.auto import modeling_auto
 
-from mpsfix.integrations.description import describe
-from mpsfix.integrations.transformers import checked_backbones, coverage, unpadder
-from mpsfix.integrations.transformers.backbone import find_backbones
-from mpsfix.ops.padding.padded_call import IGNORED_LABEL
-from mpsfix.ops.unpadding.groups import SCORES_PER_CALL
-from mpsfix.ops.unpadding.layers import UnpaddedLayers, spans_of
+from mpsfix.features.batch import unpadder
+from mpsfix.features.batch.groups import SCORES_PER_CALL
+from mpsfix.features.batch.padded_call import IGNORED_LABEL
+from mpsfix.features.batch.unpadded_layers import UnpaddedLayers, spans_of
+from mpsfix.models import class_lists, coverage
+from mpsfix.models.backbone import find_backbones
+from mpsfix.models.description import describe
 from mpsfix.patching import probes
 from sweep import comparison, tiny_models
 
@@ -51,7 +52,7 @@ def check(family: str, heads: Sequence[str]) -> dict[str, frozenset[str]]:
 
 def _check_head(head: str, change: Mapping[str, object]) -> _Verdict | None:
     """None where stock cannot run, or mpsfix would stand aside in any case."""
-    listed = checked_backbones.for_release(probes.version_of("transformers"))
+    listed = class_lists.for_release(probes.version_of("transformers")).padding
     try:
         model = tiny_models.build(head, tiny_models.tiny_options(head) | dict(change))
         backbone: Any

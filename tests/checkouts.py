@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from mpsfix import cli
-from mpsfix.diffs import catalog
+from mpsfix.cli.diffs import catalog
 from support import command
 
 DIFFS = {diff.name: diff for diff in catalog.load()}

@@ -60,7 +60,7 @@ def stock(tmp_path, monkeypatch):
     variables = dict(os.environ)
     monkeypatch.chdir(tmp_path)
     # The tests compare types with Tensor, so only the files that a test writes count as the program's own code.
-    monkeypatch.setattr("mpsfix.hooks.program_code._is_own", lambda _, file: file.startswith(str(tmp_path)))
+    monkeypatch.setattr("mpsfix.features.loss.program_code._is_own", lambda _, file: file.startswith(str(tmp_path)))
     support.start_afresh()
     if SIMULATED and mpssim.stats().live == 0:
         gc.freeze()  # what the last test imported; it holds nothing on the device
@@ -93,7 +93,7 @@ def release(request):
 @pytest.fixture
 def without_self_checks(monkeypatch):
     """For a test that counts a rewrite's work exactly, or plants a fault that its self-check would find first."""
-    monkeypatch.setattr("mpsfix.self_checks.run", lambda *_: None)
+    monkeypatch.setattr("mpsfix.features.self_checks.run", lambda *_: None)
 
 
 @pytest.fixture

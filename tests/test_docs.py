@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from mpsfix import settings
-from mpsfix.diffs import catalog
+from mpsfix.cli.diffs import catalog
 from mpsfix.fixes import FIXES
 from support import ROOT
 

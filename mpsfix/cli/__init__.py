@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 
 import mpsfix
-from mpsfix.cli import bench, doctor, patch, plan, report, run
+from mpsfix.cli import doctor, patch, plan, report, run
+from mpsfix.cli.bench import command as bench
 from mpsfix.errors import MpsfixError
 
 _COMMANDS = {"run": run, "plan": plan, "doctor": doctor, "bench": bench, "report": report, "patch": patch}

@@ -13,12 +13,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mpsfix import settings, sizes
-from mpsfix.backend import mps
-from mpsfix.backend.faults import FAULTS
 from mpsfix.cli import machine
+from mpsfix.device import mps, watermarks
+from mpsfix.device.faults import FAULTS
 from mpsfix.errors import SettingError
 from mpsfix.fixes import FIX_NAMES
-from mpsfix.memory import watermarks
 from mpsfix.patching.status import ACTIVE, FAILED, SKIPPED
 
 _SHOWN_VARIABLES = ("MPSFIX", "PYTORCH_MPS_", mps.FALLBACK, "ACCELERATE_USE_CPU", "ACCELERATE_TORCH_DEVICE", "MTL_")

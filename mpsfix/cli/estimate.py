@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mpsfix.integrations.transformers.dimensions import Dimensions
-from mpsfix.memory import account
-from mpsfix.ops.loss import chunks
-from mpsfix.step import plan
-from mpsfix.step.plan import Sizes
+from mpsfix.features.fit import plan
+from mpsfix.features.fit.plan import Sizes
+from mpsfix.features.loss import chunks
+from mpsfix.models import memory_needs
+from mpsfix.models.dimensions import Dimensions
 
 _FLOAT32, _HALF = 4, 2
 #: For each number of a weight, without a Metal kernel: indices, values and scaled values, of four bytes each.
@@ -54,7 +54,7 @@ def _weights(model: Dimensions, job: Job, method: str, ceiling: int) -> tuple[in
     if method == "full":
         return weights, weights, 2 * weights
     if method == "full_8bit":
-        return weights, weights, account.eight_bit_state(model.parameters, model.embeddings)
+        return weights, weights, memory_needs.eight_bit_state(model.parameters, model.embeddings)
     adapter = job.rank * model.linear_sides * _FLOAT32
     if method == "qlora":
         weights = _quantized(model)
@@ -64,7 +64,7 @@ def _weights(model: Dimensions, job: Job, method: str, ceiling: int) -> tuple[in
 
 
 def _quantized(model: Dimensions) -> int:
-    return int(model.linear * account.BYTES_PER_FOUR_BIT_WEIGHT) + (model.parameters - model.linear) * _FLOAT32
+    return int(model.linear * memory_needs.BYTES_PER_FOUR_BIT_WEIGHT) + (model.parameters - model.linear) * _FLOAT32
 
 
 def _keeps_sixteen_bits(model: Dimensions, job: Job, ceiling: int) -> bool:

@@ -17,10 +17,9 @@ from typing import Any
 
 import mpsfix
 from mpsfix import settings
-from mpsfix.backend import faults, mps, system
-from mpsfix.bench import trials
+from mpsfix.cli.bench import trials
+from mpsfix.device import budget, faults, mps, system
 from mpsfix.fixes import FIX_NAMES
-from mpsfix.memory import budget
 
 LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "sentence-transformers", "bitsandbytes", "wrapt")
 
@@ -97,5 +96,5 @@ if __name__ == "__main__":
     if "fixes" in sys.argv:
         if device_works:
             trials.report({"faults": [fault.name for fault in faults.present()]})
-            trials.report({"self_checks": importlib.import_module("mpsfix.self_checks").run_all()})
+            trials.report({"self_checks": importlib.import_module("mpsfix.features.self_checks").run_all()})
         _report_fixes()

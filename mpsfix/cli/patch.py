@@ -6,10 +6,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from mpsfix.diffs import catalog, target
-from mpsfix.diffs.catalog import Diff
-from mpsfix.diffs.change import APPLIED, APPLIES, EARLIER, Change, MismatchError
-from mpsfix.diffs.target import Target
+from mpsfix.cli.diffs import catalog, target
+from mpsfix.cli.diffs.catalog import Diff
+from mpsfix.cli.diffs.change import APPLIED, APPLIES, EARLIER, Change, MismatchError
+from mpsfix.cli.diffs.target import Target
 from mpsfix.errors import PatchError, SettingError
 
 _ACTIONS = {

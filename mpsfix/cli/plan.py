@@ -11,10 +11,9 @@ import sys
 from typing import Any
 
 from mpsfix import settings, sizes
-from mpsfix.backend import mps, system
+from mpsfix.device import budget, mps, system
 from mpsfix.errors import SettingError
 from mpsfix.fixes import FIX_NAMES
-from mpsfix.memory import budget
 
 _METHODS = {"full": "full fine-tune", "full_8bit": "full, 8-bit state", "lora": "LoRA", "qlora": "QLoRA"}
 _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -45,7 +44,7 @@ def execute(options: argparse.Namespace) -> int:
         raise SettingError(f"`mpsfix plan` needs {' and '.join(missing)}: pip install {' '.join(missing)}")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from mpsfix.cli.estimate import Job, estimate
-    from mpsfix.integrations.transformers import dimensions
+    from mpsfix.models import dimensions
 
     allowed, ceiling, whose = _budget(ram)
     config = dimensions.read_config(name := options.model.strip())

@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from mpsfix.timeline import reader, verdict
+    from mpsfix.diagnostics.timeline import reader, verdict
 
     picture: Path | None = options.output
     if picture and picture.suffix.lower() not in _PICTURE_KINDS:
@@ -28,7 +28,7 @@ def execute(options: argparse.Namespace) -> int:
     runs = [reader.read(path) for path in options.timelines]
     print("\n\n".join(verdict.describe(run) for run in runs))
     if picture:
-        from mpsfix.timeline import plot
+        from mpsfix.diagnostics.timeline import plot
 
         try:
             plot.draw(runs, picture)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from mpsfix.backend import mps
+from mpsfix.device import mps
 from mpsfix.errors import MpsfixError
 
 _NOT_CALLED = object()

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
 from mpsfix import log
-from mpsfix.backend import mps
+from mpsfix.device import mps
 from mpsfix.figures import Figures
 from mpsfix.patching.call import passes_through
 from mpsfix.patching.outcome import Outcome

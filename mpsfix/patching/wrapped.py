@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import wrapt
 
-from mpsfix.backend.execution import is_compiling
+from mpsfix.device.execution import is_compiling
 from mpsfix.patching.call import Call, Handler
 
 Function = Callable[..., Any]

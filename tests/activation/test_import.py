@@ -89,8 +89,8 @@ def test_no_fix_needs_torchscript():
         config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], num_labels=2)
         model = transformers.ResNetForImageClassification(config).to("mps")
         del torch.jit._builtins._find_builtin, torch.jit.is_tracing
-        import mpsfix.memory.budget
-        mpsfix.memory.budget.live_ceiling = lambda _: 1
+        import mpsfix.device.budget
+        mpsfix.device.budget.live_ceiling = lambda _: 1
         model(torch.ones(2, 3, 32, 32).cuda(), labels=torch.zeros(2, dtype=torch.long, device="cuda")).loss.backward()
         assert mpsfix.status()["fit"].figures["layers_recomputed"]
     """

@@ -6,9 +6,9 @@ import pytest
 import torch.nn.functional as F
 
 from mpsfix import cli
-from mpsfix.backend import system
-from mpsfix.bench import assumptions, training, trials, workloads
 from mpsfix.cli import machine
+from mpsfix.cli.bench import assumptions, training, trials, workloads
+from mpsfix.device import system
 from mpsfix.fixes import FIX_NAMES
 from support import MIB, SIMULATED, command
 
@@ -40,7 +40,7 @@ def test_on_a_mac_it_prints_the_ratio_and_keeps_its_rows_when_interrupted(monkey
     def run(trial, on_step):
         if trial.label not in seconds:
             raise KeyboardInterrupt
-        return trials.Outcome(
+        return trials.TrialResult(
             [dict(loss=1, seconds=one, live=0, driver=0, footprint=0) for one in seconds[trial.label]]
         )
 

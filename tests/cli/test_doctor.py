@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from mpsfix import self_checks
-from mpsfix.backend.faults import FAULTS
+from mpsfix.device.faults import FAULTS
+from mpsfix.features import self_checks
 from mpsfix.fixes import FIX_NAMES
 from support import SIMULATED, command
 

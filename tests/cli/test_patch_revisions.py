@@ -15,7 +15,7 @@ from packaging.version import Version
 
 import mpssim
 from checkouts import DIFFS, contents, copy_installed, patch, patch_in_process
-from mpsfix.diffs import catalog
+from mpsfix.cli.diffs import catalog
 
 # The start of each diff's SHA-256 in release 0.1.0.
 RELEASED = {

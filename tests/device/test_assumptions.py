@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import mpssim
-from mpsfix.bench import assumptions, trials
+from mpsfix.cli.bench import assumptions, trials
 
 pytestmark = pytest.mark.simulated
 
@@ -13,8 +13,8 @@ pytestmark = pytest.mark.simulated
 # so the checks that time compiles get a clock made of its counts.
 CHECK_EACH_RELEASE = """
 import os, torch, mpssim
-from mpsfix.backend import mps
-from mpsfix.bench import assumptions, trials
+from mpsfix.device import mps
+from mpsfix.cli.bench import assumptions, trials
 
 def seconds(action):
     before = mpssim.stats()

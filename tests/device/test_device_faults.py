@@ -1,4 +1,4 @@
-"""Each of Metal's faults ends with its release. tests/fixes/test_metal.py shows them where they are present."""
+"""Each of Metal's faults ends with its release. tests/repairs/test_metal.py shows them where they are present."""
 
 import pytest
 import torch

@@ -12,7 +12,7 @@ from transformers import (
 )
 
 import mpssim
-from mpsfix.backend import releases
+from mpsfix.device import releases
 
 pytestmark = pytest.mark.simulated
 

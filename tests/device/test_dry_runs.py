@@ -10,7 +10,7 @@ import transformers
 import mpsfix
 import mpssim
 import support
-from mpsfix.bench import workloads
+from mpsfix.cli.bench import workloads
 
 pytestmark = pytest.mark.simulated
 STEPS = 2

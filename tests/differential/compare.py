@@ -7,14 +7,13 @@ import mpsfix
 import mpssim
 import support
 from loss.bare import error
-from mpsfix.fixes import attention
-from mpsfix.integrations import lean_forward
-from mpsfix.integrations.transformers import unpadder
-from mpsfix.memory import budget
-from mpsfix.ops import frozen_linear
-from mpsfix.ops.attention import blocks
-from mpsfix.ops.loss import chunks, tied_embedding
-from mpsfix.ops.unpadding import groups
+from mpsfix.device import budget
+from mpsfix.features.attention import blocks
+from mpsfix.features.attention import fix as attention
+from mpsfix.features.batch import groups, unpadder
+from mpsfix.features.fit import frozen_linear
+from mpsfix.features.lean import replacement
+from mpsfix.features.loss import chunks, tied_embedding
 
 #: A rewrite's sizes, shrunk with the models. A new rewrite adds its own.
 SHRUNK = {
@@ -23,7 +22,7 @@ SHRUNK = {
     attention: dict(_SHORT_QUERIES=32, _SHORT_KEYS=32, _SMALLEST_KEPT=0, _SMALLEST_PASSING=0),
     blocks: dict(LARGEST_BLOCK=1),
     frozen_linear: dict(SMALLEST_INPUT=0),
-    lean_forward: dict(FEWEST_ENTRIES=0),
+    replacement: dict(FEWEST_ENTRIES=0),
     unpadder: dict(FEWEST_ENTRIES=0),
     groups: dict(SCORES_PER_CALL=2**14),
 }
@@ -49,7 +48,7 @@ def differences(program):
             for name, size in sizes.items():
                 patches.setattr(module, name, size)
         patches.setattr(budget, "live_ceiling", lambda _: held + int(program.budget * stock_peak))
-        patches.setattr("mpsfix.self_checks.run", lambda *_: None)  # they would be as large as these models
+        patches.setattr("mpsfix.features.self_checks.run", lambda *_: None)  # they would be as large as these models
         found, peak, _ = run(program, True)
 
     lines = []

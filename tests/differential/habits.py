@@ -13,7 +13,7 @@ WORDS = 1024
 HABITS = {}
 
 
-class Habit:
+class UsageHistory:
     needs_transformers = False
 
     def __init_subclass__(cls):
@@ -39,17 +39,17 @@ class Habit:
         pass
 
 
-class HookThatScales(Habit):
+class HookThatScales(UsageHistory):
     def set_up(self):
         self.linear[0].register_forward_hook(lambda _, inputs, output: output * 1.5)
 
 
-class HookThatWritesInPlace(Habit):
+class HookThatWritesInPlace(UsageHistory):
     def set_up(self):
         self.linear[0].register_forward_hook(lambda _, inputs, output: (output * 2).tanh().clone().mul_(0.5))
 
 
-class HookThatWritesThroughData(Habit):
+class HookThatWritesThroughData(UsageHistory):
     def set_up(self):
         def gate(_, inputs, output):
             soft = output.sigmoid()
@@ -61,7 +61,7 @@ class HookThatWritesThroughData(Habit):
         self.linear[0].register_forward_hook(gate)
 
 
-class HookWithItsOwnGenerator(Habit):
+class HookWithItsOwnGenerator(UsageHistory):
     def set_up(self):
         generator = torch.Generator("mps").manual_seed(1)
 
@@ -73,17 +73,17 @@ class HookWithItsOwnGenerator(Habit):
         self.linear[0].register_forward_hook(noisy)
 
 
-class HookOnTheHead(Habit):
+class HookOnTheHead(UsageHistory):
     def set_up(self):
         self.model.get_output_embeddings().register_forward_hook(lambda _, inputs, output: output / 2)
 
 
-class CountsFlops(Habit):
+class CountsFlops(UsageHistory):
     def around_forward(self):
         return FlopCounterMode(display=False)
 
 
-class ScalesByAFunctionMode(Habit):
+class ScalesByAFunctionMode(UsageHistory):
     class Mode(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
@@ -93,17 +93,17 @@ class ScalesByAFunctionMode(Habit):
         return self.Mode()
 
 
-class OffloadsSavedTensors(Habit):
+class OffloadsSavedTensors(UsageHistory):
     def around_forward(self):
         return torch.autograd.graph.save_on_cpu()
 
 
-class HasADefaultDevice(Habit):
+class HasADefaultDevice(UsageHistory):
     def around_forward(self):
         return torch.device("mps")
 
 
-class Checkpoints(Habit):
+class Checkpoints(UsageHistory):
     reentrant = False
     needs_transformers = True
 
@@ -112,64 +112,64 @@ class Checkpoints(Habit):
         self.model.enable_input_require_grads()
 
 
-class KeepsTheLastToken(Habit):
+class KeepsTheLastToken(UsageHistory):
     def after_forward(self, batch, outputs, loss):
         self.kept.append(outputs.logits[:, -1].detach().clone())
         return loss
 
 
-class KeepsMaskedLogits(Habit):
+class KeepsMaskedLogits(UsageHistory):
     def after_forward(self, batch, outputs, loss):
         self.kept.append(outputs.logits.detach()[batch["labels"] % 9 == 0])
         return loss
 
 
-class LogsTheBestLogits(Habit):
+class LogsTheBestLogits(UsageHistory):
     def after_forward(self, batch, outputs, loss):
         self.kept += [outputs.logits.detach().max(-1).values, outputs.logits.detach().topk(3).values]
         return loss
 
 
-class LogsAnAccuracy(Habit):
+class LogsAnAccuracy(UsageHistory):
     def after_forward(self, batch, outputs, loss):
         self.kept.append(outputs.logits.argmax(-1))
         return loss
 
 
-class AddsALossOnAllLogits(Habit):
+class AddsALossOnAllLogits(UsageHistory):
     def after_forward(self, batch, outputs, loss):
         return loss + 0.1 * outputs.logits.float().logsumexp(-1).square().mean()
 
 
-class AddsALossOnASlice(Habit):
+class AddsALossOnASlice(UsageHistory):
     def after_forward(self, batch, outputs, loss):
         return loss + F.cross_entropy(outputs.logits[:, 30:40].flatten(0, 1), batch["input_ids"][:, 30:40].flatten())
 
 
-class MasksLogitsInPlace(Habit):
+class MasksLogitsInPlace(UsageHistory):
     def after_forward(self, batch, outputs, loss):
         logits = outputs.logits * 1
         logits[..., :3] = -20
         return loss + F.cross_entropy(logits.transpose(1, 2), batch["labels"])
 
 
-class CallsTwice(Habit):
+class CallsTwice(UsageHistory):
     def after_forward(self, batch, outputs, loss):
         return loss + self.model(**{name: value[:, :70].contiguous() for name, value in batch.items()}).loss
 
 
-class RunsBackwardTwice(Habit):
+class RunsBackwardTwice(UsageHistory):
     def before_backward(self, loss):
         loss.backward(retain_graph=True)
 
 
-class ShrinksWeightsThroughData(Habit):
+class ShrinksWeightsThroughData(UsageHistory):
     def before_backward(self, loss):
         for module in self.linear:
             module.weight.data.mul_(0.9)
 
 
-class ReplacesLinear(Habit):
+class ReplacesLinear(UsageHistory):
     @contextlib.contextmanager
     def around_forward(self):
         original = F.linear

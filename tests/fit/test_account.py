@@ -8,8 +8,9 @@ import transformers
 
 import mpsfix
 import support
-from mpsfix.backend import mps
-from mpsfix.memory import account, budget, remedies
+from mpsfix.device import budget, mps
+from mpsfix.features.fit import remedies
+from mpsfix.models import memory_needs
 from support import MIB
 
 
@@ -98,8 +99,8 @@ def test_the_lines_suit_the_model(name, expected):
     model_class = getattr(transformers, name)
     with torch.device("meta"):
         model = model_class(model_class.config_class())
-    size = account.size_of(model.parameters())
-    needs = account.Account(account.Weights(size, size, size, 2 * size, size))
+    size = memory_needs.size_of(model.parameters())
+    needs = memory_needs.MemoryNeeds(memory_needs.Weights(size, size, size, 2 * size, size))
     text = str([remedy.text for remedy in remedies.ranked(needs, model, remedies.Run("train"))])
     assert expected in text if expected else "LoRA" not in text
 

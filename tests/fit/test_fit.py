@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import mpsfix
 import mpssim
 import support
-from mpsfix.memory import budget
-from mpsfix.ops import frozen_linear, tape
+from mpsfix.device import budget
+from mpsfix.features.fit import frozen_linear, tape
 from support import MIB
 
 LAYERS = 6

@@ -7,7 +7,8 @@ import transformers
 import mpsfix
 import mpssim
 import support
-from mpsfix.memory import account, budget
+from mpsfix.device import budget
+from mpsfix.models import memory_needs
 from support import MIB
 
 pytestmark = pytest.mark.simulated
@@ -90,7 +91,7 @@ def test_the_optimizers_state_is_known_before_its_first_step(name, options):
     mpsfix.enable()
     model = torch.nn.Linear(256, 256).to("mps")
     optimizer = getattr(torch.optim, name)(model.parameters(), **options)
-    expected, before = account.Weights.of(model).optimizer_state, mpssim.stats().live
+    expected, before = memory_needs.Weights.of(model).optimizer_state, mpssim.stats().live
     model(torch.ones(256, device="mps")).sum().backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -11,8 +11,8 @@ from torch import nn
 import mpsfix
 import mpssim
 import support
-from mpsfix.memory import budget
-from mpsfix.ops import recomputation
+from mpsfix.device import budget
+from mpsfix.features.fit import recomputation
 
 WIDTH = 80  # a smaller weight would be copied
 
@@ -137,7 +137,7 @@ def test_weights_changed_through_data_before_backward(taken):
 @pytest.mark.parametrize("taken", ["before forward", "after forward"])
 def test_frozen_weights_that_autocast_has_cast_change_through_data(monkeypatch, taken, room):
     monkeypatch.setattr(budget, "live_ceiling", lambda _: room)
-    monkeypatch.setattr("mpsfix.ops.frozen_linear.SMALLEST_INPUT", 0)
+    monkeypatch.setattr("mpsfix.features.fit.frozen_linear.SMALLEST_INPUT", 0)
 
     def program():
         model = llama_with(nn.Identity).requires_grad_(False)
@@ -154,7 +154,7 @@ def test_frozen_weights_that_autocast_has_cast_change_through_data(monkeypatch, 
 def test_frozen_weights_that_autocast_has_cast_change_in_place(monkeypatch):
     """As a target network's do, or a discriminator's before the generator's backward pass."""
     monkeypatch.setattr(budget, "live_ceiling", lambda _: 2**40)
-    monkeypatch.setattr("mpsfix.ops.frozen_linear.SMALLEST_INPUT", 0)
+    monkeypatch.setattr("mpsfix.features.fit.frozen_linear.SMALLEST_INPUT", 0)
 
     def program():
         model = llama_with(nn.Identity).requires_grad_(False)

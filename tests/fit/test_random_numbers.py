@@ -14,8 +14,8 @@ import mpssim
 import support
 from lean.models import decoder, lean_calls, step, with_lora
 from loss.bare import assert_same
-from mpsfix.integrations import lean_forward
-from mpsfix.memory import budget
+from mpsfix.device import budget
+from mpsfix.features.lean import replacement
 
 pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore")]
 
@@ -25,7 +25,7 @@ def model(request, monkeypatch):
     """Makes the model. Afterwards it checks that the rewrite has run."""
     mpssim.reset("2.16" if "fused" in request.param else "2.14")
     if request.param == "lean LoRA":
-        monkeypatch.setattr(lean_forward, "FEWEST_ENTRIES", 0)
+        monkeypatch.setattr(replacement, "FEWEST_ENTRIES", 0)
         yield lambda: with_lora(decoder(num_hidden_layers=1), lora_dropout=0.3)
         assert lean_calls()
         return

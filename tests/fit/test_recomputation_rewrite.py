@@ -12,9 +12,9 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from mpsfix.ops import recomputation
-from mpsfix.ops.attention import function as attention
-from mpsfix.ops.attention.masks import MaskReader
+from mpsfix.features.attention import function as attention
+from mpsfix.features.attention.masks import MaskReader
+from mpsfix.features.fit import recomputation
 
 WIDTH = 32
 
@@ -78,7 +78,7 @@ def own_kernel(make):
 
 def blocked_attention(self, h):
     heads = h.view(1, -1, 4, 8).transpose(1, 2)
-    inputs = attention.Inputs(heads, heads * 2, heads, torch.ones(200, 200, dtype=torch.bool).tril(), 0.2)
+    inputs = attention.AttentionInputs(heads, heads * 2, heads, torch.ones(200, 200, dtype=torch.bool).tril(), 0.2)
     return attention.in_blocks(inputs, MaskReader(), random.getrandbits(32)).transpose(1, 2).reshape(h.shape)
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from mpsfix.integrations import lean_forward
+from mpsfix.features.lean import replacement
 
 
 @pytest.fixture(autouse=True)
 def with_tiny_inputs(monkeypatch, without_self_checks):
-    monkeypatch.setattr(lean_forward, "FEWEST_ENTRIES", 0)
+    monkeypatch.setattr(replacement, "FEWEST_ENTRIES", 0)

@@ -14,8 +14,8 @@ import mpssim
 import support
 from lean.models import batch, decoder, gradients, lean_calls, step, with_lora
 from loss.bare import assert_same
-from mpsfix.memory import budget
-from mpsfix.ops.lean import rotary
+from mpsfix.device import budget
+from mpsfix.features.lean import rotary
 from support import stock_and_fixed
 
 pytestmark = pytest.mark.filterwarnings("ignore")

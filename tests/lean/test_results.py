@@ -9,8 +9,8 @@ import mpssim
 import support
 from lean.models import FAMILIES, batch, decoder, gradients, lean_calls, step, with_lora
 from loss.bare import assert_same, error
-from mpsfix.integrations.transformers import checked_names
-from mpsfix.memory import budget
+from mpsfix.device import budget
+from mpsfix.models import class_lists
 from support import TRANSFORMERS, stock_and_fixed
 from sweep import lean as sweep
 
@@ -34,7 +34,7 @@ def test_gradients_are_stocks_in_float32_and_as_near_to_those_in_bfloat16(family
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_form_of_the_family_is_on_the_list_and_is_what_the_sweep_finds(family):
-    found, listed = sweep.check(family.removesuffix("_text")), checked_names.for_release("lean", TRANSFORMERS[:2])
+    found, listed = sweep.check(family.removesuffix("_text")), class_lists.for_release(TRANSFORMERS[:2]).lean
     assert found == {key: listed[key] for key in found}
     assert sorted(min(forms).split("_")[0] for forms in found.values()) == ["mlp", "norm", "rotary"]
 

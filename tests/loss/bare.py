@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from mpsfix.features.loss.head import linear
+from mpsfix.features.loss.report import CallReport, LossReport
+from mpsfix.features.state import LogitsUse
 from mpsfix.figures import Figures
-from mpsfix.ops.loss.account import Account, Entry
-from mpsfix.ops.loss.head import linear
-from mpsfix.step.context import Fate
 
 VOCABULARY, ROWS, LENGTH, WIDTH = 97, 4, 41, 8
 
@@ -25,7 +25,7 @@ class Run:
         return [operand.grad for operand in self.operands if operand.requires_grad]
 
 
-def head(deferred, dtype=torch.float32, trained=True, device="mps", seed=0, shape=None, fate=Fate.UNKNOWN):
+def head(deferred, dtype=torch.float32, trained=True, device="mps", seed=0, shape=None, fate=LogitsUse.UNKNOWN):
     rows, length, width, vocabulary = shape or (ROWS, LENGTH, WIDTH, VOCABULARY)
     draw = torch.Generator().manual_seed(seed)
     sizes = (rows, length, width), (vocabulary, width), (vocabulary,)
@@ -35,9 +35,9 @@ def head(deferred, dtype=torch.float32, trained=True, device="mps", seed=0, shap
     labels[:, : length // 3] = -100
     figures = Figures()
     if deferred:
-        account = Account(figures, lambda *_: None, contextlib.nullcontext)
-        logits, source = linear(*operands, fate, Entry(account, "head", rows * length * vocabulary))
-        if fate is Fate.UNKNOWN:
+        account = LossReport(figures, lambda *_: None, contextlib.nullcontext)
+        logits, source = linear(*operands, fate, CallReport(account, "head", rows * length * vocabulary))
+        if fate is LogitsUse.UNKNOWN:
             source.protect(lambda: weight)
     else:
         logits = F.linear(*operands)

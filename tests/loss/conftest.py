@@ -1,6 +1,6 @@
 import pytest
 
-from mpsfix.ops.loss import chunks
+from mpsfix.features.loss import chunks
 
 
 @pytest.fixture(autouse=True)

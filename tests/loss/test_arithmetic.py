@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import mpssim
 from loss.bare import VOCABULARY, assert_same, cross_entropy, error, head
-from mpsfix.step.context import Fate
+from mpsfix.features.state import LogitsUse
 from support import MIB
 
 
@@ -100,7 +100,7 @@ def test_what_torch_refuses_is_refused_in_its_words(refused):
 
 
 def cost(deferred, length, **options):
-    run = head(deferred, shape=(4, length, 16, 16000), fate=Fate.DROPPED, **options)
+    run = head(deferred, shape=(4, length, 16, 16000), fate=LogitsUse.DROPPED, **options)
     cross_entropy(run.logits.float(), run.labels).backward()
     del run
     stats = mpssim.stats()
@@ -124,7 +124,7 @@ def test_memory_does_not_follow_the_tokens_and_work_is_under_stocks(real_sizes, 
 def test_new_lengths_compile_nothing(release):
     def compiles(lengths):
         for length in lengths:
-            run = head(True, shape=(4, length, 8, VOCABULARY), fate=Fate.DROPPED)
+            run = head(True, shape=(4, length, 8, VOCABULARY), fate=LogitsUse.DROPPED)
             cross_entropy(run.logits, run.labels).backward()
         return mpssim.stats().compiles
 

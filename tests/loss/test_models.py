@@ -16,7 +16,7 @@ import mpsfix
 import support
 from loss.bare import cross_entropy
 from loss.models import DECODER, SMALL, VOCABULARY, batch, compare, gradients, llama, step
-from mpsfix.ops.loss import losses
+from mpsfix.features.loss import losses
 
 
 def bart():

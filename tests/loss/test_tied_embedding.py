@@ -9,7 +9,7 @@ import mpsfix
 import mpssim
 import support
 from loss.bare import error
-from mpsfix.ops.loss import tied_embedding
+from mpsfix.features.loss import tied_embedding
 from support import stock_and_fixed
 
 TIED = dict(vocab_size=4096, hidden_size=256, tie_word_embeddings=True, use_cache=False, max_position_embeddings=64)

@@ -10,8 +10,7 @@ from torch import nn
 import mpsfix
 import mpssim
 import support
-from mpsfix.backend import mps
-from mpsfix.memory import budget
+from mpsfix.device import budget, mps
 from other_models.programs import Block, UNet, noise
 from support import MIB, stock_and_fixed
 

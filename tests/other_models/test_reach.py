@@ -12,8 +12,7 @@ from torch import nn
 import mpsfix
 import mpssim
 import support
-from mpsfix.backend import mps
-from mpsfix.memory import budget
+from mpsfix.device import budget, mps
 from other_models import programs
 from other_models.programs import GPT, PROGRAMS
 from support import MIB, stock_and_fixed
@@ -118,7 +117,7 @@ def test_without_mps_it_does_nothing():
 def test_it_needs_no_transformers():
     support.python("""
         import sys, mpsfix
-        from mpsfix.memory import budget
+        from mpsfix.device import budget
         from other_models import programs
         budget.live_ceiling = lambda _: 1
         programs.next_word(mpsfix.prepare(programs.GPT(width=16, depth=2)).to("mps"), 8).backward()

@@ -3,7 +3,7 @@
 import pytest
 from torch import nn
 
-from mpsfix.integrations.structure import Structure
+from mpsfix.models.structure import Structure
 from other_models import programs
 from other_models.programs import Block
 

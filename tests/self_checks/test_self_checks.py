@@ -15,11 +15,10 @@ import mpsfix
 import mpssim
 import support
 from loss.bare import assert_same
-from mpsfix import self_checks
-from mpsfix.backend import mps
-from mpsfix.memory import budget
-from mpsfix.ops import recomputation
-from mpsfix.self_checks.samples import Samples
+from mpsfix.device import budget, mps
+from mpsfix.features import self_checks
+from mpsfix.features.fit import recomputation
+from mpsfix.features.samples import Samples
 from support import stock_and_fixed
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -130,7 +129,7 @@ def test_a_program_that_uses_no_rewrite_does_not_even_load_them():
         config = transformers.LlamaConfig(vocab_size=50, hidden_size=32, intermediate_size=32, num_hidden_layers=1)
         ids = torch.ones(2, 8, dtype=torch.long, device="mps")
         transformers.LlamaForCausalLM(config).to("mps")(ids, labels=ids).loss.backward()
-        assert "mpsfix.self_checks" not in sys.modules
+        assert "mpsfix.features.self_checks" not in sys.modules
     """
     support.python(code)
 

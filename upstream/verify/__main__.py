@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mpsfix
-from mpsfix.diffs import catalog
-from mpsfix.diffs.catalog import Diff
+from mpsfix.cli.diffs import catalog
+from mpsfix.cli.diffs.catalog import Diff
 from upstream.verify import bases, checks
 from upstream.verify.bases import Base
 from upstream.verify.tree import Tree

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 
-from mpsfix.diffs import catalog
-from mpsfix.diffs.catalog import Diff
+from mpsfix.cli.diffs import catalog
+from mpsfix.cli.diffs.catalog import Diff
 from mpsfix.fixes import FIXES
 from upstream.verify import conftest
 from upstream.verify.bases import ROOT

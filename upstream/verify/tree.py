@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from mpsfix.diffs import catalog
-from mpsfix.diffs.catalog import Diff
+from mpsfix.cli.diffs import catalog
+from mpsfix.cli.diffs.catalog import Diff
 from upstream.verify import bases
 from upstream.verify.bases import Base, output
 

@@ -1,0 +1,255 @@
+"""Autocast follows the device in use.
+
+torch keeps one autocast state for each kind of device, and a block sets only the one that it names. Code that asks for
+float32 often names "cuda" or "cpu", so on a Mac it would stay in half precision.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from mpsfix.cuda.base import CudaFix
+from mpsfix.device import cuda, execution, mps
+from mpsfix.models.error_notes import add_note
+from mpsfix.patching.call import Call
+from mpsfix.patching.failed_operation import TORCH_IS_READY
+from mpsfix.patching.fix import NotNeeded, patch
+from mpsfix.patching.module_functions import replace_with_aliases
+from mpsfix.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from mpsfix.cuda.autocast_blocks import DeviceState
+
+# float16 needs the gradient scaler, without which small gradients vanish.
+_FIRST_RELEASE = {"torch.bfloat16": (2, 6), "torch.float16": (2, 8)}
+_MIXED_DTYPES = re.compile(r"(?i)same (dtype|type)|should be the same|expected scalar type")
+_WHY_DTYPES_DIFFER = (
+    'this code runs in a block that turns autocast off for "cuda" or "cpu", and mpsfix turns it off on MPS too. Cast '
+    "the block's inputs with `.float()`, remove the block, or set MPSFIX_SKIP=autocast."
+)
+
+
+class Autocast(CudaFix):
+    """autocast's methods are replaced, since torch.compile runs them while it traces, and skips `Patcher.wrap`."""
+
+    name = "autocast"
+    purpose = 'makes autocast and GradScaler for "cuda" work on MPS, and keeps float32 blocks in float32'
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        # Scripts make their scaler before they move their model, and torch has then turned it off.
+        self._early_scalers: weakref.WeakKeyDictionary[object, Callable[[object], None]] = weakref.WeakKeyDictionary()
+
+    @patch(TORCH_IS_READY, "torch")
+    def follow_the_device(self, _: ModuleType) -> None:
+        self._check_needed()
+        amp = sys.modules["torch.amp"]
+        self._replace_methods(amp.autocast)
+        self.patcher.wrap(amp, "GradScaler.__init__", self._set_up_scaler, ask_device=False)
+        self.patcher.wrap(sys.modules["torch.cpu.amp"], "autocast.__init__", _without_default_dtype, ask_device=False)
+        self.patcher.wrap(amp, "custom_fwd", _with_float32_on_mps, ask_device=False)
+
+    @patch("transformers.utils.generic", "transformers", optional=True)
+    def reach_maybe_autocast(self, module: ModuleType) -> None:
+        """transformers' `maybe_autocast` makes no block where the autocast that it names is off already."""
+        self._check_needed()
+        if (original := getattr(module, "maybe_autocast", None)) is None:
+            raise NotNeeded("this transformers calls torch.autocast itself")
+
+        @functools.wraps(original)
+        def maybe_autocast(
+            device_type: str, dtype: torch.dtype | None = None, enabled: bool = True, *args: Any, **kwargs: Any
+        ) -> object:
+            import torch
+
+            is_guard = not enabled and device_type in ("cpu", "cuda") and torch.is_autocast_enabled("mps")
+            return (torch.autocast if is_guard else original)(device_type, dtype, enabled, *args, **kwargs)
+
+        replace_with_aliases(self.patcher, module, "maybe_autocast", maybe_autocast)
+
+    @patch("torch._dynamo.eval_frame", "torch", optional=True)
+    def hide_from_the_compiler(self, module: ModuleType) -> None:
+        """A block is entered again after a graph break, and torch.compile would compile what that calls."""
+        self._check_needed()
+        from mpsfix.cuda import autocast_blocks
+
+        members = (*vars(autocast_blocks).values(), *vars(Autocast).values(), _record_request, _is_float32_block)
+        codes = [member.__code__ for member in members if isinstance(member, FunctionType)]
+        for code in codes:
+            module.skip_code(code)
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+
+    def _check_needed(self) -> None:
+        self.check_no_cuda()
+        if not mps.release().has_autocast:
+            raise NotNeeded("this torch has no autocast on MPS")
+
+    def _replace_methods(self, autocast: Any) -> None:
+        from mpsfix.cuda import autocast_blocks
+
+        set_up, enter, leave = autocast.__init__, autocast.__enter__, autocast.__exit__
+
+        @functools.wraps(set_up)
+        def set_up_block(
+            block: Any, device_type: str, dtype: object = None, enabled: bool = True, *args: object, **kwargs: object
+        ) -> None:
+            is_redirected = device_type == "cuda" and enabled and self._cuda_means_target()
+            # torch would warn that it turns this block off.
+            set_up(block, device_type, dtype, enabled and not is_redirected, *args, **kwargs)
+            _record_request(block, enabled, dtype)
+            # `custom_bwd` restores the state that CUDA had in the forward pass, and asks for no float32.
+            block._only_restores = sys._getframe(1).f_code.co_name == "decorate_bwd"
+
+        @functools.wraps(enter)
+        def enter_block(block: Any) -> object:
+            result = enter(block)
+            try:
+                autocast_blocks.begin(block, self._states_of(block))
+            except Exception as error:
+                self.fail(error)
+            return result
+
+        @functools.wraps(leave)
+        def leave_block(block: Any, *error: Any, **kwargs: object) -> object:
+            if autocast_blocks.end(block) and error[1:] and _MIXED_DTYPES.search(str(error[1])):
+                add_note(error[1], _WHY_DTYPES_DIFFER)
+            is_ignored = block.device == "cuda" and not self.redirected and block._enabled
+            if is_ignored and str(block.fast_dtype) in _FIRST_RELEASE:
+                self._say(
+                    'autocast for "cuda" is off, since nothing has been put on "cuda". If your model is on "mps", '
+                    'name "mps" in autocast and GradScaler too, or set MPSFIX_DEVICE=cuda.',
+                    "not redirected",
+                )
+            return leave(block, *error, **kwargs)
+
+        for name, method in {"__init__": set_up_block, "__enter__": enter_block, "__exit__": leave_block}.items():
+            self.patcher.replace(autocast, name, method)
+
+    def _cuda_means_target(self) -> bool:
+        return self.redirected or (self.settings.device == "cuda" and self.redirect())
+
+    def _states_of(self, block: Any) -> list[DeviceState]:
+        """What the block sets, beside the state that torch sets for it.
+
+        In a redirected script CUDA's state is kept equal to the target's. No tensor obeys it, but
+        `torch.is_autocast_enabled()`, `custom_fwd` and `custom_bwd` read it.
+        """
+        import torch
+
+        from mpsfix.cuda import autocast_blocks
+
+        devices = ["cuda", self.target] if self.redirected else ["mps"]
+        states: list[DeviceState] = []
+        is_on, dtype = block._enabled, block.fast_dtype
+        if block.device == "cpu" and _is_float32_block(block):
+            dtype = block.prev_fastdtype  # its float32 is only a mark, which a block inside it must not inherit
+            states = [("cpu", False, dtype)]
+        if self.redirected and block.device in devices:
+            if block.device == "cuda" and is_on and dtype != torch.float32:
+                is_on = self._has_mixed_precision(dtype)
+            return [(device, is_on, dtype) for device in devices]
+        if block.device == "cuda":
+            states = [("cuda", False, dtype)]
+            if is_on and dtype != torch.float32:
+                states += autocast_blocks.mps_state_before_float32_block()
+        if _is_float32_block(block) and torch.is_autocast_enabled("mps"):
+            # CUDA's autocast to float32 also widens the inputs that are in half precision.
+            states += [(device, is_on, dtype if is_on else torch.get_autocast_dtype(device)) for device in devices]
+        return states
+
+    def _has_mixed_precision(self, dtype: torch.dtype) -> bool:
+        if (needed := _FIRST_RELEASE.get(str(dtype))) is None:
+            return False
+        if mps.release().version >= needed:
+            self._say(f'autocast and GradScaler for "cuda" work on {self.target_name}.')
+            return True
+        self._say(
+            f"mixed precision in {dtype} needs torch {needed[0]}.{needed[1]} or later on MPS, so it is off.", "off"
+        )
+        return False
+
+    def _say(self, text: str, topic: str = "") -> None:
+        if not execution.is_compiling():
+            self.announce(text, topic)
+
+    def on_redirect(self) -> None:
+        if not mps.release().has_autocast:
+            return
+        from mpsfix.cuda import autocast_blocks
+
+        autocast_blocks.update_open_blocks(self._states_of)
+        module, target = sys.modules["torch.amp.autocast_mode"], self.target
+        cast = module._cast
+
+        def cast_on_target(value: object, device_type: str, dtype: object) -> object:
+            """`custom_fwd` casts only the inputs that are on the device that it names."""
+            return cast(value, target if device_type == "cuda" else device_type, dtype)
+
+        self.patcher.replace(module, "_cast", cast_on_target)
+        for scaler, set_up in list(self._early_scalers.items()):
+            set_up(scaler)
+        self._early_scalers.clear()
+
+    def _set_up_scaler(self, call: Call) -> object:
+        if not (cuda.is_device(call.get("device", "cuda")) and call.get("enabled", True)):
+            return call.proceed()
+        original, arguments = call.function.__func__, call.named_arguments()  # type: ignore[attr-defined]
+
+        def set_up(scaler: object) -> None:
+            is_on = self._has_mixed_precision(sys.modules["torch"].float16)
+            original(scaler, **arguments | ({"device": self.target} if is_on else {"enabled": False}))
+
+        if self._cuda_means_target():
+            set_up(call.instance)
+            return None
+        self._early_scalers[call.instance] = set_up
+        return call.proceed()
+
+
+def _record_request(block: Any, enabled: object, dtype: object) -> None:
+    """Keeps what the program asked for in the block's own values, from which torch.compile makes it anew."""
+    block._is_recorded = True
+    if block.device == "cuda":
+        block._enabled = bool(enabled)
+    elif block.device == "cpu" and not enabled and dtype is None:
+        block.fast_dtype = sys.modules["torch"].float32
+
+
+def _is_float32_block(block: Any) -> bool:
+    """Whether a block for "cuda" or "cpu" is meant to keep half precision away from the GPU.
+
+    One for "cpu" that names a 16-bit dtype is not. That is how a checkpoint's replay restores the CPU's state, just
+    after it has restored the GPU's.
+    """
+    import torch
+
+    is_recorded = hasattr(block, "_is_recorded")
+    if getattr(block, "_only_restores", False):
+        return False
+    if block.device == "cpu":
+        return not block._enabled and (block.fast_dtype == torch.float32 or not is_recorded)
+    # torch has turned off every block for "cuda" that is older than mpsfix. One for bfloat16 was meant to be on.
+    is_off = not block._enabled and (is_recorded or block.fast_dtype != torch.bfloat16)
+    return block.device == "cuda" and (is_off or block.fast_dtype == torch.float32)
+
+
+def _without_default_dtype(call: Call) -> None:
+    """`torch.cpu.amp.autocast` fills in bfloat16 where the program names no dtype."""
+    call.proceed()
+    _record_request(call.instance, call.get("enabled", True), call.get("dtype"))
+
+
+def _with_float32_on_mps(call: Call) -> object:
+    """A function that wants float32 under CUDA's autocast wants it under MPS's too."""
+    wants_float32 = call.get("device_type") == "cuda" and call.get("cast_inputs") is sys.modules["torch"].float32
+    if wants_float32 and call.get("fwd") is not None:
+        call.set("fwd", call.function(call.get("fwd"), device_type="mps", cast_inputs=call.get("cast_inputs")))
+    return call.proceed()

@@ -1,0 +1,166 @@
+"""The everyday calls of `torch.cuda`, for memory, names, seeds and waiting."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from mpsfix.cuda.base import CudaFix
+from mpsfix.cuda.virtual_gpu import VirtualGpu, VirtualGpuOnCpu, VirtualGpuOnMps
+from mpsfix.patching.call import Call
+from mpsfix.patching.callers import Caller, direct_caller, find_caller, is_probing_for
+from mpsfix.patching.failed_operation import TORCH_IS_READY
+from mpsfix.patching.fix import patch
+from mpsfix.patching.module_functions import wrap_without_aliases
+from mpsfix.settings import Settings
+
+Answer = Callable[[VirtualGpu, Call], object]
+
+# Work that any caller may ask for.
+_ACTIONS: dict[str, Answer] = {
+    "init": lambda gpu, call: None,
+    "set_device": lambda gpu, call: None,
+    **dict.fromkeys(("nvtx.range_push", "nvtx.range_pop", "nvtx.mark"), lambda gpu, call: None),
+    "ipc_collect": lambda gpu, call: None,
+    "synchronize": lambda gpu, call: gpu.synchronize(),
+    "empty_cache": lambda gpu, call: gpu.empty_cache(),
+    "reset_peak_memory_stats": lambda gpu, call: gpu.reset_peaks(),
+    "reset_max_memory_allocated": lambda gpu, call: gpu.reset_peaks(),
+    "set_per_process_memory_fraction": lambda gpu, call: gpu.limit_memory(call.get("fraction")),
+    "manual_seed": lambda gpu, call: gpu.seed(call.get("seed")),
+    "manual_seed_all": lambda gpu, call: gpu.seed(call.get("seed")),
+    **dict.fromkeys(("seed", "seed_all"), lambda gpu, call: gpu.seed_at_random()),
+    "set_rng_state": lambda gpu, call: gpu.set_generator_state(call.get("new_state")),
+    "set_rng_state_all": lambda gpu, call: gpu.set_generator_state(next(iter(call.get("new_states")), None)),
+}
+# A library that got an answer to these in a program that never said "cuda" would take it for a gpu.
+_QUESTIONS: dict[str, Answer] = {
+    "current_device": lambda gpu, call: 0,
+    "get_device_name": lambda gpu, call: gpu.properties().name,
+    "mem_get_info": lambda gpu, call: gpu.free_and_total(),
+    "memory_summary": lambda gpu, call: gpu.summary(),
+    "initial_seed": lambda gpu, call: gpu.initial_seed(),
+    "get_rng_state": lambda gpu, call: gpu.generator_state(),
+    "get_rng_state_all": lambda gpu, call: [gpu.generator_state()],
+    "current_stream": lambda gpu, call: gpu.stream(),
+    "default_stream": lambda gpu, call: gpu.stream(),
+    "stream": lambda gpu, call: gpu.stream(),
+    "Stream.__new__": lambda gpu, call: gpu.stream(),
+    "Event.__new__": lambda gpu, call: gpu.event(),
+}
+# Stock torch answers these with 0.
+_MEMORY_FIGURES: dict[str, Answer] = {
+    "memory_allocated": lambda gpu, call: gpu.read_memory().allocated,
+    "max_memory_allocated": lambda gpu, call: gpu.read_memory().peak_allocated,
+    "memory_reserved": lambda gpu, call: gpu.read_memory().reserved,
+    "max_memory_reserved": lambda gpu, call: gpu.read_memory().peak_reserved,
+}
+# Libraries choose CUDA kernels and DataParallel by these.
+_FOR_SCRIPTS_ONLY: dict[str, Answer] = {
+    "device_count": lambda gpu, call: 1,
+    "is_bf16_supported": lambda gpu, call: gpu.has_bfloat16(),
+    "get_device_properties": lambda gpu, call: gpu.properties(),
+    "get_device_capability": lambda gpu, call: (gpu.properties().major, gpu.properties().minor),
+}
+ANSWERS = _ACTIONS | _QUESTIONS | _MEMORY_FIGURES | _FOR_SCRIPTS_ONLY
+# Stock torch ignores these without CUDA. So the last one takes effect when the script is redirected.
+_SETS_GENERATOR = ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all")
+
+
+class CudaCalls(CudaFix):
+    name = "cuda_calls"
+    purpose = "sends torch.cuda's memory, seed and synchronize calls to MPS"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._gpus = {"cpu": VirtualGpuOnCpu(), "mps": VirtualGpuOnMps()}
+        self._has_answered = self._has_given_no_states = False
+        self._early_generator_call: tuple[str, Call] | None = None
+
+    @patch(TORCH_IS_READY, "calls")
+    def answer_calls(self, _: ModuleType) -> None:
+        self.check_no_cuda()
+        module = sys.modules["torch.cuda"]
+        for name in ANSWERS:
+            answer = functools.partial(self._answer, name)
+            if "." in name:
+                self.patcher.wrap(module, name, answer, ask_device=False)
+            else:
+                wrap_without_aliases(self.patcher, module, name, answer)
+        self.patcher.wrap(module, "device.__init__", self._select_no_card, ask_device=False)
+
+    def on_redirect(self) -> None:
+        self.patcher.wrap(sys.modules["torch.random"], "fork_rng", self._fork_generators)
+        if self._early_generator_call is not None:
+            (name, call), gpu = self._early_generator_call, self._gpus[self.target]
+            if name.startswith("manual_seed"):
+                gpu.seed_unless_seeded_with(call.get("seed"))
+            else:
+                ANSWERS[name](gpu, call)
+
+    def _fork_generators(self, call: Call) -> object:
+        """torch finds no CUDA gpu whose state it could restore."""
+        devices = call.get("devices")
+        is_for_card = call.get("device_type") in (None, "cuda") and (devices is None or list(devices))
+        if not (is_for_card and call.get("enabled", True)):
+            return call.proceed()
+        call.set("devices", [])
+        return _forked(self._gpus[self.target], functools.partial(call.function, *call.args, **call.kwargs))
+
+    def _answer(self, name: str, call: Call) -> object:
+        caller = direct_caller() if name in _FOR_SCRIPTS_ONLY else find_caller()
+        if self.settings.device == "cuda" and caller.is_script and self._may_answer(name, caller):
+            self.redirect()
+        if name == "get_rng_state_all" and caller.is_script and not self.redirected:
+            self._has_given_no_states = True
+        # An empty list restores nothing on CUDA either. It is an error only if the script took it here, too early.
+        is_lost_state = self._has_given_no_states and self.redirected and caller.is_script
+        if name == "set_rng_state_all" and call.get("new_states") == [] and not is_lost_state:
+            return call.proceed()
+        if name in _SETS_GENERATOR and not self.redirected:
+            if caller.package != "torch":
+                self._early_generator_call = name, call
+            elif name == "manual_seed_all":  # `torch.manual_seed` seeds MPS too, and so ends whatever came before it
+                self._early_generator_call = None
+        if not self._may_answer(name, caller):
+            return call.proceed()
+        # Asking for a figure starts Metal, which transformers and accelerate have done already.
+        in_use = self._has_answered or "accelerate.state" in sys.modules
+        if not (self.redirected or (name in _MEMORY_FIGURES and in_use and self.is_on())):
+            try:
+                return call.proceed()
+            except Exception as error:
+                if is_probing_for(type(error)) or not self.is_on():
+                    raise
+        self._has_answered = True
+        if name in ("get_rng_state", "initial_seed"):  # the calls that set what these read must work too
+            self.redirect()
+        if caller.is_script or not self.redirected:
+            self.announce(f"torch.cuda's memory, seed and synchronize calls go to {self.target_name}.")
+        if name == "set_per_process_memory_fraction" and self.settings.memory_limit:
+            return None
+        return ANSWERS[name](self._gpus[self.target], call)
+
+    def _may_answer(self, name: str, caller: Caller) -> bool:
+        if caller.package == "torch" or sys.modules["torch.mps"]._is_in_bad_fork():
+            return False
+        return caller.is_script or name in _ACTIONS or (self.redirected and name not in _FOR_SCRIPTS_ONLY)
+
+    def _select_no_card(self, call: Call) -> None:
+        if self._may_answer("device", find_caller()) and self.is_on():
+            call.set("device", -1)
+        call.proceed()
+
+
+@contextlib.contextmanager
+def _forked(gpu: VirtualGpu, fork_cpu: Callable[[], Any]) -> Iterator[None]:
+    state = gpu.generator_state()
+    try:
+        with fork_cpu():
+            yield
+    finally:
+        gpu.set_generator_state(state)

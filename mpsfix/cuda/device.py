@@ -1,0 +1,186 @@
+"""The device "cuda" means the Mac's GPU."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from mpsfix.cuda.base import CudaFix
+from mpsfix.cuda.legacy_types import is_stand_in
+from mpsfix.device import cuda
+from mpsfix.patching.call import Call
+from mpsfix.patching.callers import is_probing_for
+from mpsfix.patching.failed_operation import FailedOperationFix
+from mpsfix.patching.fix import patch
+from mpsfix.patching.module_functions import wrap_without_aliases
+
+if TYPE_CHECKING:
+    from mpsfix.patching.tensor_functions import Operation, Substitute
+
+# Where these take a device by position.
+_DEVICE_POSITIONS = {"Tensor.to": 1, "Generator": 0, "as_tensor": 2}
+
+
+class CudaDevice(CudaFix, FailedOperationFix):
+    name = "cuda"
+    purpose = 'makes the device "cuda" mean MPS'
+
+    _redirects_at_once = False
+
+    def check_operations_needed(self) -> None:
+        self.check_no_cuda()
+
+    def concerns(self, operation: Operation, error: Exception) -> bool:
+        if _pins_memory(operation) or (operation.name == "Tensor.record_stream" and self.redirected):
+            return True
+        if operation.name == "Tensor.type" and any(map(is_stand_in, (*operation.args, *operation.kwargs.values()))):
+            return False  # `legacy_types` asks again, with torch's own type
+        # Older torch takes a bare index for a CUDA card. A forked worker cannot use CUDA either.
+        return (
+            self._moved(operation, "CUDA" in str(error)) is not None and not sys.modules["torch.mps"]._is_in_bad_fork()
+        )
+
+    def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
+        if operation.name == "Tensor.record_stream":  # all work goes to one queue
+            return lambda: None
+        if not _pins_memory(operation):
+            self.begin_redirecting()
+            return self._before_operation(operation)
+        self.announce(
+            "pin_memory() gives ordinary memory, since pinning only speeds up copies to a CUDA GPU.", "pinning"
+        )
+        if operation.name == "Tensor.pin_memory":
+            return lambda: operation.args[0].clone()  # a pinned tensor is a copy
+        return operation.with_keywords(pin_memory=False).run
+
+    @patch("torch._prims.rng_prims", "tensors", optional=True)
+    def redirect_generators(self, _: ModuleType) -> None:
+        self.check_no_cuda()
+        from mpsfix.cuda import generator_class
+
+        if generator_class.CAN_CHANGE_IN_PLACE:
+            self.patcher.on_undo(generator_class.intercept_calls())
+
+    @patch("torch._dynamo.eval_frame", "tensors", optional=True)
+    def hide_generators_from_the_compiler(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        from mpsfix.cuda import generator_class
+
+        module.skip_code(generator_class.CALL_CODE)
+
+    @patch("torch.serialization", "files")
+    def redirect_torch_load(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        wrap_without_aliases(
+            self.patcher,
+            module,
+            "default_restore_location",
+            lambda call: self._with_device(call, "location", RuntimeError),
+        )
+
+    @patch("transformers.modeling_utils", "loading", optional=True)
+    def redirect_loading(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        self.patcher.wrap(module, "PreTrainedModel.from_pretrained", self._with_device_map)
+
+    @patch("accelerate.big_modeling", "loading", optional=True)
+    def redirect_dispatching(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        for function in ("dispatch_model", "load_checkpoint_and_dispatch"):
+            self.patcher.wrap(module, function, self._with_device_map)
+
+    @patch("transformers.pipelines.base", "pipelines", optional=True)
+    def redirect_pipelines(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        self.patcher.wrap(module, "Pipeline.__init__", lambda call: self._with_device(call, "device", AssertionError))
+
+    def _with_device(self, call: Call, argument: str, refusal: type[Exception]) -> object:
+        if cuda.is_device(call.get(argument)) and self.is_on() and not self._script_expects(refusal):
+            self.begin_redirecting()
+            call.set(argument, self.target)
+        return call.proceed()
+
+    def _with_device_map(self, call: Call) -> object:
+        places, limits = call.get("device_map"), call.get("max_memory")
+        named = places if isinstance(places, dict) else {"": places}
+        if any(map(self._is_card, named.values())):
+            if self._script_expects(AssertionError):
+                return call.proceed()
+            self.begin_redirecting()
+            call.set(
+                "device_map", {name: self.target if self._is_card(place) else place for name, place in named.items()}
+            )
+        if self.target == "mps" and isinstance(limits, dict) and any(map(self._is_card, limits)):
+            self.begin_redirecting()
+            call.set("max_memory", {"mps" if self._is_card(place) else place: size for place, size in limits.items()})
+        return call.proceed()
+
+    def _script_expects(self, refusal: type[Exception]) -> bool:
+        return not self.redirected and is_probing_for(refusal, past_libraries=True)
+
+    def _is_card(self, place: object) -> bool:
+        """Newer torch takes a bare index for the Mac's GPU, and then it stays."""
+        if type(place) is int:
+            return self.target == "cpu" or place > 0 or sys.modules["torch"].device(place).type != "mps"
+        return cuda.is_device(place)
+
+    def begin_redirecting(self) -> None:
+        if not self._redirects_at_once:
+            from mpsfix.cuda import generator_class
+            from mpsfix.patching import tensor_functions
+
+            self._redirects_at_once = True
+            self.patcher.on_undo(tensor_functions.add_redirect(self._before_operation))
+            self.patcher.on_undo(lambda: setattr(self, "_redirects_at_once", False))
+            # A program can tell older torch's stand-in from the class, so only one that has asked for CUDA gets it.
+            if not generator_class.CAN_CHANGE_IN_PLACE:
+                self.patcher.on_undo(generator_class.intercept_calls())
+            # The tensor that torch.compile traces with has a `cuda` of its own, which asks CUDA for its index.
+            if module := sys.modules.get("torch._subclasses.functional_tensor"):
+                self.patcher.replace(module.FunctionalTensor, "cuda", sys.modules["torch"].Tensor.cuda)
+        if self.redirected:
+            return
+        self.announce(f'there is no CUDA here, so "cuda" means {self.target_name}.')
+        for fix in self.peers:
+            if isinstance(fix, CudaFix):
+                fix.redirected = True
+                if fix.is_on():
+                    with fix.contained():
+                        fix.on_redirect()
+
+    def _before_operation(self, operation: Operation) -> Substitute | None:
+        moved = self._moved(operation, True)
+        return None if moved is None else moved.run
+
+    def _moved(self, operation: Operation, index_is_card: bool) -> Operation | None:
+        """The same operation for `target`, if it names a CUDA card. Its copy is a blocking one."""
+        name, args, kwargs = operation
+        position = _DEVICE_POSITIONS.get(name, len(args))
+        if name == "Tensor.cuda":
+            layout = {key: value for key, value in kwargs.items() if key == "memory_format"}
+            return operation._replace(name="Tensor.to", args=(args[0], self.target), kwargs=layout)
+        if name == "Tensor.type" and (dtype := _dtype_of_cuda_type(args[1] if args[1:] else kwargs.get("dtype"))):
+            return operation._replace(name="Tensor.to", args=(args[0], self.target, dtype), kwargs={})
+        device = args[position] if position < len(args) else kwargs.get("device")
+        if not (cuda.is_device(device) or (index_is_card and type(device) is int)):
+            return None
+        if position < len(args):
+            args = (*args[:position], self.target, *args[position + 1 :])
+        else:
+            kwargs = kwargs | {"device": self.target}
+        if name == "Tensor.to":  # `Module.to` gives non_blocking by position
+            args = (*args[:3], False, *args[4:]) if args[3:] else args
+            kwargs = {key: value for key, value in kwargs.items() if key != "non_blocking"}
+        return operation._replace(args=args, kwargs=kwargs)
+
+
+def _pins_memory(operation: Operation) -> bool:
+    return operation.name == "Tensor.pin_memory" or bool(operation.kwargs.get("pin_memory"))
+
+
+def _dtype_of_cuda_type(tensor_type: object) -> object:
+    """For `torch.cuda.FloatTensor` and the like, or their names."""
+    if isinstance(tensor_type, str) and tensor_type.startswith("torch.cuda."):
+        tensor_type = getattr(sys.modules["torch.cuda"], tensor_type.removeprefix("torch.cuda."), None)
+    return getattr(tensor_type, "dtype", None) if getattr(tensor_type, "is_cuda", None) is True else None

@@ -1,0 +1,139 @@
+"""torch's old tensor types: `torch.cuda.FloatTensor` and its kin, and names such as "torch.mps.FloatTensor"."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from mpsfix.cuda.base import CudaFix
+from mpsfix.device import execution
+from mpsfix.patching.call import Call
+from mpsfix.patching.callers import direct_caller
+from mpsfix.patching.failed_operation import TORCH_IS_READY, FailedOperationFix
+from mpsfix.patching.fix import patch
+from mpsfix.patching.module_functions import wrap_without_aliases
+
+if TYPE_CHECKING:
+    from mpsfix.patching.tensor_functions import Operation, Substitute
+
+_KINDS = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+_OF_MPS = "torch.mps."
+
+
+class _CudaType(type):
+    """Its instances stand for `torch.cuda.FloatTensor` and the like. They are classes, as torch.compile expects."""
+
+    original: Any
+    fix: LegacyTypes
+
+    def __call__(cls, *args: object, **kwargs: object) -> object:
+        return cls.fix.make_tensor(cls.original, *args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        if execution.is_compiling() or not (cls.fix.redirected and isinstance(value, sys.modules["torch"].Tensor)):
+            return False
+        return value.device.type == cls.fix.target and value.dtype == cls.original.dtype and direct_caller().is_script
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.original
+
+    def __hash__(cls) -> int:
+        return hash(cls.original)
+
+
+def is_stand_in(value: object) -> bool:
+    return type(value) is _CudaType
+
+
+def _stand_in_for(original: Any, fix: LegacyTypes) -> _CudaType:
+    facts = {name: getattr(original, name) for name in ("__module__", "dtype", "layout", "is_cuda", "is_sparse")}
+    return _CudaType(original.__name__, (), {**facts, "original": original, "fix": fix})
+
+
+class LegacyTypes(CudaFix, FailedOperationFix):
+    name = "legacy_types"
+    purpose = "makes torch.cuda.FloatTensor, set_default_tensor_type and x.type(y.type()) work"
+
+    _has_set_default_device = False
+
+    @patch(TORCH_IS_READY, "types")
+    def replace_types(self, _: ModuleType) -> None:
+        self.check_no_cuda()
+        torch = sys.modules["torch"]
+        for name in (f"{kind}Tensor" for kind in _KINDS):
+            if original := getattr(torch.cuda, name, None):
+                self.patcher.replace(torch.cuda, name, _stand_in_for(original, self))
+        if hasattr(torch, "set_default_tensor_type"):
+            wrap_without_aliases(self.patcher, torch, "set_default_tensor_type", self._set_default_type)
+
+    def check_operations_needed(self) -> None:
+        self.check_no_cuda()
+
+    def concerns(self, operation: Operation, error: Exception) -> bool:
+        if operation.name != "Tensor.type":
+            return False
+        return is_stand_in(asked := _asked_type(operation)) or _dtype_named(asked, _OF_MPS) is not None
+
+    def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
+        if isinstance(asked := _asked_type(operation), _CudaType):  # with torch's own type it fails as in stock
+            return operation._replace(args=(operation.args[0], asked.original), kwargs={}).run
+        self.announce(
+            'torch rejects type names such as "torch.mps.FloatTensor" in x.type(), so mpsfix converts the tensor.',
+            "names",
+        )
+        return functools.partial(operation.args[0].to, "mps", _dtype_named(asked, _OF_MPS))
+
+    def make_tensor(self, original: Any, *args: Any, device: object = None, **kwargs: object) -> object:
+        if not self.redirect_unless_probing(TypeError):
+            return original(*args, **kwargs)
+        self.announce(f"torch.cuda.FloatTensor and similar types make tensors on {self.target_name}.")
+        torch = sys.modules["torch"]
+        if len(args) == 1 and isinstance(args[0], torch.Tensor):
+            return args[0].to(self.target, original.dtype)
+        with torch.device("cpu"):
+            made = getattr(torch, original.__name__)(*args, **kwargs)
+        # Sizes alone leave the values undefined, and the `float64` fix might refuse whatever the memory held.
+        are_sizes = all(isinstance(one, int | torch.Size) for one in args)
+        return (made.zero_() if are_sizes else made).to(self.target)
+
+    def _set_default_type(self, call: Call) -> object:
+        torch, asked = sys.modules["torch"], call.args[0] if call.args else call.get("t")
+        asked = asked.original if isinstance(asked, _CudaType) else asked
+        dtype = asked.dtype if getattr(asked, "is_cuda", None) is True else _dtype_named(asked, "torch.cuda.")
+        if dtype is None or not self.redirect_unless_probing(TypeError):
+            call.args, call.kwargs = (asked,), {}
+            call.proceed()
+            if self._has_set_default_device:
+                torch.set_default_device(None)
+            self._has_set_default_device = False
+            return None
+        self.announce(
+            f"set_default_tensor_type with a CUDA type makes {self.target_name} the default device.", "default"
+        )
+        torch.set_default_dtype(dtype)
+        torch.set_default_device(self.target)
+        if "__new__" not in vars(torch.Tensor):
+            self.patcher.replace(torch.Tensor, "__new__", staticmethod(self._new_tensor))
+        self._has_set_default_device = True
+        return None
+
+    def _new_tensor(self, kind: type, *args: object, **kwargs: object) -> object:
+        """`torch.Tensor(...)` follows the default type, but not the default device."""
+        torch = sys.modules["torch"]
+        made = super(torch.Tensor, kind).__new__(kind, *args, **kwargs)  # type: ignore[misc]
+        is_new = kind is torch.Tensor and not kwargs and not (args and isinstance(args[0], torch.Tensor))
+        return made.to(self.target) if is_new and self._has_set_default_device else made
+
+
+def _asked_type(operation: Operation) -> object:
+    return operation.args[1] if operation.args[1:] else operation.kwargs.get("dtype")
+
+
+def _dtype_named(name: object, prefix: str) -> object:
+    """For a name such as "torch.mps.FloatTensor"."""
+    if not (isinstance(name, str) and name.startswith(prefix)):
+        return None
+    torch, kind = sys.modules["torch"], name.removeprefix(prefix)
+    return torch.complex64 if kind == "ComplexFloatTensor" else getattr(getattr(torch, kind, None), "dtype", None)

@@ -1,0 +1,126 @@
+"""Keeps the examples that are packed into one row apart, in a model that asked for flash attention.
+
+Flash attention ignores a mask of ones. It then begins an example at each of `cu_seq_lens_q`, or else wherever the
+positions start again. transformers' masks for the other attentions begin one wherever a position is not the last plus
+one, and only in a call with no mask and no cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsfix.device import execution
+from mpsfix.errors import DeviceError
+from mpsfix.models.calls import ModelCall
+from mpsfix.patching.call import Call
+
+_OLD_RELEASE = "this transformers cannot do so. Upgrade it to 4.57 or later, or pad the examples instead"
+_OTHER_POSITIONS = "only their positions can tell them apart. Pass `position_ids` that count up from 0 in each example"
+_WITH_CACHE = "that works only without a KV cache. Pass `use_cache=False` and no cache"
+_OTHER_MODEL = "this model cannot do so. Pad the examples instead"
+_COMPILED = "a compiled function needs your help for that. Pass `use_cache=False`, and no `attention_mask`"
+
+
+class _Thread(threading.local):
+    #: How often transformers has looked for packed examples, to make a mask.
+    searches = 0
+
+
+_thread = _Thread()
+
+
+def count_search(call: Call) -> object:
+    _thread.searches += 1
+    return call.proceed()
+
+
+def guarded_in_compiled_code(prepare_mask: Callable[..., object], configs: Container[int]) -> Callable[..., object]:
+    """A compiled function calls the model past mpsfix. So the graph itself checks that no examples are mixed."""
+    names, message = list(inspect.signature(prepare_mask).parameters), str(_refusal(_COMPILED))
+
+    @functools.wraps(prepare_mask)
+    def guarded(*args: Any, **kwargs: Any) -> object:
+        if execution.is_compiling():
+            given = {**dict(zip(names, args, strict=False)), **kwargs}
+            mask, positions = given.get("attention_mask"), given.get("position_ids")
+            has_cache = given.get("cache") is not None or given.get("past_key_values") is not None
+            is_missed = has_cache if mask is None else isinstance(mask, Tensor) and mask.ndim == 2
+            if is_missed and positions is not None and positions.ndim == 2 and id(given["config"]) in configs:
+                is_packed = _starts_of_examples(positions, None).any()
+                torch._assert_async(~(is_packed if mask is None else is_packed & mask.bool().all()).cpu(), message)
+        return prepare_mask(*args, **kwargs)
+
+    return guarded
+
+
+def run_as_flash_attention_would(call: ModelCall) -> object:
+    inputs = call.inputs
+    mask, ends, positions = inputs.get("attention_mask"), inputs.get("cu_seq_lens_q"), _text_positions(inputs)
+    if (positions is None and ends is None) or not (mask is None or _is_all_ones(mask)):
+        return call.proceed()
+    if positions is None:
+        if ends is not None and len(ends) > 2:
+            raise _refusal(_OTHER_POSITIONS)
+        return call.proceed()
+    starts, jumps = _starts_of_examples(positions, ends), positions.diff() != 1
+    has_cache = any(inputs.get(name) is not None for name in ("past_key_values", "cache"))
+    if not starts.any():
+        if mask is None and not has_cache and jumps.any():  # a mask keeps an example whole whose positions skip
+            tokens = next(inputs[name] for name in ("input_ids", "inputs_embeds") if inputs.get(name) is not None)
+            call.set("attention_mask", tokens.new_ones(tokens.shape[:2], dtype=torch.long))
+        return call.proceed()
+    if not hasattr(sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices"):
+        raise _refusal(_OLD_RELEASE)
+    if not torch.equal(starts, jumps):
+        raise _refusal(_OTHER_POSITIONS)
+    if has_cache or inputs.get("use_cache"):
+        raise _refusal(_WITH_CACHE)
+    return _run_without_mask_and_cache(call)
+
+
+def _run_without_mask_and_cache(call: ModelCall) -> object:
+    if call.get("attention_mask") is not None:
+        call.set("attention_mask", None)
+    if getattr(call.model.config.get_text_config(), "use_cache", False):  # type: ignore[union-attr, operator]
+        call.set("use_cache", False)
+    searches = _thread.searches
+    outputs = call.proceed()
+    is_compiled = hasattr(call.instance, "_orig_mod") or call.instance._compiled_call_impl is not None
+    if _thread.searches == searches and not is_compiled:
+        raise _refusal(_OTHER_MODEL)
+    return outputs
+
+
+def _text_positions(inputs: dict[str, Any]) -> Tensor | None:
+    """[rows, tokens], on the CPU. Qwen's vision models put them before the three axes of an image."""
+    if not isinstance(positions := inputs.get("position_ids"), Tensor):
+        return None
+    positions = positions[0] if positions.ndim == 3 and len(positions) == 4 else positions
+    return positions.cpu() if positions.ndim == 2 and positions.shape[1] > 1 else None
+
+
+def _is_all_ones(mask: object) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim == 2 and bool(mask.all())
+
+
+def _starts_of_examples(positions: Tensor, ends: Tensor | None) -> Tensor:
+    """Whether an example begins at each token but a row's first."""
+    if ends is None:
+        return (positions == positions.amin(1, keepdim=True))[:, 1:]
+    tokens = torch.arange(positions.numel(), device="cpu").view(positions.shape)
+    return torch.isin(tokens, ends.cpu())[:, 1:]
+
+
+def _refusal(obstacle: str) -> DeviceError:
+    return DeviceError(
+        f"This batch packs several examples into one row. Flash attention needs CUDA, so torch's attention has to "
+        f"keep them apart, and {obstacle}."
+    )

@@ -1,0 +1,115 @@
+"""Switches of TrainingArguments that make a CUDA card faster, and change nothing else."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import ClassVar
+
+from mpsfix.cuda.base import CudaFix
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import NotNeeded, patch
+
+
+class OptionFix(CudaFix):
+    """Turns one option off."""
+
+    option: ClassVar[str]
+    notice: ClassVar[str]
+
+    def works_here(self) -> bool:
+        return False
+
+    @patch("transformers.training_args", "arguments")
+    def patch_arguments(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        self.patcher.wrap(module, "TrainingArguments.__post_init__", self._with_option_off)
+
+    def _with_option_off(self, call: Call) -> object:
+        if getattr(call.instance, self.option, None) and not self.works_here():
+            setattr(call.instance, self.option, False)
+            self.announce(self.notice)
+        return call.proceed()
+
+
+class Tf32(OptionFix):
+    name = "tf32"
+    purpose = "runs tf32=True in float32"
+    option = "tf32"
+    notice = "tf32 needs CUDA, so matrix products keep the full precision of float32."
+
+
+class Liger(OptionFix):
+    name = "liger"
+    purpose = "runs use_liger_kernel=True with the model's own layers"
+    option = "use_liger_kernel"
+    notice = (
+        "Liger's kernels need CUDA, so the model's own layers run. "
+        "The results are the same to rounding; a step may take more memory."
+    )
+
+    def works_here(self) -> bool:
+        return all(map(importlib.util.find_spec, ("liger_kernel", "triton")))
+
+
+_STAYS = "on the device, since the CPU shares its memory with the Mac's GPU. The results are the same."
+
+
+class Offloading(OptionFix):
+    name = "offloading"
+    purpose = "keeps an offloaded KV cache or activations on MPS, which shares the CPU's memory"
+    option = "activation_offloading"  # TRL's
+    notice = f"activations are not offloaded, and stay {_STAYS}"
+
+    @patch("transformers.cache_utils", "cache", optional=True)
+    def keep_the_cache(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        if "offloading" in inspect.signature(module.Cache.__init__).parameters:
+            self.patcher.replace(module.Cache, "__init__", self._without_offloading(module.Cache.__init__))
+        elif hasattr(module, "OffloadedCache"):
+            self.patcher.wrap(module, "OffloadedCache.__init__", lambda call: self._become(call, module.DynamicCache))
+        else:
+            raise NotNeeded("this transformers has no offloaded cache")
+
+    @patch("transformers.modeling_utils", "checkpointing")
+    def keep_checkpointed_activations(self, module: ModuleType) -> None:
+        self.check_no_cuda()
+        for method in ("_activation_checkpointing_enable", "gradient_checkpointing_enable"):
+            function = getattr(module.PreTrainedModel, method, None)
+            if function and "offload" in inspect.signature(function).parameters:
+                self.patcher.wrap(module.PreTrainedModel, method, self._enable_checkpointing)
+                return
+        raise NotNeeded("this transformers does not offload activations")
+
+    def _without_offloading(self, original: Callable[..., None]) -> Callable[..., None]:
+        """Compiled models make a cache, and behind `super()` the compiler follows only closures of plain functions."""
+
+        def keeps_it() -> bool:
+            if is_on := self.is_on():
+                self._announce_cache()
+            return is_on
+
+        @functools.wraps(original)
+        def set_up(*args: object, **kwargs: object) -> None:
+            if kwargs.get("offloading") and keeps_it():
+                kwargs["offloading"] = False
+            original(*args, **kwargs)
+
+        return set_up
+
+    def _become(self, call: Call, plain: type) -> None:
+        call.instance.__class__ = plain
+        call.instance.__init__()
+        self._announce_cache()
+
+    def _announce_cache(self) -> None:
+        self.announce(f"the KV cache is not offloaded, and stays {_STAYS}", "cache")
+
+    def _enable_checkpointing(self, call: Call) -> object:
+        if call.get("offload"):
+            call.set("offload", False)
+            self.announce(self.notice)
+        return call.proceed()

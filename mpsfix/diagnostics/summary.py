@@ -1,0 +1,117 @@
+"""The summary after training: the peak against the budget, what mpsfix saved and cost, and what to change."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import logging
+import os
+import sys
+from types import ModuleType
+
+from mpsfix import log, sizes
+from mpsfix.device import budget, mps
+from mpsfix.features.fit import stock_peak
+from mpsfix.features.fit.fix import Fit
+from mpsfix.features.quantized.qlora import Qlora
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import patch
+from mpsfix.patching.optimizer_step import OptimizerStepFix
+from mpsfix.patching.outcome import Outcome
+from mpsfix.patching.status import FixStatus
+from mpsfix.settings import Settings
+
+#: For the first three fields of an `Outcome`.
+_HEADINGS = ("savings", "extra work", "not applied")
+#: A smaller saving is within the estimate's error.
+_SMALLEST_SAVING, _SMALLEST_SHARE = 16 * sizes.MIB, 0.1
+
+
+class Summary(OptimizerStepFix):
+    name = "summary"
+    purpose = "prints the peak memory after training, and what mpsfix saved and cost"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        #: The process that has trained since the last summary; a forked child must not give its parent's.
+        self._trained_in: int | None = None
+        self._has_given_summary = False
+        self._peak_before_run = 0
+        self._peak = 0
+
+    @patch("torch.mps", "exit")
+    def patch_exit(self, _: ModuleType) -> None:
+        atexit.register(self._at_exit)
+        self.patcher.on_undo(lambda: atexit.unregister(self._at_exit))
+        if mps.has_device_allocator():
+            self.patcher.wrap(
+                sys.modules["torch._C"], mps.RESET_PEAK, self._reset_peak, parameters=(), ask_device=False
+            )
+
+    @patch("transformers.trainer", "trainer", optional=True)
+    def patch_trainer(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "Trainer.train", self._train)
+
+    def on_optimizer_step(self, on_mps: bool) -> None:
+        self._trained_in = os.getpid()
+        if not mps.has_device_allocator():
+            self._peak = max(self._peak, mps.driver_bytes())
+
+    def status(self) -> FixStatus:
+        if self._trained_in and self.is_on():
+            self._read_figures()
+        return super().status()
+
+    def _train(self, call: Call) -> object:
+        if self._has_given_summary and not self._trained_in:
+            for fix in self.peers:
+                fix.begin_run()
+            self._peak, self._peak_before_run = 0, mps.peak_live_bytes() if mps.has_device_allocator() else 0
+        result = call.proceed()
+        self._give_summary()
+        return result
+
+    def _reset_peak(self, call: Call) -> object:
+        """Whoever resets torch's peak, the run's is kept."""
+        if (peak := mps.peak_live_bytes()) > self._peak_before_run or self._trained_in:
+            self._peak = max(self._peak, peak)
+        return call.proceed()
+
+    def _at_exit(self) -> None:
+        with self.contained():
+            self._give_summary()
+
+    def _read_figures(self) -> str:
+        """Sets the figures, and words them."""
+        self.figures["budget"] = limit = budget.budget_bytes(self.settings.memory_limit)
+        of_budget = f"(budget {sizes.describe(limit)}{', simulated device' * mps.simulated()})"
+        if not mps.has_device_allocator():
+            self.figures["driver"] = self._peak
+            held = f"GPU memory between steps reached {sizes.describe(self._peak)} {of_budget}"
+            return f"{held}. Reading the peak within a step needs torch 2.13 or later."
+        self.figures["peak"] = peak = max(self._peak, mps.peak_live_bytes())
+        # torch's peak is the program's to reset, so an earlier run's may still stand.
+        bound = "at most " * (peak == self._peak_before_run)
+        return f"peak tensor memory: {bound}{sizes.describe(peak)} {of_budget}{self._saving_in_words(peak)}."
+
+    def _saving_in_words(self, peak: int) -> str:
+        stock = self.peer(Fit).figures.get(stock_peak.FIGURE, 0) + self.peer(Qlora).bytes_saved()
+        if stock - peak < max(_SMALLEST_SAVING, _SMALLEST_SHARE * peak):
+            self.figures.pop("estimated_saving", None)
+            return ""
+        self.figures["estimated_saving"] = stock - peak
+        return f", an estimated {sizes.describe(stock - peak)} less than without mpsfix"
+
+    def _give_summary(self) -> None:
+        if self._trained_in != os.getpid():
+            return
+        lines = [self._read_figures()]
+        self._trained_in, self._has_given_summary = None, True
+        outcomes = [fix.outcome() for fix in self.peers if fix.is_on()]
+        *clauses, advice = ([text for text in texts if text] for texts in zip(*outcomes, strict=True))
+        lines += [f"{heading}: {'; '.join(some)}." for heading, some in zip(_HEADINGS, clauses, strict=True) if some]
+        lines += [" ".join(advice)] if advice else []
+        for topic, line in itertools.zip_longest(range(1 + len(Outcome._fields)), lines):
+            self.note(topic, line)
+        for line in lines if len(lines) > 1 else ():
+            log.say(line, logging.INFO)

@@ -1,0 +1,202 @@
+"""Attention's forward and backward pass, one block of queries at a time.
+
+Like torch's own path they compute in float32. They write in place only to whole tensors, and copy into slices,
+because MPS has lost in-place writes to slices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mpsfix.device.long_products import multiply
+from mpsfix.features.attention.blocks import Block, Grid, mask_rows
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    grid: Grid
+    blocks: Sequence[Block]
+    causal: bool
+    scale: float
+    dropout: float
+    #: Of the dropout masks, which both passes draw from a generator of their own.
+    seed: int
+
+
+def forward(plan: AttentionPlan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    keys, values = _padded_keys(plan, key).mul_(plan.scale), _padded_keys(plan, value)
+    output = query.new_empty(*query.shape[:3], value.shape[3])
+    positions = _positions(plan, keys)
+    for block, dropped in _blocks_with_dropout(plan, keys):
+        weights = _weights(plan, block, _block_of(query, block, keys), keys, mask, positions, len(query))
+        if dropped is not None:
+            weights.masked_fill_(dropped, 0)
+        _write_block(output, block, multiply(weights, values[:, block.keys]), 1 / (1 - plan.dropout))
+        del weights
+    return output
+
+
+def backward(
+    plan: AttentionPlan,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    grad: Tensor,
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """The gradients of query, key, value and mask; None for those not wanted."""
+    keys, values = _padded_keys(plan, key).mul_(plan.scale), _padded_keys(plan, value)
+    query_grad = torch.empty_like(query) if wanted[0] else None
+    keys_grad = values_grad = None
+    mask_grad = keys.new_zeros(mask.shape) if mask is not None and wanted[3] else None
+
+    positions = _positions(plan, keys)
+    for block, dropped in _blocks_with_dropout(plan, keys):
+        queries = _block_of(query, block, keys)
+        output_grad = _block_of(grad, block, keys, 1 / (1 - plan.dropout))
+        weights = _weights(plan, block, queries, keys, mask, positions, len(query))
+        if wanted[0] or wanted[1] or wanted[3]:
+            scores_grad = torch.bmm(output_grad, values[:, block.keys].mT)
+            if dropped is not None:
+                scores_grad.masked_fill_(dropped, 0)
+            scores_grad = torch._softmax_backward_data(scores_grad, weights, -1, weights.dtype)
+            if query_grad is not None:
+                _write_block(query_grad, block, multiply(scores_grad, keys[:, block.keys]))
+            if wanted[1]:
+                keys_grad = _added(keys_grad, torch.bmm(scores_grad.mT, queries), block, keys)
+            if mask_grad is not None:
+                _add_mask_gradient(plan, block, mask_grad, scores_grad.view(*query.shape[:2], -1, weights.shape[2]))
+            del scores_grad
+        if wanted[2]:
+            if dropped is not None:
+                weights.masked_fill_(dropped, 0)
+            values_grad = _added(values_grad, torch.bmm(weights.mT, output_grad), block, values)
+        del weights
+
+    def unpadded(gradient: Tensor | None, like: Tensor) -> Tensor | None:
+        return None if gradient is None else gradient[:, : like.shape[2]].view(like.shape).to(like.dtype)
+
+    keys_grad = None if keys_grad is None else keys_grad.mul_(plan.scale)
+    return [query_grad, unpadded(keys_grad, key), unpadded(values_grad, value), mask_grad]
+
+
+def whole_dropout_mask(plan: AttentionPlan, query: Tensor, key: Tensor) -> Tensor:
+    """True where the two passes drop a weight."""
+    whole = query.new_zeros(*query.shape[:2], plan.blocks[-1].queries.stop, plan.grid.padded_keys, dtype=torch.bool)
+    for block, dropped in _blocks_with_dropout(plan, key.flatten(0, 1)):
+        if dropped is not None:
+            whole[:, :, block.queries, block.keys] = dropped.view(*query.shape[:2], -1, dropped.shape[2])
+    return whole[:, :, : plan.grid.queries, : plan.grid.keys]
+
+
+def _size(span: slice) -> int:
+    return int(span.stop - span.start)
+
+
+def _blocks_with_dropout(plan: AttentionPlan, keys: Tensor) -> Iterator[tuple[Block, Tensor | None]]:
+    """The last block comes first: under a causal mask it is the widest, so the others can reuse its buffers."""
+    generator = torch.Generator(keys.device).manual_seed(plan.seed) if plan.dropout else None
+    for block in reversed(plan.blocks):
+        if generator is None:
+            yield block, None
+        else:
+            shape = len(keys), plan.grid.heads // len(keys) * _size(block.queries), _size(block.keys)
+            yield block, keys.new_empty(shape, dtype=torch.bool).bernoulli_(plan.dropout, generator=generator)
+
+
+def _padded(tensor: Tensor, length: int) -> Tensor:
+    """A contiguous copy in float32 or better, with zeros up to this length."""
+    make = tensor.new_empty if tensor.shape[2] == length else tensor.new_zeros
+    padded = make(*tensor.shape[:2], length, tensor.shape[3], dtype=torch.promote_types(tensor.dtype, torch.float32))
+    padded[:, :, : tensor.shape[2]] = tensor
+    return padded
+
+
+def _padded_keys(plan: AttentionPlan, tensor: Tensor) -> Tensor:
+    return _padded(tensor, plan.grid.padded_keys).flatten(0, 1)
+
+
+def _block_of(tensor: Tensor, block: Block, keys: Tensor, factor: float = 1) -> Tensor:
+    """The heads that share a key head become more rows of one product, so keys are never repeated."""
+    rows = _padded(tensor[:, :, block.queries], _size(block.queries))
+    return (rows if factor == 1 else rows.mul_(factor)).view(len(keys), -1, tensor.shape[3])
+
+
+def _write_block(target: Tensor, block: Block, rows: Tensor, factor: float = 1) -> None:
+    part = target[:, :, block.queries]
+    rows = rows if factor == 1 else rows.mul_(factor)
+    part.copy_(rows.view(*target.shape[:2], -1, target.shape[3])[:, :, : part.shape[2]])
+
+
+def _added(total: Tensor | None, part: Tensor, block: Block, like: Tensor) -> Tensor:
+    """The gradient of keys or values so far, with this block's part."""
+    if total is None and part.shape == like.shape:
+        return part
+    if total is None:
+        total = torch.zeros_like(like)
+    else:
+        part.add_(total[:, block.keys])
+    total[:, block.keys] = part
+    return total
+
+
+def _add_mask_gradient(plan: AttentionPlan, block: Block, mask_grad: Tensor, scores_grad: Tensor) -> None:
+    total = mask_rows(mask_grad, block.queries)[..., block.keys]
+    real = scores_grad[:, :, : plan.grid.queries - block.queries.start, : total.shape[3]]
+    total.copy_(total + real.sum_to_size(total.shape))
+
+
+def _positions(plan: AttentionPlan, keys: Tensor) -> Tensor | None:
+    """Only causal attention needs them."""
+    count = max(plan.grid.padded_keys, plan.blocks[-1].queries.stop)
+    return torch.arange(count, dtype=torch.int32, device=keys.device) if plan.causal else None
+
+
+def _weights(
+    plan: AttentionPlan,
+    block: Block,
+    queries: Tensor,
+    keys: Tensor,
+    mask: Tensor | None,
+    positions: Tensor | None,
+    batch: int,
+) -> Tensor:
+    scores = torch.bmm(queries, keys[:, block.keys].mT)
+    by_head = batch, -1, _size(block.queries), _size(block.keys)
+    if positions is not None:
+        scores.view(by_head).masked_fill_(positions[block.keys] > positions[block.queries, None], -torch.inf)
+    bias = _bias(plan, block, mask, scores)
+    if bias is None:
+        return scores.softmax(-1)
+    scores.view(by_head).add_(bias)
+    weights = scores.softmax(-1)
+    if block.has_empty_rows:  # torch gives them zeros, and softmax NaN
+        weights.view(by_head).masked_fill_(bias.amax(-1, keepdim=True) == -torch.inf, 0)
+    return weights
+
+
+def _bias(plan: AttentionPlan, block: Block, mask: Tensor | None, scores: Tensor) -> Tensor | None:
+    """What to add to a block's scores. It hides padded keys, and leaves padded queries something to see."""
+    rows, width = _size(block.queries), _size(block.keys)
+    real_keys = min(width, plan.grid.keys - block.keys.start)
+    if mask is not None:
+        part = mask_rows(mask, block.queries)[..., block.keys]
+        if part.dtype == torch.bool:
+            part = scores.new_full(part.shape, -torch.inf).masked_fill_(part, 0)
+        rows = 1 if mask.shape[2] == 1 else rows
+        if part.shape[2:] == (rows, width):
+            return part
+        bias = scores.new_zeros(*part.shape[:2], rows, width)
+        bias[:, :, : part.shape[2], :real_keys] = part
+    elif real_keys < width and not (plan.causal and plan.grid.queries <= plan.grid.keys):
+        bias = scores.new_zeros(width)
+    else:
+        return None
+    if real_keys < width:
+        bias[..., real_keys:] = -torch.inf
+    return bias

@@ -1,0 +1,36 @@
+"""Which examples share a call of attention. A call pads them to its longest, and each further call costs launches."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mpsfix.features.batch import ladder
+
+#: A call's launches and compiles take about as long as this many scores do, forward and backward.
+SCORES_PER_CALL = 2**21
+_WIDEST_STEP = 64
+
+
+class Group(NamedTuple):
+    rows: tuple[int, ...]
+    #: Rounded up, because each new shape of a product compiles.
+    length: int
+
+
+def cheapest_groups(lengths: Sequence[int], heads: int, longest: int, in_blocks: bool = False) -> list[Group]:
+    """Longest first, and none longer than `longest`. A call that works `in_blocks` launches and compiles far more."""
+    per_call = SCORES_PER_CALL * (4 if in_blocks else 1)
+    rounded = [ladder.round_up(length, (longest,), _WIDEST_STEP) for length in lengths]
+    order = sorted(range(len(lengths)), key=lambda row: -rounded[row])
+    cuts = [0, *itertools.accumulate(len(list(same)) for _, same in itertools.groupby(order, rounded.__getitem__))]
+    best: dict[int, tuple[int, list[Group]]] = {0: (0, [])}  # for the rows before each cut
+    for end in cuts[1:]:
+        costs = {
+            start: cost + per_call + heads * (end - start) * rounded[order[start]] ** 2
+            for start, (cost, _) in best.items()
+        }
+        start = min(costs, key=costs.__getitem__)
+        best[end] = costs[start], [*best[start][1], Group(tuple(order[start:end]), rounded[order[start]])]
+    return best[len(order)][1]

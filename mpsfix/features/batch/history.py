@@ -1,0 +1,80 @@
+"""What a backbone has run so far. Padding stays within it, and so within the memory that the run has had."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mpsfix.features.batch.padded_call import Shape
+from mpsfix.features.fit.ledger import BackwardWatch
+
+
+class OpenCall(NamedTuple):
+    """A call whose activations wait for backward. Its sizes are positions times the backbone's weights."""
+
+    history: History
+    real_size: int
+    padded_size: int
+    watch: BackwardWatch
+
+
+@dataclass
+class History:
+    #: By whether gradients were wanted, and rows: the longest length and source length.
+    longest: dict[tuple[bool, int], tuple[int, int]] = field(default_factory=dict)
+    #: By training mode and shape: the shape that it runs at. A replay must get the same, to draw the same dropout.
+    chosen: dict[tuple[bool, Shape], Shape] = field(default_factory=dict)
+    #: Of the steps that began with this backbone: the largest total of calls, then of those after the first, and so on.
+    largest_step: list[int] = field(default_factory=list)
+
+    def record(self, shape: Shape, with_gradients: bool) -> None:
+        length, source_length = self.longest.get((with_gradients, shape.rows), (0, 0))
+        self.longest[with_gradients, shape.rows] = max(length, shape.length), max(source_length, shape.source_length)
+
+    def ceiling(self, shape: Shape, with_gradients: bool) -> Shape:
+        """The longest lengths among the batches that took at least as much for each position."""
+        known = [
+            lengths
+            for (gradients, rows), lengths in tuple(self.longest.items())
+            if gradients >= with_gradients and rows >= shape.rows
+        ]
+        return Shape(shape.rows, *map(max, zip(shape[1:], *known, shape[1:], strict=True)))
+
+    def record_step(self, sizes: Sequence[int]) -> None:
+        self.largest_step += [0] * (len(sizes) - len(self.largest_step))
+        for index in range(len(sizes)):
+            self.largest_step[index] = max(self.largest_step[index], sum(sizes[index:]))
+
+    def step_has_room(self, sizes: Sequence[int]) -> bool:
+        """For these calls, and for the most that has ever followed as many. A file of version 1 knows no steps."""
+        following = self.largest_step[len(sizes) : len(sizes) + 1]
+        return not self.largest_step or sum(sizes) + sum(following) <= self.largest_step[0]
+
+    def forget_padded_shapes(self) -> None:
+        """Those that ran as they were have been compiled, and so stay unpadded."""
+        self.chosen = {key: shape for key, shape in tuple(self.chosen.items()) if key[1] == shape}
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "longest": [[*key, *lengths] for key, lengths in self.longest.items()],
+            "chosen": [[training, real, padded] for (training, real), padded in self.chosen.items()],
+            "largest_step": self.largest_step,
+        }
+
+    @classmethod
+    def from_json(cls, state: dict[str, Any]) -> History:
+        return cls(
+            {(bool(gradients), int(rows)): (int(a), int(b)) for gradients, rows, a, b in state["longest"]},
+            {(bool(mode), Shape(*map(int, real))): Shape(*map(int, padded)) for mode, real, padded in state["chosen"]},
+            list(map(int, state["largest_step"])),
+        )
+
+    @classmethod
+    def from_first_lengths(cls, state: dict[str, int], is_decoder: bool) -> History:
+        """Version 1 kept the first length of each mode and axis, which the run has had for one row at least."""
+        history = cls()
+        for mode in ("train", "eval"):
+            source, target = (int(state.get(f"{mode} {axis}", 0)) for axis in ("source", "target"))
+            history.record(Shape(1, target, source) if is_decoder and target else Shape(1, source, 0), mode == "train")
+        return history

@@ -1,0 +1,1 @@
+"""Keeps a training step within its memory budget, by computing layers again in the backward pass."""

@@ -1,0 +1,35 @@
+"""Lists of remedies in warnings and in errors. No remedy is printed twice."""
+
+from __future__ import annotations
+
+import logging
+
+from mpsfix import log, tree
+from mpsfix.features import state
+from mpsfix.features.fit.remedies import Phase, Remedy, Run
+
+WARNING = "the suggestions in mpsfix's warning above"
+
+
+def run_of(phase: Phase, shapes: tree.Shapes) -> Run:
+    """Of the model call that this thread is in."""
+    ids = shapes.get("input_ids")
+    rows = (ids or next(iter(shapes.values()), (1,)))[0]
+    return Run(phase, rows, ids[-1] if ids else None, state.thread.trainer)
+
+
+class Advisor:
+    def __init__(self) -> None:
+        self._printed: set[str] = set()
+
+    def listing(self, remedies: list[Remedy]) -> str:
+        new = [str(remedy) for remedy in remedies if remedy.text not in self._printed]
+        lines = new + [WARNING] * (len(new) < len(remedies))
+        return "\n- ".join(["Most likely to help:", *lines])
+
+    def warn(self, problem: str, remedies: list[Remedy]) -> None:
+        """Says nothing where it has nothing new to advise."""
+        if not self._printed.issuperset(texts := [remedy.text for remedy in remedies]):
+            log.say(f"{problem} {self.listing(remedies)}")
+            if log.logger.isEnabledFor(logging.WARNING):
+                self._printed.update(texts)

@@ -1,0 +1,234 @@
+"""A language model's loss is computed in chunks, and its full logits are built only if the program reads them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from mpsfix.device import mps
+from mpsfix.device.execution import address_of, is_transformed
+from mpsfix.features import state
+from mpsfix.features.loss import compiler, program_code
+from mpsfix.features.loss.report import SMALL, CallReport, LossReport
+from mpsfix.features.loss.usage_history import UsageHistory
+from mpsfix.features.rewrite import RewriteFix
+from mpsfix.features.state import LogitsUse, Step
+from mpsfix.figures import Figures
+from mpsfix.models import description, origin, trainer
+from mpsfix.models.other_models import patch_for_models
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import patch
+from mpsfix.patching.outcome import Outcome
+from mpsfix.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor, dtype, nn
+
+    from mpsfix.features.loss.source import Source
+
+
+class Loss(RewriteFix):
+    name = "loss"
+    purpose = "computes a language model's loss in chunks, and builds the full logits only if they are read"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._account = LossReport(self.figures, self.note, self.contained)
+        #: By head, and by whether gradients are wanted.
+        self._usage: weakref.WeakKeyDictionary[nn.Module, dict[bool, UsageHistory]] = weakref.WeakKeyDictionary()
+        self._program = program_code.ProgramCode()
+        self._may_have_lazy_logits = False
+
+    def begin_run(self) -> None:
+        super().begin_run()
+        # Logits that are left from the last run report to its account, which no longer shows.
+        self._account, earlier = replace(self._account, unbuilt=Counter(), last_reason=None), self._account
+        earlier.figures = Figures()
+
+    def outcome(self) -> Outcome:
+        reason, added_work = self._account.last_reason, "split the loss into more GPU calls"
+        if self.figures.get("largest_logits_avoided"):
+            return Outcome("computed the loss in chunks", added_work)
+        if "losses_in_chunks" in self.figures:
+            built = f"built the full logits too, because {reason}" if reason else added_work
+            return Outcome("computed the loss in chunks", built)
+        return Outcome(not_used=reason and f"the chunked loss, because {reason}")
+
+    @patch_for_models
+    def patch_heads(self, _: ModuleType) -> None:
+        from mpsfix.features.torch_patches import patch_data_assignment
+
+        patch_data_assignment(self.patcher, compiler.with_plain_tensors)
+
+    @patch("torch", "heads")
+    def patch_compile(self, torch: ModuleType) -> None:
+        self.patcher.wrap(torch, "compile", compiler.compile_for_plain_tensors, ask_device=False)
+
+    @patch("torch._dynamo.eval_frame", "heads", optional=True)
+    def patch_compiled_modules(self, module: ModuleType) -> None:
+        initialize = compiler.initialize_for_plain_tensors
+        self.patcher.wrap(module, "OptimizedModule._initialize", initialize, ask_device=False)
+
+    @patch("transformers.trainer", "trainer", optional=True)
+    def patch_trainer(self, _: ModuleType) -> None:
+        trainer.patch_for_deferred_logits(self.patcher)
+
+    @patch("trl.kernels.chunked_logprob", "trl", diffs=("trl-tile-size",), optional=True)
+    def patch_trl(self, module: ModuleType) -> None:
+        from mpsfix.features.loss.trl import patch_fused_head
+
+        patch_fused_head(self.patcher, module, self._defer_fused_head, self._account_for_trl)
+
+    def run_embedding(self, step: Step, layer: nn.Embedding, ids: Tensor) -> Tensor | None:
+        """None unless it shares the weight of a head whose logits a trainer will drop."""
+        from mpsfix.features.loss import tied_embedding
+
+        is_tied = id(layer._parameters.get("weight")) == step.description.head_id
+        # The gradient of a second term of the loss would wait at the weight, beside the head's.
+        is_whole_loss = step.logits_use is LogitsUse.DROPPED and state.thread.is_whole_loss
+        if not (is_tied and is_whole_loss) or step.in_layer or not tied_embedding.suits(layer, ids):
+            return None
+        if self.failed_check("tied_embedding", layer.weight.dtype):
+            return None
+        rows, passed = tied_embedding.look_up(ids, _handed_on(step, layer.weight), layer.padding_idx)
+        step.tied = layer.weight, passed
+        self.figures.add("tied_lookups")
+        return rows
+
+    def run_head(self, step: Step, layer: nn.Linear, hidden: Tensor, make_room: Callable[[int], None]) -> Tensor | None:
+        """None for torch's own."""
+        weight = _handed_on(step, layer.weight) if step.tied and _is_unseen_head(step, layer) else None
+        logits = self._defer_head(step, layer, hidden, weight, make_room)
+        if logits is None and weight is not None:
+            return sys.modules["torch"].nn.functional.linear(hidden, weight, layer.bias)  # type: ignore[no-any-return]
+        return logits
+
+    def _defer_head(
+        self, step: Step, layer: nn.Linear, hidden: Tensor, weight: Tensor | None, make_room: Callable[[int], None]
+    ) -> Tensor | None:
+        """None for another linear layer, or where the logits must be real. `weight` stands for the layer's."""
+        from torch import Tensor, is_grad_enabled
+
+        from mpsfix.features.loss.chunks import is_large
+        from mpsfix.features.loss.head import linear, positions
+        from mpsfix.features.quantized.compact_weight import for_product
+
+        if not isinstance(hidden, Tensor) or not hidden.is_mps or is_transformed():
+            return None
+        name, entries = step.description.name, positions(hidden) * layer.out_features
+        if not is_large(positions(hidden), layer.out_features):
+            self._account.left_alone(name, SMALL)
+            return None
+        if not (path := description.path_to(layer, step.model, step.description.outside_ids)):
+            return None
+        unseen = origin.only_libraries_see(path)
+        logits_use = LogitsUse.UNKNOWN if step.logits_use is LogitsUse.DROPPED and not unseen else step.logits_use
+        usage = (
+            UsageHistory()
+            if logits_use is LogitsUse.DROPPED
+            else self._usage.setdefault(layer, {}).setdefault(is_grad_enabled(), UsageHistory())
+        )
+        expected = usage.begin_call()
+        entry = CallReport(
+            self._account, name, entries, make_room, usage, expected.reduces or logits_use is LogitsUse.REDUCED
+        )
+        if step.call_record and is_grad_enabled():
+            step.call_record.before_head()
+            entry.stock = step.call_record.stock
+        reading = LogitsUse.READ if expected.reads else logits_use
+        weight = layer.weight if weight is None else weight
+        obstacle = _obstacle(path, logits_use, expected) or (
+            logits_use is not LogitsUse.DROPPED and self._why_plain_logits()
+        )
+        outcome = obstacle or linear(
+            hidden, for_product(weight, hidden), layer.bias, reading, entry, None, self._failed_check
+        )
+        if isinstance(outcome, str):
+            self._account.left_alone(name, outcome)
+            make_room(entries)
+            return None
+        logits, source = outcome
+        if logits_use is not LogitsUse.DROPPED and (notebook := sys.modules.get("IPython.core.interactiveshell")):
+            self._may_have_lazy_logits = True
+            self.patcher.wrap_once(notebook.InteractiveShell, "run_code", self._before_cell)
+        protect = functools.partial(_protect, weakref.ref(source), weakref.ref(layer))
+        if not unseen:
+            protect()
+        elif logits_use is not LogitsUse.DROPPED:  # later, so that the copy and the loss's chunks never exist together
+            step.before_return.append(protect)
+        return logits
+
+    def _why_plain_logits(self) -> str | None:
+        if place := self._program.place_that_needs_plain_tensors():
+            return f"the code at {place} may need logits whose type is exactly torch.Tensor"
+        return "Python runs at its interactive prompt" if program_code.is_at_a_plain_prompt() else None
+
+    def _before_cell(self, call: Call) -> object:
+        """A notebook's variables may hold lazy logits from earlier cells."""
+        if self._may_have_lazy_logits and self._program.place_that_needs_plain_tensors():
+            self._may_have_lazy_logits = False
+            variables = call.instance.user_ns
+            own_objects = [one for one in variables.values() if not isinstance(one, type | ModuleType)]
+            compiler.with_plain_tensors([variables, *(getattr(one, "__dict__", None) for one in own_objects)])
+        return call.proceed()
+
+    def _account_for_trl(self, reason: str) -> None:
+        self._account.left_alone("TRL", reason)
+
+    def _defer_fused_head(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, of_product: dtype
+    ) -> Tensor | None:
+        from mpsfix.features.loss.chunks import is_worth_a_sweep
+        from mpsfix.features.loss.head import linear
+
+        outcome: tuple[Tensor, Source] | str = SMALL
+        if is_worth_a_sweep(len(hidden), len(weight)):  # TRL's own tiles take more than whole logits would
+            entry = CallReport(self._account, "TRL", len(hidden) * len(weight))
+            outcome = linear(hidden, weight, bias, LogitsUse.DROPPED, entry, of_product, self._failed_check)
+        if isinstance(outcome, str):
+            self._account_for_trl(outcome)
+            return None
+        return outcome[0]
+
+    def _failed_check(self, of_product: dtype) -> str | None:
+        return self.failed_check("loss", of_product, sys.modules["torch"].is_grad_enabled())
+
+
+def _is_unseen_head(step: Step, layer: nn.Linear) -> bool:
+    if id(layer._parameters.get("weight")) != step.description.head_id:
+        return False
+    return bool(
+        path := description.path_to(layer, step.model, step.description.outside_ids)
+    ) and origin.only_libraries_see(path)
+
+
+def _handed_on(step: Step, weight: Tensor) -> Tensor:
+    """The alias that a lookup has left, unless the program has changed the weight since."""
+    if (tied := step.tied) is None or tied[0] is not weight or not weight.requires_grad:
+        return weight
+    return tied[1] if address_of(tied[1]) == address_of(weight) else weight
+
+
+def _obstacle(path: list[nn.Module], logits_use: LogitsUse, expected: UsageHistory) -> str | None:
+    """`path` leads from the model to its head."""
+    if type(path[-1]) is not sys.modules["torch"].nn.Linear or origin.has_adapter(path):
+        return "the head has an adapter, or is not a plain linear layer"
+    if origin.has_hooks(path[-1]):
+        return "the head has a hook"
+    if expected.differentiates_both:
+        return "the program backpropagates through the logits as well as through the loss"
+    if mps.release().vmap_loses_subclasses and logits_use is not LogitsUse.DROPPED:
+        return "this torch would crash if the program passed the logits to vmap"
+    return None
+
+
+def _protect(source: weakref.ref[Source], layer: weakref.ref[nn.Linear]) -> None:
+    """Logits that are kept must not keep a deleted model."""
+    if (unread := source()) is not None:
+        unread.protect(lambda: None if (alive := layer()) is None else alive._parameters.get("weight"))

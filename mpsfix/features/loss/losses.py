@@ -1,0 +1,145 @@
+"""The losses that deferred logits compute in chunks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpsfix.device import execution
+from mpsfix.features.loss.chunks import Request, is_worth_a_sweep
+from mpsfix.features.loss.graph import leads_to_head, score
+from mpsfix.features.loss.notes import rows_of
+from mpsfix.features.loss.operands import HeadOperands
+from mpsfix.features.loss.source import LazyBuffer, Source, ViewLayout
+from mpsfix.features.loss.sweeps import row_chunks
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores views of one buffer. Its methods give None where the logits have to be built."""
+
+    source: Source
+    buffer: LazyBuffer
+    projection: HeadOperands
+
+    def score(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        labelled: Tensor,
+        *,
+        summed: bool = False,
+        smoothing: float = 0.0,
+        statistics: tuple[str, ...] = (),
+        precise: bool = False,
+        picks: bool = False,
+    ) -> tuple[Tensor, ...] | None:
+        """See `graph.score` and `Request`. `targets` and `labelled` are flat, and on the CPU."""
+        if execution.is_followed() or execution.saved_tensors_are_hooked():
+            return None
+        vocabulary = self.source.vocabulary
+        with torch._C.DisableTorchFunctionSubclass():
+            rows = rows_of(self.buffer, ViewLayout.of(logits), vocabulary)
+            if rows is None or not is_worth_a_sweep(rows.numel(), vocabulary):
+                return None
+            # Until backward the loss keeps what the logits are made from, where stock keeps one tensor of their size.
+            keeps_too_much = self.source.outweighs(logits.numel() * logits.element_size())
+            is_trained = torch.is_grad_enabled() and logits.requires_grad
+            if is_trained and (keeps_too_much or not leads_to_head(logits, self.source.shortcut)):
+                return None
+            positions = labelled.nonzero()[:, 0]
+            rows, targets = rows.flatten()[positions], targets[positions]
+            if ((targets < 0) | (targets >= vocabulary)).any():
+                return None
+            best = self.source.best_words(self.buffer) if self.source.entry.expects_argmax else None
+            options = smoothing, summed, statistics if best is None else (*statistics, "best_word"), precise, picks
+            request = Request(
+                *(rows, positions, targets, len(labelled), logits.device, self.buffer.steps, *options),
+                copied_bytes=self.source.copied_bytes,
+            )
+            results = score(logits, self.projection, request, self.source.shortcut)
+            if best is not None:
+                best.add(rows, results[-1][next(request.chunks([len(rows)])).positions].long())
+                results = results[:-1]
+        tallest = max(row_chunks(request, vocabulary), default=0)
+        self.source.entry.scored(4 * vocabulary * tallest, len(labelled) * vocabulary, logits.element_size())
+        return results
+
+    def cross_entropy(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        picks: bool = False,
+        **unknown: object,
+    ) -> Tensor | None:
+        """`F.cross_entropy`. Every call that torch refuses is left to torch."""
+        if unknown or size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
+            return None
+        if type(target) is not Tensor or target.dtype != torch.int64 or target.device != logits.device:
+            return None
+        if logits.dim() < 2 or target.shape != logits.shape[:1] + logits.shape[2:] or type(ignore_index) is not int:
+            return None
+        if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing <= 1:
+            return None
+        if weight is not None and (label_smoothing or not _are_class_weights(weight, logits)):
+            return None
+        if execution.is_followed():  # reading the targets would already be recorded, or refused
+            return None
+
+        targets = target.cpu().flatten()
+        labelled = targets != ignore_index
+        words_last = logits if logits.dim() == 2 else logits.permute(0, *range(2, logits.dim()), 1)
+        summed = reduction != "none" and weight is None
+        results = self.score(words_last, targets, labelled, summed=summed, smoothing=label_smoothing, picks=picks)
+        if results is None:
+            return None
+        loss = results[0]
+        if weight is not None:
+            counted = target.flatten() != ignore_index  # on the device, since a copy to it would wait for the loss
+            shares = weight.float()[target.flatten() * counted] * counted
+            loss = loss * shares
+            if reduction != "none":
+                loss = loss.sum() if reduction == "sum" else loss.sum() / shares.sum()
+        elif reduction == "mean":
+            loss = loss / int(labelled.sum())
+        return (loss.view(target.shape) if reduction == "none" else loss).to(_dtype_of_loss(logits, picks))
+
+    def nll_loss(self, log_probs: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+        return self.cross_entropy(log_probs, target, **options, picks=True) if self.buffer.normalized else None
+
+    def gather(self, log_probs: Tensor, dim: object = None, index: object = None, **unknown: object) -> Tensor | None:
+        """One word's log-probability at each position."""
+        if unknown or not self.buffer.normalized or dim not in (-1, log_probs.dim() - 1) or execution.is_followed():
+            return None
+        if type(index) is not Tensor or (index.dtype, index.device) != (torch.int64, log_probs.device):
+            return None
+        if index.shape != (*log_probs.shape[:-1], 1):
+            return None
+        targets = index.cpu().flatten()
+        results = self.score(log_probs, targets, torch.ones_like(targets, dtype=torch.bool), picks=True)
+        return None if results is None else results[0].view(index.shape).neg().to(log_probs.dtype)
+
+
+def _are_class_weights(weight: Tensor, logits: Tensor) -> bool:
+    if type(weight) is not Tensor or weight.requires_grad:
+        return False
+    return (weight.shape, weight.dtype, weight.device) == (logits.shape[1:2], logits.dtype, logits.device)
+
+
+def _dtype_of_loss(logits: Tensor, picks: bool) -> torch.dtype:
+    """Autocast may raise it, by rules that differ between releases."""
+    if logits.dtype == torch.float32:
+        return torch.float32
+    sample = torch.zeros((1, 2), dtype=logits.dtype, device=logits.device)
+    loss = F.nll_loss if picks else F.cross_entropy
+    return loss(sample, torch.zeros(1, dtype=torch.int64, device=logits.device)).dtype

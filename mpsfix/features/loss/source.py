@@ -1,0 +1,187 @@
+"""One call of a head, and the tensors derived from it that have no memory yet."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mpsfix.features.loss.graph import Shortcut
+from mpsfix.features.loss.operands import HeadOperands, PointwiseStep, apply_steps, without_autocast
+from mpsfix.features.loss.report import CallReport
+
+#: Of parts of the logits, each of which reads the whole head.
+_MOST_SWEEPS = 8
+
+
+class ViewLayout(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> ViewLayout:
+        return ViewLayout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+@dataclass(eq=False)
+class LazyBuffer:
+    """The memory that a tensor and its views would share: contiguous rows, each of the whole vocabulary."""
+
+    #: On the CPU: the row of the hidden states behind each of its rows.
+    rows: Tensor
+    steps: tuple[PointwiseStep, ...]
+    #: The function that computes it, and afterwards its result. The function keeps the buffer that it reads alive.
+    content: Callable[[], Tensor] | Tensor
+    #: Whether a log-softmax follows the steps.
+    normalized: bool = False
+
+    def view(self, layout: ViewLayout) -> Tensor:
+        assert isinstance(self.content, Tensor)
+        return self.content.as_strided(*layout)
+
+
+class BestWords:
+    """The `argmax` of the rows that have been computed so far, so that a loss and an accuracy share one product."""
+
+    def __init__(self, steps: tuple[PointwiseStep, ...], rows: int, device: torch.device) -> None:
+        self.steps = steps
+        self.known = torch.zeros(rows, dtype=torch.bool, device="cpu")
+        self.words = torch.zeros(rows, dtype=torch.int64, device=device)
+
+    def add(self, rows: Tensor, words: Tensor) -> None:
+        """Not in place, since a later reader may be outside inference mode."""
+        self.known = self.known.index_fill(0, rows, True)
+        self.words = self.words.index_put((rows.to(words.device),), words)
+
+
+class Source:
+    def __init__(self, projection: HeadOperands, shortcut: Shortcut, entry: CallReport) -> None:
+        #: None once the logits are built.
+        self.projection: HeadOperands | None = projection
+        self.vocabulary = len(projection.weight)
+        self.shortcut, self.entry, self.device = shortcut, entry, projection.hidden.device
+        self.inference = torch.is_inference_mode_enabled()
+        self.lock = threading.RLock()
+        self._buffers: list[weakref.ref[LazyBuffer]] = []
+        self._current_weight: Callable[[], Tensor | None] = lambda: None
+        #: The bytes that it holds beside the model's own.
+        self._own_bytes = 0
+        self._rows_computed = self._sweeps = 0
+        self._best: BestWords | None = None
+
+    @property
+    def holds_product_and_head(self) -> bool:
+        return self.projection is not None and self.projection.product is not None and any(self.shortcut.wanted)
+
+    @property
+    def copied_bytes(self) -> int:
+        """The size of the operands that `protect` has copied."""
+        return self._own_bytes if self.projection is not None and self.projection.product is None else 0
+
+    def outweighs(self, size: int) -> bool:
+        """Whether logits of this many bytes would take less than what stands in for them. A shift by one does not."""
+        return size < 0.875 * self._own_bytes
+
+    def is_product(self, buffer: LazyBuffer) -> bool:
+        """Whether it is the head's own result, and not one made from that."""
+        return buffer.content == self.take_product
+
+    def has_room_for(self, tile: int, other_bytes: int, buffer: LazyBuffer, dtype: torch.dtype) -> bool:
+        """Whether computing a buffer in tiles of this many entries takes less than stock, which builds it whole."""
+        assert self.projection is not None
+        per_entry, whole = self.projection.hidden.element_size(), len(self.projection.hidden) * self.vocabulary
+        stock, ours = whole * per_entry, self._own_bytes + tile * per_entry + other_bytes
+        if not self.is_product(buffer):
+            stock += len(buffer.rows) * self.vocabulary * dtype.itemsize
+            ours += tile * dtype.itemsize * (1 + buffer.normalized)
+        return ours < stock
+
+    def may_compute(self, rows: int) -> bool:
+        """Counts a part that is computed for a reader. After the cost of all the logits, they are better built."""
+        assert self.projection is not None
+        self._rows_computed, self._sweeps = self._rows_computed + rows, self._sweeps + 1
+        is_cheap = self._rows_computed <= len(self.projection.hidden) and self._sweeps <= _MOST_SWEEPS
+        return is_cheap or self.projection.product is not None
+
+    def compute(self, buffer: LazyBuffer, rows: Tensor) -> Tensor:
+        """A buffer's numbers for some rows of the hidden states."""
+        assert self.projection is not None
+        with without_autocast():
+            tile = apply_steps(buffer.steps, self.projection.logits(rows))[0]
+            return tile.log_softmax(-1) if buffer.normalized else tile
+
+    def best_words(self, buffer: LazyBuffer) -> BestWords | None:
+        """None for a buffer whose order of words may differ from that of the first to ask."""
+        assert self.projection is not None
+        steps = tuple(step for step in buffer.steps if step.kind != "cast" or step.dtype != torch.float32)
+        self._best = self._best or BestWords(steps, len(self.projection.hidden), self.device)
+        return self._best if list(map(id, steps)) == list(map(id, self._best.steps)) and not buffer.normalized else None
+
+    def add(self, buffer: LazyBuffer) -> LazyBuffer:
+        self._buffers.append(weakref.ref(buffer))
+        return buffer
+
+    def multiply(self, reason: str) -> None:
+        """Computes the head's product now. The loss still works in chunks, and later operations still wait."""
+        assert self.projection is not None
+        self.entry.building(reason, any(self.shortcut.wanted))
+        with without_autocast():
+            product = self.projection.logits()
+        self.projection, self._own_bytes = replace(self.projection, product=product), product.nbytes
+        if not any(self.shortcut.wanted):  # only their shapes are needed now, and the model may be deleted
+            blank = self.projection.hidden.new_empty((1, 0))
+            hidden, weight = blank.expand(len(self.projection.hidden), 0), blank.expand(self.vocabulary, 0)
+            self.projection = HeadOperands(hidden, weight, None, self.projection.product)
+
+    def protect(self, current_weight: Callable[[], Tensor | None]) -> None:
+        """Copies the operands, before code runs that may change them.
+
+        Nothing less is safe: torch gives no notice before a write, and none at all of one through `.data`.
+        """
+        with self.lock:
+            if self.projection is not None and self.projection.product is None:
+                with torch.inference_mode(self.inference), torch.no_grad():
+                    self.projection = self.projection.cast(copy=True)
+                self._current_weight = current_weight
+                self._own_bytes = self.projection.weight.nbytes + self.projection.hidden.nbytes
+                self.entry.copied(self.projection.weight.nbytes)
+
+    def build(self, reason: str) -> None:
+        """Computes every buffer that is still in use, in the program's order. Stock would hold just these.
+
+        Building all at once means that none is later computed from one that the program has overwritten.
+        """
+        with self.lock:
+            if not self._buffers:
+                return
+            self.entry.usage.reads = True
+            self.entry.building(reason, any(self.shortcut.wanted))
+            with torch.inference_mode(self.inference), torch.no_grad(), without_autocast():
+                while self._buffers:
+                    buffer = self._buffers[0]()
+                    if buffer is not None and not isinstance(buffer.content, Tensor):
+                        buffer.content = buffer.content().contiguous()
+                    del self._buffers[0]  # only now, so that running out of memory can be retried
+
+    def take_product(self) -> Tensor:
+        """The content of the first buffer."""
+        self._drop_needless_copy()
+        assert self.projection is not None
+        product, self.projection = self.projection.logits(), None
+        return product
+
+    def _drop_needless_copy(self) -> None:
+        """Or the logits and the copy together would need more than stock does."""
+        current = self._current_weight()
+        if current is None or self.projection is None:
+            return
+        copy = self.projection.weight
+        alike = (current.device, current.dtype, current.shape) == (copy.device, copy.dtype, copy.shape)
+        if alike and torch.equal(current, copy):
+            self.projection = replace(self.projection, weight=current.detach())

@@ -1,0 +1,218 @@
+"""The arithmetic: losses and gradients, one tile of logits at a time, summed in float32."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpsfix.device.long_products import multiply
+from mpsfix.features.loss import statistics
+from mpsfix.features.loss.chunks import TALL_CHUNK, Chunk, Request, chunk_sizes, full_chunk
+from mpsfix.features.loss.operands import HeadOperands, apply_steps
+
+#: Columns with one float32 entry for each position, by name: "log_prob" (of the target), and what else is needed.
+Results = dict[str, Tensor]
+
+
+class Wanted(NamedTuple):
+    hidden: bool = False
+    weight: bool = False
+    bias: bool = False
+
+
+@dataclass
+class Gradients:
+    hidden: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+    def add(self, other: Gradients) -> None:
+        """Takes over the other's tensors, or adds them to its own in place."""
+        for name, theirs in vars(other).items():
+            if theirs is not None:
+                own = getattr(self, name)
+                setattr(self, name, theirs if own is None else own.add_(theirs))
+
+
+class Upstream(NamedTuple):
+    """The gradients of the results, as columns."""
+
+    loss: Tensor
+    entropy: Tensor | None = None
+
+
+def row_chunks(request: Request, vocabulary: int) -> list[int]:
+    # Two float32 tiles of a quarter of the positions are no larger than the logits in half precision.
+    return chunk_sizes(len(request.rows), full_chunk(vocabulary), at_most=request.size // 4)
+
+
+class RowSweep:
+    """Goes through chunks of rows, each with the whole vocabulary.
+
+    Without `upstream` it fills `results`, and its gradients are those of the summed loss.
+    """
+
+    def __init__(
+        self, projection: HeadOperands, request: Request, wanted: Wanted, results: Results, upstream: Upstream | None
+    ) -> None:
+        self.request, self.results, self.upstream = request, results, upstream
+        self.differentiates = any(wanted)
+        self.projection = projection.cast() if projection.product is None or wanted.hidden else projection
+        hidden, weight = projection.hidden, projection.weight
+        self.gradients = Gradients(
+            hidden.new_zeros(hidden.shape) if wanted.hidden else None,
+            hidden.new_zeros(weight.shape, dtype=torch.float32) if wanted.weight else None,
+            hidden.new_zeros(len(weight), dtype=torch.float32) if wanted.bias else None,
+        )
+
+    def run(self) -> Gradients:
+        sizes = row_chunks(self.request, len(self.projection.weight))
+        for chunk in self.request.chunks(sizes):
+            self._visit(chunk)
+        return self.gradients
+
+    def _visit(self, chunk: Chunk) -> None:
+        # `tile` is the only name for each large tensor, so that the next one replaces it.
+        tile, slope = apply_steps(
+            self.request.steps, self.projection.logits(chunk.rows), with_slope=self.differentiates
+        )
+        tile = tile.float()
+        if self.upstream is None:
+            columns = self._measure_logits(tile, chunk)
+            tile = tile.log_softmax(1)
+            log_prob = self._record(tile, chunk, columns)
+        else:
+            tile = tile.log_softmax(1)
+            log_prob = self.results["log_prob"][chunk.positions]
+        if not self.differentiates:
+            return
+        through_entropy = _through_entropy(tile, chunk, self.results, self.upstream)
+        tile.exp_().scatter_(1, chunk.targets, _at_target(log_prob, self.request))
+        _finish(tile, chunk, self.request.smoothing / tile.shape[1], self.upstream, through_entropy, slope)
+        _add_head_gradients(self.gradients, tile, self.projection.hidden, chunk)
+        if self.gradients.hidden is not None:
+            if self.upstream is None and "at_target" in self.results:
+                self.results["at_target"][chunk.positions] = tile.gather(1, chunk.targets)
+                tile.scatter_(1, chunk.targets, torch.zeros_like(log_prob))
+            self.gradients.hidden[chunk.rows] = multiply(tile, self.projection.weight)
+
+    def _measure_logits(self, logits: Tensor, chunk: Chunk) -> Results:
+        columns = {name: of(logits, chunk.targets) for name, of in statistics.OF_LOGITS.items() if name in self.results}
+        if "normalizer" in self.results:
+            columns["normalizer"] = logits.gather(1, chunk.targets)
+        return columns
+
+    def _record(self, log_probs: Tensor, chunk: Chunk, columns: Results) -> Tensor:
+        log_prob = log_probs.gather(1, chunk.targets)
+        if "normalizer" in columns:
+            columns["normalizer"] -= log_prob
+        if self.request.precise:
+            log_prob = statistics.precise_log_prob(log_probs, chunk.targets, log_prob)
+        columns |= {name: of(log_probs) for name, of in statistics.OF_LOG_PROBS.items() if name in self.results}
+        columns["log_prob"] = log_prob
+        if self.request.smoothing:
+            columns["mean_log_prob"] = log_probs.mean(1, keepdim=True)
+        for name, column in columns.items():
+            self.results[name][chunk.positions] = column
+        return log_prob
+
+
+def weigh_rows(gradient: Tensor, weight: Tensor, request: Request, results: Results, upstream: Upstream) -> None:
+    """Finishes, in place, the hidden states' gradient from a row sweep that had no `upstream`.
+
+    In half precision that sweep left out the largest term, the target's, so that it is rounded once as stock's is.
+    """
+    for chunk in request.chunks(chunk_sizes(len(request.rows), TALL_CHUNK, TALL_CHUNK)):
+        rows = gradient[chunk.rows].float()
+        if "at_target" in results:
+            rows += weight[chunk.targets[:, 0]].float() * results["at_target"][chunk.positions]
+        gradient[chunk.rows] = rows.mul_(upstream.loss[chunk.positions]).to(gradient.dtype)
+
+
+def sweep_words(
+    projection: HeadOperands, request: Request, wanted: Wanted, results: Results, upstream: Upstream
+) -> Gradients:
+    """The gradients of a head in half precision, a block of words at a time.
+
+    Sums over chunks must be kept in float32, and this way only one block is.
+    """
+    hidden, weight, bias = projection.hidden, projection.weight, projection.bias
+    vocabulary, width = weight.shape
+    gradients = Gradients(None, hidden.new_empty(weight.shape), hidden.new_empty(vocabulary) if wanted.bias else None)
+    chunks = list(request.chunks(chunk_sizes(len(request.rows), TALL_CHUNK, TALL_CHUNK)))
+    # A tile and a block's sums together are no larger than a tile of the row sweep.
+    entries = max(row_chunks(request, vocabulary), default=1) * vocabulary
+    blocks = 1 << (vocabulary * (TALL_CHUNK + width) // entries).bit_length()
+    block = -(-vocabulary // blocks)
+
+    def visit(chunk: Chunk, words: slice, sums: Gradients) -> None:
+        tile = F.linear(
+            hidden[chunk.rows], weight[words].to(hidden.dtype), None if bias is None else bias[words].to(hidden.dtype)
+        )
+        tile, slope = apply_steps(request.steps, tile, words=words, with_slope=True)
+        tile = tile.float().sub_(results["normalizer"][chunk.positions])
+        through_entropy = _through_entropy(tile, chunk, results, upstream)
+        places = chunk.targets - words.start
+        nearest = places.clamp(0, tile.shape[1] - 1)
+        at_target = _at_target(results["log_prob"][chunk.positions], request)
+        tile.exp_().scatter_(1, nearest, torch.where(places == nearest, at_target, tile.gather(1, nearest)))
+        _finish(tile, chunk, request.smoothing / vocabulary, upstream, through_entropy, slope)
+        _add_head_gradients(sums, tile, hidden, chunk)
+
+    for start in range(0, vocabulary, block):
+        words = slice(start, min(start + block, vocabulary))
+        count = words.stop - start
+        sums = Gradients(
+            None,
+            hidden.new_zeros((count, width), dtype=torch.float32),
+            hidden.new_zeros(count, dtype=torch.float32) if wanted.bias else None,
+        )
+        for chunk in chunks:
+            visit(chunk, words, sums)
+        for whole, part in ((gradients.weight, sums.weight), (gradients.bias, sums.bias)):
+            if whole is not None and part is not None:
+                whole[words] = part.to(whole.dtype)
+    return gradients
+
+
+def _at_target(log_prob: Tensor, request: Request) -> Tensor:
+    """The target's probability, less its share of the label."""
+    return log_prob.expm1() + request.smoothing if request.smoothing else log_prob.expm1()
+
+
+def _through_entropy(log_probs: Tensor, chunk: Chunk, results: Results, upstream: Upstream | None) -> Tensor | None:
+    if upstream is None or upstream.entropy is None:
+        return None
+    centred = log_probs + results["entropy"][chunk.positions]
+    return centred.mul_(log_probs.exp()).mul_(-upstream.entropy[chunk.positions])
+
+
+def _finish(
+    tile: Tensor,
+    chunk: Chunk,
+    smoothed_label: float,
+    upstream: Upstream | None,
+    through_entropy: Tensor | None,
+    slope: Tensor | None,
+) -> None:
+    """Turns probabilities less the target's label into the gradient of the head's product, in place."""
+    if smoothed_label:
+        tile.sub_(smoothed_label)
+    if upstream is not None:
+        tile.mul_(upstream.loss[chunk.positions])
+    if through_entropy is not None:
+        tile.add_(through_entropy)
+    if slope is not None:
+        tile.mul_(slope)
+
+
+def _add_head_gradients(sums: Gradients, tile: Tensor, hidden: Tensor, chunk: Chunk) -> None:
+    if sums.weight is not None:
+        rows = hidden[chunk.rows].float()
+        sums.weight.addmm_(tile.T, rows if chunk.counted is None else rows * chunk.counted)
+    if sums.bias is not None:
+        sums.bias.add_(tile.sum(0) if chunk.counted is None else multiply(tile.T, chunk.counted)[:, 0])

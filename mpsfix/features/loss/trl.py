@@ -1,0 +1,143 @@
+"""TRL's fused head, which its trainers call in place of the model's own head and loss."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsfix.device import mps
+from mpsfix.features import state
+from mpsfix.features.loss.tensor import scorer_of
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import NotNeeded
+from mpsfix.patching.patcher import Patcher
+from mpsfix.patching.wrapped import positional_parameters
+
+#: The parameters that mpsfix imitates. A call that gives any other a value, and not its default, is left to TRL.
+_REQUIRED = {
+    *("hidden", "weight", "bias", "targets", "temperature", "chunk_size"),
+    *("final_logit_softcapping", "logit_scale", "outputs"),
+}
+_IMITATED = {*_REQUIRED, "vocab_size"}
+_UNSUPPORTED = "mpsfix does not support the loss of this TRL version"
+_STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+_IGNORED = -100
+#: TRL's tiles have at most this many rows, and take at least this many bytes an entry.
+_TILE_ROWS, _BYTES_PER_TILE_ENTRY = 4096, 16
+#: The same at their peak, in the backward pass.
+_PEAK_PER_TILE_ENTRY = 28
+
+
+def wrap_fused_head(
+    patcher: Patcher,
+    module: ModuleType,
+    wrapper: Callable[[Call], object],
+    on_refusal: Callable[[str], None] = lambda _: None,
+) -> None:
+    """`wrapper` gets the calls that mpsfix understands, and `on_refusal` the reason why it does not get another."""
+    if (function := getattr(module, "ChunkedLogProbFunction", None)) is None:
+        raise NotNeeded(_UNSUPPORTED)
+    names, parameters = positional_parameters(function.forward)[1:], inspect.signature(function.forward).parameters
+    defaults = {name: parameters[name].default for name in names if name not in _IMITATED}
+    # Its backward pass takes the context, and one gradient for each result.
+    is_supported = _REQUIRED.issubset(names) and len(positional_parameters(function.backward)) <= 1 + _results(function)
+
+    def apply(call: Call) -> object:
+        unknown = [name for name, default in defaults.items() if not _is_default(call.get(name, default), default)]
+        if is_supported and not unknown:
+            return wrapper(call)
+        on_refusal(f"TRL's head was given {unknown[0]}" if is_supported else _UNSUPPORTED)
+        _plan_for_tiles(call)
+        return call.proceed()
+
+    patcher.wrap(function, "apply", apply, parameters=names)
+
+
+def patch_fused_head(
+    patcher: Patcher,
+    module: ModuleType,
+    defer: Callable[[Tensor, Tensor, Tensor | None, torch.dtype], Tensor | None],
+    on_refusal: Callable[[str], None],
+) -> None:
+    """`defer` gives the head's product as deferred logits, or None for TRL's own."""
+
+    def apply(call: Call) -> object:
+        if not call.get("hidden").is_mps:
+            return call.proceed()
+        if (results := _in_chunks(call, defer)) is None:
+            _plan_for_tiles(call)
+            return call.proceed()
+        return (*results, None)[: _results(call.instance)]
+
+    wrap_fused_head(patcher, module, apply, on_refusal)
+
+
+def _results(function: Any) -> int:
+    """The log-probabilities, the statistics, and in later releases the scores that only vLLM's sampling asks for."""
+    return 1 + len(_STATISTICS) + ("score_ids" in function.forward.__code__.co_varnames)
+
+
+def _is_default(value: object, default: object) -> bool:
+    return value is default or (isinstance(value, int | float | str | tuple) and value == default)
+
+
+def _tile_entries(call: Call) -> int:
+    return min(len(call.get("hidden")), _TILE_ROWS) * min(len(call.get("weight")), int(call.get("chunk_size")))
+
+
+def _plan_for_tiles(call: Call) -> None:
+    """The advice after training must count what TRL's own loss takes."""
+    call_record = state.thread.step and state.thread.step.call_record
+    if call_record and all(call.get(name) is not None for name in ("hidden", "weight", "chunk_size")):
+        call_record.sizes.loss = max(call_record.sizes.loss, _PEAK_PER_TILE_ENTRY * _tile_entries(call))
+
+
+def _in_chunks(
+    call: Call, defer: Callable[[Tensor, Tensor, Tensor | None, torch.dtype], Tensor | None]
+) -> tuple[Tensor | None, ...] | None:
+    """The log-probabilities and the statistics. None for TRL's own."""
+    hidden, weight, bias = call.get("hidden"), call.get("weight"), call.get("bias")
+    dtype, tile = mps.dtype_of_products(hidden), min(len(hidden), _TILE_ROWS) * call.get("chunk_size")
+    if weight.dtype != dtype and weight.numel() * dtype.itemsize > _BYTES_PER_TILE_ENTRY * tile:
+        return None  # TRL casts the head in pieces, and for so few tokens that takes less
+    if call_record := state.thread.step and state.thread.step.call_record:
+        call_record.before_head()
+        call_record.stock.add_loss(_PEAK_PER_TILE_ENTRY * _tile_entries(call))
+    if (words := call.get("vocab_size")) is not None:  # the head has more rows than the vocabulary has words
+        weight, bias = weight[:words], None if bias is None else bias[:words]
+    logits = defer(hidden, weight, bias, dtype)
+    if logits is None or (scorer := scorer_of(logits := _for_sampling(logits, call))) is None:
+        return None
+    targets = call.get("targets").cpu()
+    statistics = tuple(name for name in _STATISTICS if name in call.get("outputs", _STATISTICS))
+    if (results := scorer.score(logits, targets, _labelled(targets), statistics=statistics, precise=True)) is None:
+        return None
+    named = {name: one.bool() if name == "is_top1" else one for name, one in zip(statistics, results[1:], strict=True)}
+    return -results[0], *map(named.get, _STATISTICS)
+
+
+def _for_sampling(logits: Tensor, call: Call) -> Tensor:
+    """What TRL does to the head's product, in its order."""
+    scale, cap, temperature = call.get("logit_scale", 1.0), call.get("final_logit_softcapping"), call.get("temperature")
+    logits = logits.float() if scale == 1 else logits.float() * scale
+    logits = logits if cap is None else torch.tanh(logits / cap) * cap
+    return logits if temperature == 1 else logits * (1 / temperature)
+
+
+def _labelled(targets: Tensor) -> Tensor:
+    """TRL turns ignored labels into word 0, and masks their results afterwards. The model's call still has them."""
+    step = state.thread.step
+    inputs = step.inputs if step is not None and step.inputs.get("fused_lm_head") else {}
+    labels: Tensor | None = inputs.get("shift_labels")
+    if labels is None and inputs.get("labels") is not None:
+        labels = inputs["labels"].cpu()[:, 1:]
+    if labels is not None:
+        labels = labels.cpu().flatten()
+        if torch.equal(labels.clamp(min=0), targets):  # prompt tuning adds positions
+            return labels != _IGNORED
+    return torch.ones_like(targets, dtype=torch.bool)

@@ -1,1 +1,0 @@
-"""One module for each library: where a step meets it, and what is known of its models and callers."""

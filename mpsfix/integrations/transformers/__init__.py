@@ -1,1 +1,0 @@
-"""What is known of a transformers model, read from the model without running it."""

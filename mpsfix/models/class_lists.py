@@ -1,0 +1,111 @@
+"""The classes of transformers that the rewrites leave unchanged. `python -m sweep` writes one file for each release."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+FOLDER = Path(__file__).with_name("checked")
+NOT_TESTED = "mpsfix has not been tested on this model class"
+
+Version = tuple[int, ...]
+WordsByName = Mapping[str, frozenset[str]]
+
+
+@dataclass(frozen=True)
+class CheckedBackbone:
+    """The conditions under which padding does not change a backbone's results."""
+
+    #: If no position sees a later one, added positions need no mask.
+    causal: bool
+    #: The names of the classes of module that it held, beside torch's plain layers.
+    modules: frozenset[str]
+    #: The inputs and outputs that a call may have.
+    features: frozenset[str]
+    #: Options of its config, each with a value under which padding does change the results.
+    unsafe_options: tuple[tuple[str, object], ...] = ()
+
+
+@dataclass(frozen=True)
+class ClassLists:
+    """What the sweep has found for one release."""
+
+    padding: Mapping[str, CheckedBackbone] = field(default_factory=dict)
+    #: For each backbone whose padding can be skipped: the heads that it passed under, and the modules that it held.
+    unpadding: WordsByName = field(default_factory=dict)
+    #: For each class or function, such as "llama.LlamaMLP": the name of its lean form.
+    lean: WordsByName = field(default_factory=dict)
+
+
+@functools.cache
+def for_release(version: Version) -> ClassLists:
+    """A release between two swept ones gets what holds in both, and a later release what holds in the newest."""
+    swept = sorted(tuple(map(int, path.stem.partition("-")[2].split("."))) for path in FOLDER.glob("*.json"))
+    if not (earlier := [one for one in swept if one <= version]):
+        return ClassLists()
+    before = _read(earlier[-1])
+    if version in swept or earlier == swept:
+        return before
+    after = _read(swept[len(earlier)])
+    names = before.padding.keys() & after.padding.keys()
+    return ClassLists(
+        {name: _backbone_in_both(before.padding[name], after.padding[name]) for name in names},
+        _words_in_both(before.unpadding, after.unpadding),
+        _words_in_both(before.lean, after.lean),
+    )
+
+
+def path_for(version: Version) -> Path:
+    return FOLDER / f"transformers-{version[0]}.{version[1]}.json"
+
+
+def write(version: Version, lists: ClassLists) -> None:
+    """Each class gets one line, so that the difference between two sweeps is easy to read."""
+    backbones = {
+        name: [one.causal, _joined(one.features), _joined(one.modules), one.unsafe_options]
+        for name, one in lists.padding.items()
+    }
+    sections: dict[str, Mapping[str, object]] = {
+        "padding": backbones,
+        "unpadding": {name: _joined(words) for name, words in lists.unpadding.items() if words},
+        "lean": {name: _joined(words) for name, words in lists.lean.items() if words},
+    }
+    texts = (
+        f'"{rewrite}": {{\n' + ",\n".join(f'"{name}": {json.dumps(section[name])}' for name in sorted(section)) + "\n}"
+        for rewrite, section in sections.items()
+    )
+    path_for(version).write_text("{\n" + ",\n".join(texts) + "\n}\n")
+    for_release.cache_clear()
+
+
+def _read(version: Version) -> ClassLists:
+    stored = json.loads(path_for(version).read_bytes())
+    backbones = {
+        name: CheckedBackbone(causal, _split(modules), _split(features), tuple(map(tuple, unsafe)))
+        for name, (causal, features, modules, unsafe) in stored["padding"].items()
+    }
+    unpadding, lean = ({name: _split(text) for name, text in stored[key].items()} for key in ("unpadding", "lean"))
+    return ClassLists(backbones, unpadding, lean)
+
+
+def _joined(words: frozenset[str]) -> str:
+    return " ".join(sorted(words))
+
+
+def _split(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _backbone_in_both(before: CheckedBackbone, after: CheckedBackbone) -> CheckedBackbone:
+    # If the releases disagree about causality, no feature is left, and so every call is refused.
+    features = before.features & after.features if before.causal == after.causal else frozenset()
+    # Classes get renamed between releases, so a module that passed in either one is taken for the same layer.
+    modules = before.modules | after.modules
+    return CheckedBackbone(after.causal, modules, features, before.unsafe_options + after.unsafe_options)
+
+
+def _words_in_both(before: WordsByName, after: WordsByName) -> WordsByName:
+    return {name: words for name in before if (words := before[name] & after.get(name, frozenset()))}

@@ -1,0 +1,120 @@
+"""What a step needs to know of a model: its layers, its head, and what must be left alone."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Container, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from mpsfix.models import memory_needs, origin, parts
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+class Description:
+    """Made once for a model, and again when its lists or outer weights change. It keeps no part of the model alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        base = origin.without_adapters(model)
+        self.name = type(base).__name__
+        #: transformers' are taken to be of one size. Under PEFT a transformers model opens no step of its own.
+        self.has_even_layers = any(map(origin.is_transformers_model, [base] if base is model else base.modules()))
+        self.cuts: Mapping[int, Sequence[int]] = {}
+        if self.has_even_layers:
+            layers = parts.find_layers(model)
+            outside = with_weights = parts.outside(model, layers)
+            #: The widths that a head may have. Deferring another layer of such a width does no harm.
+            self.head_widths = parts.head_widths(base)
+            #: 0 for a model that does not say that it has a language-model head.
+            self.vocabulary, self.head_bytes, self.head_id = parts.head(base)
+            #: More than there are layers where one is applied again and again, as in ALBERT.
+            self.layer_calls = max(len(layers), parts.configured(model, "num_hidden_layers"))
+        else:
+            from mpsfix.models.structure import Structure
+
+            found = Structure(model)
+            layers, outside, self.cuts = found.layers, found.outside, found.cuts
+            with_weights = [part for part in outside if part not in found.in_segments]
+            self.head_widths = {head.out_features for head in found.heads}
+            self.vocabulary = self.head_bytes = self.head_id = 0
+            self.layer_calls = len(layers) + sum(len(cuts) - 1 for cuts in self.cuts.values())
+        self.layer_ids, self.layer_classes = frozenset(map(id, layers)), frozenset(map(type, layers))
+        self.last_layer_id = id(layers[-1]) if layers else None
+        self.outside_ids = frozenset(map(id, outside))
+        #: False for a small head around a transformers model.
+        self.has_work = bool(self.layer_calls or self.head_widths or origin.has_adapter(outside))
+        self._is_lazy = any(
+            sys.modules["torch"].nn.parameter.is_lazy(one) for one in memory_needs.own_weights(model.modules())
+        )
+        self.has_work &= not self._is_lazy
+        self._attention_heads = parts.configured(model, "num_attention_heads") or 16
+        places = {id(one): (weakref.ref(part), name) for part in with_weights for name, one in part._parameters.items()}
+        #: By where they are kept: torch cannot swap a tensor that has a weak reference.
+        self._weights = {key: place for key, place in places.items() if key != id(None)}
+        holders = (part for part in outside if part._modules)
+        self._holders = [(weakref.ref(part), list(map(id, part._modules.values()))) for part in holders]
+
+    def is_current(self) -> bool:
+        if self._is_lazy:  # a lazy module gets its weights, and another class, in its first call
+            return False
+        return all(id(_weight_at(*place)) == key for key, place in self._weights.items()) and all(
+            (part := reference()) is not None and list(map(id, part._modules.values())) == members
+            for reference, members in self._holders
+        )
+
+    def first_gradients(self) -> int:
+        """The bytes of the weights that learn in the embeddings, heads and the like."""
+        weights = (_weight_at(*place) for place in self._weights.values())
+        return sum(one.numel() * one.element_size() for one in weights if one is not None and one.requires_grad)
+
+    def generous_guess(self, hidden: Tensor) -> int:
+        """The bytes that a layer keeps, before one has run: dozens of copies of its input, and eager attention."""
+        return 4 * (64 * hidden.numel() + 4 * self._attention_heads * hidden.shape[:-1].numel() * hidden.shape[-2])
+
+
+_descriptions: weakref.WeakKeyDictionary[nn.Module, Description] = weakref.WeakKeyDictionary()
+
+
+def describe(model: nn.Module) -> Description:
+    if (description := _descriptions.get(model)) is None or not description.is_current():
+        description = _descriptions[model] = Description(model)
+    return description
+
+
+def _weight_at(module: weakref.ref[nn.Module], name: str) -> Tensor | None:
+    return None if (alive := module()) is None else alive._parameters.get(name)
+
+
+def path_to(head: nn.Module, holder: nn.Module, outside: Container[int]) -> list[nn.Module]:
+    """The modules from `holder` down to the head, or none if it is not there or is inside a layer."""
+    if holder is head:
+        return [head]
+    if id(holder) in outside:
+        for child in reversed(holder._modules.values()):  # a head comes last
+            if child is not None and (path := path_to(head, child, outside)):
+                return [holder, *path]
+    return []
+
+
+def why_left_alone(layer: nn.Module) -> str | None:
+    for module in parts.outside(layer, []):  # `modules()` would also make a name for each
+        if module.training and checkpoints(module):
+            return "the program already uses gradient checkpointing"
+        if is_compiled(module) or getattr(vars(module).get("config"), "_attn_implementation", "") == "flex_attention":
+            return "the program compiles them"
+    return None
+
+
+def checkpoints(module: nn.Module) -> bool:
+    return bool(vars(module).get("gradient_checkpointing"))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    names = vars(module)
+    return (
+        "_orig_mod" in module._modules
+        or names.get("_compiled_call_impl") is not None
+        or hasattr(names.get("forward"), "_torchdynamo_orig_callable")
+    )

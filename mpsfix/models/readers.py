@@ -1,0 +1,102 @@
+"""Who reads a backbone's hidden states, and whether they read any that belong to padding.
+
+Each function gives the reason why they might, or None.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mpsfix.features import state
+from mpsfix.features.batch.padded_call import IGNORED_LABEL
+from mpsfix.features.state import LogitsUse, Step
+from mpsfix.models import coverage, origin
+from mpsfix.models.called_functions import replaced_function
+
+#: TRL's fused head returns these and no more. Each is zero, or a sum that leaves out, where there is no label.
+_FUSED_OUTPUTS = "aux_loss entropy is_top1 label_mask log_probs log_sum_sq_probs loss mean_logits score_log_probs"
+_WRAPPERS = ("transformers.models.", "peft.peft_model", "peft.tuners.lora.model", "peft.tuners.ia3.model")
+
+
+def unknown_reader(step: Step) -> str | None:
+    """The quick question, before anything is read from the device."""
+    if _is_pooled(step) or _is_fused(step) or (step.logits_use is LogitsUse.DROPPED and state.thread.batch is not None):
+        return None
+    return "only the built-in losses of Trainer, TRL and sentence-transformers are known to ignore padding"
+
+
+def unchecked_head(step: Step, backbone: nn.Module, heads: frozenset[str]) -> str | None:
+    """`heads` are the classes whose loss the sweep found unchanged."""
+    outside = [step.model]
+    for part in outside:  # it grows on the way
+        outside += [] if part is backbone else part.children()
+    for part in outside:
+        if not (coverage.is_plain(type(part)) or type(part).__module__.startswith(_WRAPPERS)):
+            return f"a {type(part).__name__} reads its hidden states"
+    losses = sys.modules["transformers.loss.loss_utils"]
+    functions = [*losses.LOSS_MAPPING.values(), losses.fixed_cross_entropy, F.cross_entropy]
+    functions.append(nn.CrossEntropyLoss.forward)
+    is_stock = all(map(origin.is_library_code, functions)) and not replaced_function(outside)
+    if not (is_stock and origin.only_libraries_touch(outside)):
+        return "a hook or a patched function reads its hidden states"
+    head = origin.without_adapters(step.model)
+    if head is backbone and _is_pooled(step):
+        return None
+    is_checked = type(head).__name__ in heads and any(part is backbone for part in head.children())
+    return None if is_checked else f"mpsfix has not been tested on it inside {type(head).__name__}"
+
+
+def reads_padding(step: Step, real: Tensor, is_causal: bool) -> str | None:
+    """`real` is the batch's mask, as booleans on the CPU."""
+    if _is_pooled(step):
+        return None
+    head = origin.without_adapters(step.model)
+    inputs = step.inputs if _is_fused(step) else {**(state.thread.batch or {}), **step.inputs}
+    if not (is_causal or real[:, 0].all()):
+        return "the batch is padded on the left, and a pooler reads the first token"
+    if not type(head).__name__.endswith("ForSequenceClassification"):
+        return _labels_on_padding(inputs, real)
+    if is_causal and not _ends_on_real_tokens(head.config, inputs.get("input_ids"), real):
+        return "its classifier reads a padded position, since the batch is not padded with the config's pad_token_id"
+    return None
+
+
+def _is_pooled(step: Step) -> bool:
+    return id(step.model) in state.thread.pooled
+
+
+def _is_fused(step: Step) -> bool:
+    output = getattr(sys.modules.get("trl.trainer.utils"), "FusedCausalLMOutput", None)
+    if step.inputs.get("fused_lm_head") is not True or output is None:
+        return False
+    has_head = "forward" in vars(origin.without_adapters(step.model))
+    return has_head and all(field.name in _FUSED_OUTPUTS.split() for field in dataclasses.fields(output))
+
+
+def _labels_on_padding(inputs: Mapping[str, Any], real: Tensor) -> str | None:
+    """A language model predicts a label from the position before it, and other heads from its own."""
+    given = {name: inputs[name] for name in ("labels", "shift_labels") if inputs.get(name) is not None}
+    if not given or not all(isinstance(one, Tensor) and one.shape == real.shape for one in given.values()):
+        return "the batch does not have one label for each token"
+    for name, labels in given.items():
+        labelled = labels.cpu() != IGNORED_LABEL
+        if (labelled & ~real).any():
+            return "the batch has labels on its padding"
+        if name == "labels" and (labelled[:, 1:] & ~real[:, :-1]).any():
+            return "a sequence's first label is predicted from a padding token"
+    return None
+
+
+def _ends_on_real_tokens(config: Any, ids: Tensor | None, real: Tensor) -> bool:
+    """A decoder's classifier reads each row's last token that is not the padding token."""
+    if ids is None or ids.shape != real.shape or (pad_id := getattr(config, "pad_token_id", None)) is None:
+        return False
+    last = (torch.arange(real.shape[1], device="cpu") * (ids.cpu() != pad_id)).argmax(1, keepdim=True)
+    return bool(real.gather(1, last).all())

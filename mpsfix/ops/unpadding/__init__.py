@@ -1,1 +1,0 @@
-"""Runs layers on a batch's real tokens alone, as one row."""

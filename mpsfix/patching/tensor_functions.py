@@ -1,0 +1,157 @@
+"""Stand-ins for the builtins of torch that place a tensor, such as `Tensor.to` and `torch.zeros`.
+
+Decoding calls these hundreds of times for each token. So, unlike under `Patcher.wrap`, the original runs first, and
+a fix is asked only after it has raised.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from mpsfix.patching import wrapped
+from mpsfix.patching.equal_proxy import EqualProxy
+
+_FACTORIES = """
+    tensor as_tensor asarray scalar_tensor empty empty_strided zeros ones full eye arange linspace logspace
+    rand randn randint randperm normal tril_indices triu_indices fft.fftfreq fft.rfftfreq
+    bartlett_window blackman_window hamming_window hann_window kaiser_window
+"""
+_FUNCTIONS_OF_A_TENSOR = """
+    empty_like zeros_like ones_like full_like rand_like randn_like randint_like multinomial sum cumsum
+"""
+_METHODS = """
+    to cuda double type numpy pin_memory record_stream random_ sum cumsum
+    new_tensor new_empty new_zeros new_ones new_full
+"""
+
+
+class Operation(NamedTuple):
+    #: As under `torch`: "zeros", "Tensor.to" or "Generator". A method's tensor is the first of `args`.
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def with_keywords(self, **changed: object) -> Operation:
+        return self._replace(kwargs=self.kwargs | changed)
+
+    def run(self) -> Any:
+        """Through the stand-in, so that another fix can have its turn."""
+        stand_in = make_generator if self.name == "Generator" else _stand_ins()[self.name]
+        return stand_in(*self.args, **self.kwargs)
+
+
+#: What is to run in place of an operation.
+Substitute = Callable[[], object]
+Repair = Callable[[Operation, Exception], Substitute | None]
+Redirect = Callable[[Operation], Substitute | None]
+
+_repairs: list[Repair] = []
+_redirects: list[Redirect] = []
+_restore: list[Callable[[], object]] = []
+
+
+def add_repair(repair: Repair) -> Callable[[], None]:
+    """It is asked about each operation that raises. Returns the undo."""
+    if not _repairs:
+        for name, stand_in in _stand_ins().items():
+            _restore.append(wrapped.replace(*_place_of(name), stand_in))
+    _repairs.append(repair)
+
+    def undo() -> None:
+        _repairs.remove(repair)
+        while _restore and not _repairs:
+            _restore.pop()()
+
+    return undo
+
+
+def add_redirect(redirect: Redirect) -> Callable[[], None]:
+    """It is asked before each operation, also while torch.compile traces, when nothing raises. Returns the undo."""
+    _redirects.append(redirect)
+    return lambda: _redirects.remove(redirect)
+
+
+def code_objects() -> list[CodeType]:
+    """torch.compile would otherwise take each for a function to compile, when uncompiled code calls it."""
+    functions = _StandIn.__call__, _Function.__call__, _Method.__get__, _repairing("", print), _new_generator
+    return [function.__code__ for function in functions]
+
+
+def _repairing(name: str, original: Callable[..., object]) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
+        if _redirects and (substitute := _first(_redirects, Operation(name, args, kwargs))):
+            return substitute()
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            if not (substitute := _first(_repairs, Operation(name, args, kwargs), error)):
+                raise
+        return substitute()
+
+    call.__name__ = call.__qualname__ = original.__name__
+    return call
+
+
+def _new_generator(*args: object, **kwargs: object) -> object:
+    return type.__call__(torch._C.Generator, *args, **kwargs)
+
+
+#: `generator_class.py` sends the calls of `torch.Generator` here.
+make_generator = _repairing("Generator", _new_generator)
+
+
+def _first(handlers: Sequence[Callable[..., Substitute | None]], *arguments: object) -> Substitute | None:
+    for handler in tuple(handlers):
+        if substitute := handler(*arguments):
+            return substitute
+    return None
+
+
+class _StandIn(EqualProxy):
+    def __init__(self, name: str, original: Callable[..., object]) -> None:
+        super().__init__(original, _repairing(name, original))
+
+
+class _Method(_StandIn):
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        return self if instance is None else MethodType(self._self_call, instance)
+
+
+class _Function(_StandIn):
+    def __init__(self, name: str, original: Callable[..., object], takes_tensor: bool) -> None:
+        super().__init__(name, original)
+        self._self_takes_tensor = takes_tensor
+        # TorchScript, where this torch has it, goes by `id`.
+        script_builtins: Any = sys.modules.get("torch.jit._builtins")
+        if hasattr(script_builtins, "_find_builtin") and (operator_name := script_builtins._find_builtin(original)):
+            script_builtins._register_builtin(self, operator_name)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        # The original would hand itself to `__torch_function__`, where `func is torch.zeros` must hold.
+        tensors = args[:1] if self._self_takes_tensor else ()
+        if has_torch_function_unary(tensors[0] if tensors else None):
+            return handle_torch_function(self, tensors, *args, **kwargs)
+        return self._self_call(*args, **kwargs)
+
+
+def _place_of(name: str) -> tuple[object, str]:
+    parent, _, attribute = name.rpartition(".")
+    return (getattr(torch, parent) if parent else torch), attribute
+
+
+@functools.cache
+def _stand_ins() -> dict[str, _StandIn]:
+    """Made once, since programs and TorchScript may keep them past `disable`."""
+    kinds: dict[str, Callable[[str, Any], _StandIn]] = {
+        **dict.fromkeys(_FACTORIES.split(), functools.partial(_Function, takes_tensor=False)),
+        **dict.fromkeys(_FUNCTIONS_OF_A_TENSOR.split(), functools.partial(_Function, takes_tensor=True)),
+        **{f"Tensor.{name}": _Method for name in _METHODS.split()},
+    }
+    return {name: kind(name, getattr(*_place_of(name))) for name, kind in kinds.items()}

@@ -1,0 +1,187 @@
+"""Arguments, accelerator, pipeline, model and batch agree on one device."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from mpsfix import log, tree
+from mpsfix.device import mps
+from mpsfix.errors import DeviceError
+from mpsfix.models import origin
+from mpsfix.models.calls import GenerateCall, ModelCall, ModelCallFix, Order
+from mpsfix.patching import probes
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import NotNeeded, patch
+
+if TYPE_CHECKING:
+    import torch
+
+# Beside a main input that is on MPS already, other tensors may be on the CPU on purpose.
+_ALWAYS_WITH_THE_MODEL = ("_ids", "mask", "labels", "_embeds", "_values", "_features", "_positions")
+
+
+class Device(ModelCallFix):
+    name = "device"
+    purpose = "keeps Trainer, accelerate, pipelines, the model and its batches on one device"
+    reports = ("huggingface/transformers#24697",)
+    default_part = "batches"
+    patches_depend_on = ("device",)
+    order = Order.DEVICE
+
+    def runs_without_mps(self) -> bool:
+        return self.settings.device in ("mps", "cpu")
+
+    @patch("accelerate.state", "accelerator")
+    def steer_accelerate(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "PartialState.__init__", self._set_up_state)
+
+    @patch(
+        "transformers.training_args",
+        "arguments",
+        diffs=("transformers-accelerate-use-cpu", "transformers-4.30.2-device-dispatch"),
+    )
+    def align_arguments(self, module: ModuleType) -> None:
+        if not self.runs_without_mps() and probes.holds(lambda: _arguments_follow_accelerate(module)):
+            raise NotNeeded("this TrainingArguments already uses accelerate's device")
+        self.patcher.wrap(module, "TrainingArguments._setup_devices", _with_accelerates_device)
+
+    @patch("transformers.trainer", "trainer")
+    def align_trainer(self, module: ModuleType) -> None:
+        for method in ("create_accelerator_and_postprocess", "train", "evaluate", "predict"):
+            self.patcher.wrap(module.Trainer, method, _with_own_device)
+
+    @patch("transformers.pipelines.base", "pipelines", optional=True)
+    def steer_pipelines(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "Pipeline.__init__", self._set_up_pipeline)
+
+    @patch("transformers.modeling_utils", "loading")
+    def steer_loading(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "PreTrainedModel.from_pretrained", self._from_pretrained)
+
+    def on_model_call(self, call: ModelCall) -> object:
+        return _with_batch_moved(call, "forward")
+
+    def on_inner_model_call(self, call: ModelCall) -> object:
+        return _with_batch_moved(call, "forward")
+
+    def on_generate(self, call: GenerateCall) -> object:
+        return _with_batch_moved(call, "generate")
+
+    def _forced(self) -> str | None:
+        """The device that a variable demands, if one does."""
+        says_cpu = os.environ.get("ACCELERATE_USE_CPU", "").strip().lower() in ("1", "y", "yes", "t", "true", "on")
+        if self.settings.device != "mps":
+            return "cpu" if says_cpu or self.settings.device == "cpu" else None
+        if not mps.available():
+            raise _cannot_force_mps(mps.why_unavailable())
+        if says_cpu:
+            raise _cannot_force_mps("ACCELERATE_USE_CPU, which `accelerate launch --cpu` sets, asks for the CPU")
+        return "mps"
+
+    def _set_up_state(self, call: Call) -> None:
+        forced = self._forced()
+        if forced == "mps" and call.get("cpu"):
+            raise _cannot_force_mps("the script asks for the CPU (use_cpu, no_cuda or cpu=True)")
+        if forced == "cpu":
+            call.set("cpu", True)
+        call.proceed()
+        if forced == "mps" and (device := call.instance.device).type != "mps":
+            raise _cannot_force_mps(f"accelerate is set up for {device} (ACCELERATE_TORCH_DEVICE, or a launcher)")
+
+    def _set_up_pipeline(self, call: Call) -> None:
+        model, asked = call.get("model"), call.get("device")
+        if isinstance(model, sys.modules["torch"].nn.Module) and getattr(model, "hf_device_map", None) is None:
+            device = self._forced()
+            if device is None and asked is None and any(state.get("_cpu") for state in _shared_states()):
+                device = "cpu"
+            # Older releases take an index for a CUDA card, and by default leave the batch on the CPU.
+            elif device is None and (model.device.type == "mps" if asked in (None, -1) else type(asked) is int):
+                device = "mps"
+            if device:
+                call.set("device", device)
+        call.proceed()
+
+    def _from_pretrained(self, call: Call) -> object:
+        if self._forced() == "cpu" and (places := call.get("device_map")) is not None:
+            named = (places if isinstance(places, dict) else {"": places}).items()
+            call.set("device_map", {name: place if str(place) in ("disk", "meta") else "cpu" for name, place in named})
+        return call.proceed()
+
+
+def _with_batch_moved(call: ModelCall, method: str) -> object:
+    on_cpu = [tensor.is_cpu for tensor in tree.tensors((call.args, call.kwargs)) if tensor.ndim]
+    # A model that is split between devices has a plan of its own.
+    if not any(on_cpu) or any(weight.is_cpu for weight in call.model.parameters()):
+        return call.proceed()
+    if origin.is_library_code(getattr(type(origin.without_adapters(call.model)), method, None)):
+        call.args = tree.map_tensors(call.args, _to_mps) if on_cpu[0] else call.args
+        for name, value in call.kwargs.items():
+            if on_cpu[0] or name.endswith(_ALWAYS_WITH_THE_MODEL):
+                call.set(name, tree.map_tensors(value, _to_mps))
+        return call.proceed()
+
+    # Only the user's own code knows which tensors it wants on the CPU, such as an RNN's lengths.
+    from mpsfix.repairs.operation_modes import MoveWhereRefused
+
+    if method == "generate":  # the prompt is joined to what the model gives
+        call.args = (*tree.map_tensors(call.args[:1], _to_mps), *call.args[1:])
+    with MoveWhereRefused(_to_mps):
+        return call.proceed()
+
+
+def _to_mps(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_cpu or tensor.ndim == 0:
+        return tensor
+    log.once("batch moved", "a batch was on the CPU and its model on MPS, so batches are moved for you.")
+    return tensor.to("mps")
+
+
+def _cannot_force_mps(reason: str) -> DeviceError:
+    return DeviceError(f"MPSFIX_DEVICE=mps cannot be met: {reason}. MPSFIX_DEVICE accepts auto, mps, cpu or cuda.")
+
+
+def _shared_states() -> list[dict[str, Any]]:
+    module = sys.modules.get("accelerate.state")
+    return [module.PartialState._shared_state, module.AcceleratorState._shared_state] if module else []
+
+
+def _with_accelerates_device(call: Call) -> object:
+    device, state = call.proceed(), call.instance.distributed_state
+    if state is None or state.device.type == device.type or state.device.type not in ("cpu", "mps"):
+        return device
+    call.instance._n_gpu = int(state.device.type == "mps")
+    return state.device
+
+
+def _with_own_device(call: Call) -> object:
+    """accelerate has one state for the process, and it belongs to whichever TrainingArguments was made last."""
+    device = call.instance.args.device
+    for state in _shared_states():
+        if "device" in state and {state["device"].type, device.type} == {"cpu", "mps"}:
+            state.update(device=device, _cpu=device.type == "cpu")
+    return call.proceed()
+
+
+def _arguments_follow_accelerate(module: ModuleType) -> bool:
+    class Defaults(SimpleNamespace):
+        def __getattr__(self, name: str) -> None:
+            return None
+
+    descriptor = vars(module.TrainingArguments)["_setup_devices"]
+
+    def chosen(device: str) -> object:
+        state = Defaults(device=sys.modules["torch"].device(device), distributed_type=module.DistributedType.NO)
+        set_up = probes.with_stand_ins(
+            getattr(descriptor, "func", None) or descriptor.fget,
+            PartialState=lambda **_: state,
+            AcceleratorState=Defaults(_reset_state=lambda **_: None),
+            is_torch_mps_available=lambda: True,
+            logger=logging.Logger("unheard", logging.CRITICAL),
+        )
+        return set_up(Defaults(ddp_timeout=1)).type
+
+    return all(chosen(device) == device for device in ("cpu", "mps"))

@@ -1,0 +1,270 @@
+"""MPS has no float64, so what is moved there, or made there by a library, becomes float32."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from mpsfix import log, tree
+from mpsfix.device import mps
+from mpsfix.errors import MpsfixError
+from mpsfix.models.calls import Order
+from mpsfix.models.error_notes import ErrorNoteFix, add_note
+from mpsfix.patching.call import Call
+from mpsfix.patching.callers import find_caller
+from mpsfix.patching.failed_operation import FailedOperationFix
+from mpsfix.patching.fix import patch
+from mpsfix.patching.module_functions import wrap_without_aliases
+from mpsfix.repairs import transfer
+
+if TYPE_CHECKING:
+    import torch
+
+    from mpsfix.patching.tensor_functions import Operation, Substitute
+
+ADVICE = (
+    "MPS has no float64. Use torch.float32, or move the tensor to the CPU first, as in `tensor.cpu().double()`. "
+    "MPSFIX_DEVICE=cuda converts it to float32 for you, and MPSFIX_DEVICE=cpu keeps it exact."
+)
+_NARROWER = {"torch.float64": "float32", "<class 'float'>": "float32", "torch.complex128": "complex64"}
+# The position of the values, in the operations that copy some.
+_DATA_POSITIONS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "Tensor.new_tensor": 1}
+# These operations make their values from Python numbers.
+_FACTORIES_OF_NUMBERS = ("arange", "linspace", "logspace", "full", "full_like", "scalar_tensor", "Tensor.new_full")
+# These operations keep, or add up, the values of their first argument.
+_CONVERSIONS = ("Tensor.double", "Tensor.to", "Tensor.type", "sum", "cumsum", "Tensor.sum", "Tensor.cumsum")
+# Ids, counts and timestamps lie in this range, where float32 no longer tells one unit from the next.
+_COUNTS = (2.0**24, 2.0**64)
+# float32 holds any number of this many decimal digits, to its last digit.
+_DIGITS = 6
+# In a large tensor of measurements, a few values become equal by chance.
+_SHARE_KEPT_DISTINCT = 0.9
+
+
+class ValueDoesNotFit(MpsfixError, TypeError):
+    """It is a TypeError, as torch's refusal of float64 is, so a program's own fallback still runs."""
+
+
+class _Loading(threading.local):
+    #: The script has asked `from_pretrained` for float64, so what the library does is the script's request.
+    in_float64 = False
+
+
+class Float64(ErrorNoteFix, FailedOperationFix):
+    name = "float64"
+    purpose = "converts float64 to float32 when it moves to MPS, or when a library creates it there"
+    default_part = "model_calls"
+    order = Order.FLOAT64
+
+    _loading = _Loading()
+
+    @patch("accelerate.utils.operations", "send_to_device", diffs=("accelerate-float64-batches",))
+    def narrow_in_accelerate(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "send_to_device", lambda call: _narrowed(call, "tensor", call.get("device")))
+
+    @patch("transformers.trainer", "trainer")
+    def narrow_in_trainer(self, module: ModuleType) -> None:
+        self.patcher.wrap(
+            module, "Trainer._prepare_input", lambda call: _narrowed(call, "data", call.instance.args.device)
+        )
+
+    @patch("transformers.pipelines.base", "pipelines", optional=True)
+    def narrow_in_pipelines(self, module: ModuleType) -> None:
+        self.patcher.wrap(
+            module, "Pipeline._ensure_tensor_on_device", lambda call: _narrowed(call, "inputs", call.get("device"))
+        )
+
+    @patch(transfer.TOKENIZER_BATCHES, "batch_classes", optional=True)
+    @patch(transfer.PROCESSOR_BATCHES, "batch_classes", optional=True)
+    def narrow_in_batch_classes(self, module: ModuleType) -> None:
+        self.patcher.wrap(transfer.batch_class(module), "to", _batch_to)
+
+    @patch("torch._utils", "files")
+    def narrow_in_torch_load(self, module: ModuleType) -> None:
+        wrap_without_aliases(self.patcher, module, "_rebuild_tensor", _rebuild_tensor)
+
+    @patch("transformers.modeling_utils", "loading", diffs=("transformers-ergo-rotary-angles",))
+    def tell_requests_of_models_from_those_of_scripts(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "PreTrainedModel.from_pretrained", self._from_pretrained)
+
+    def explain(self, error: BaseException) -> str | None:
+        return ADVICE if _is_refusal(error) else None
+
+    def concerns(self, operation: Operation, error: Exception) -> bool:
+        return _is_refusal(error)
+
+    def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
+        name, args, kwargs = operation
+        if name == "Tensor.to" and args[0].is_mps and _destination(operation).type == "cpu":
+            return lambda: args[0].cpu().to(*args[1:], **kwargs)
+        asked = [_NARROWER[str(value)] for value in (*args, *kwargs.values()) if _is_wide(value)]
+        may_narrow = self.settings.device == "cuda" or not (asked or name == "Tensor.double") or _asked_by_library()
+        if self._loading.in_float64 or not may_narrow:
+            add_note(error, ADVICE)
+            return None
+        return _in_float32(operation, asked[0] if asked else None)
+
+    def _from_pretrained(self, call: Call) -> object:
+        before = self._loading.in_float64
+        asked = call.get("dtype") or call.get("torch_dtype")
+        self._loading.in_float64 = _is_wide(asked) or asked == "float64"
+        try:
+            return self.with_note(call)
+        finally:
+            self._loading.in_float64 = before
+
+
+def _asked_by_library() -> bool:
+    caller = find_caller()
+    # Outside its samplers torch acts for its caller, or is about to give the tensor raw bytes.
+    return caller.module.startswith("torch.utils.data.") if caller.package == "torch" else not caller.is_script
+
+
+def _is_wide(value: object) -> bool:
+    torch = sys.modules["torch"]
+    return value is torch.float64 or value is torch.complex128 or value is float
+
+
+def _is_refusal(error: BaseException) -> bool:
+    text = str(error) if isinstance(error, TypeError | RuntimeError) and not isinstance(error, MpsfixError) else ""
+    return "MPS" in text and ("float64" in text or "Double" in text)
+
+
+def _destination(operation: Operation) -> torch.device:
+    """Of `Tensor.to`."""
+    tensor, *rest = operation.args
+    named = {key: value for key, value in operation.kwargs.items() if key != "copy"}
+    device: torch.device = sys.modules["torch"]._C._nn._parse_to(*rest[:2], **named)[0] or tensor.device
+    return device
+
+
+def _in_float32(operation: Operation, narrower: str | None) -> Substitute | None:
+    """`narrower` stands for the wide dtype that the operation names, if it names one."""
+    import torch
+
+    name, args, kwargs = operation
+    if narrower or name == "Tensor.double":
+        _check_result(operation)
+    if name == "Tensor.double":
+        _announce()
+        return lambda: args[0].float()
+    if name == "Tensor.to" and _is_wide(args[0].dtype):
+        # A blocking copy, since nothing else keeps the narrow tensor alive.
+        narrow, layout = _narrow(args[0]), kwargs.get("memory_format", torch.preserve_format)
+        return lambda: narrow.to(_destination(operation), memory_format=layout)
+
+    source: Any = args[0] if args else None
+    if (position := _DATA_POSITIONS.get(name)) is not None:
+        data = args[position] if position < len(args) else kwargs.get("data", kwargs.get("obj"))
+        if not getattr(data, "is_mps", False) or _holds_wide_integers(data):
+            source = torch.as_tensor(
+                data.cpu() if isinstance(data, torch.Tensor) else data,
+                dtype=torch.float64 if narrower == "float32" else None,
+                device="cpu",
+            )
+            _narrow(source)
+    if narrower is None and isinstance(source, torch.Tensor) and _is_wide(source.dtype):
+        narrower = _NARROWER[str(source.dtype)]
+    if narrower is None:
+        return None
+    _announce()
+    dtype = getattr(torch, narrower)
+    if any(map(_is_wide, args)):
+        return operation._replace(args=tuple(dtype if _is_wide(value) else value for value in args)).run
+    return operation.with_keywords(dtype=dtype).run
+
+
+def _check_result(operation: Operation) -> None:
+    """Computes the float64 result on the CPU, where it may hold values that no float32 input had."""
+    name, args = operation.name, operation.args
+    if name in _FACTORIES_OF_NUMBERS:
+        _narrow(operation.with_keywords(device="cpu").run())
+    elif name in _CONVERSIONS and args and _holds_wide_integers(args[0]):
+        exact = args[0].cpu().double()
+        _narrow(operation._replace(args=(exact, *args[1:])).run() if name.endswith("sum") else exact)
+
+
+def _holds_wide_integers(value: object) -> bool:
+    torch = sys.modules["torch"]
+    return getattr(value, "dtype", None) in (torch.int32, torch.int64)
+
+
+def _narrowed(call: Call, argument: str, device: object) -> object:
+    # These functions call themselves for the items of a container, and so respect `skip_keys`.
+    if hasattr(value := call.get(argument), "to") and mps.is_device(device):
+        call.set(argument, tree.map_tensors(value, _narrow))
+    return call.proceed()
+
+
+def _batch_to(call: Call) -> object:
+    if transfer.goes_to_mps(call):
+        call.instance.data = tree.map_tensors(call.instance.data, _narrow)
+    return call.proceed()
+
+
+def _rebuild_tensor(call: Call) -> object:
+    """`torch.load` has put the bytes on the device, and now gives them their dtype."""
+    storage = call.get("storage")
+    if not (_is_wide(storage.dtype) and storage._untyped_storage.device.type == "mps"):
+        return call.proceed()
+    on_cpu = storage._untyped_storage.cpu()
+    call.set("storage", type(storage)(wrap_storage=on_cpu, dtype=storage.dtype, _internal=True))
+    return _narrow(call.proceed()).to("mps")
+
+
+def _announce() -> None:
+    caller = find_caller(past_torch=True)
+    log.once(
+        f"float64 {caller.file}",
+        f"MPS has no float64, so it becomes float32 at {caller}. (To disable this workaround: MPSFIX_SKIP=float64)",
+    )
+
+
+def _narrow(tensor: torch.Tensor) -> torch.Tensor:
+    import torch
+
+    if not _is_wide(tensor.dtype):
+        return tensor
+    narrow = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
+    if (lost := _lost_values(tensor.detach())).numel():
+        raise ValueDoesNotFit(
+            f"MPS has no float64, and float32 cannot hold the value {lost[0].item()!r}, which would become "
+            f"{lost[0].float().item()!r}. Keep ids in an integer dtype, subtract a start from timestamps, or rescale "
+            "such values. If the change is harmless, call `.float()` first. MPSFIX_DEVICE=cpu keeps float64."
+        )
+    _announce()
+    return narrow
+
+
+def _lost_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Those that float32 would change by more than rounding.
+
+    A tiny value beside ordinary ones, as in the tail of a distribution, changes by less than they do.
+    """
+    import torch
+
+    values = torch.stack([tensor.real, tensor.imag]) if tensor.is_complex() else tensor
+    values = values if values.layout == torch.strided else values.to_sparse().coalesce().values()
+    values = values[values.isfinite()]
+    narrow, size = values.float(), values.abs()
+    is_changed = narrow != values
+    if not is_changed.any() or size.max() < torch.finfo(torch.float32).tiny:
+        return values[is_changed]
+    if narrow.isinf().any():
+        return values[narrow.isinf()]
+    is_large = (size > _COUNTS[0]) & (size < _COUNTS[1])
+    return values[is_large & is_changed] if _are_counts(values[is_large], values.numel() == 1) else values[:0]
+
+
+def _are_counts(large: torch.Tensor, is_alone: bool) -> bool:
+    """Whether their last digits may matter. Those of measurements, and of a round number like -1e12, do not."""
+    import torch
+
+    if len(torch.unique(large.float())) < _SHARE_KEPT_DISTINCT * len(torch.unique(large)):
+        return True
+    # One value alone may be a timestamp with a fraction.
+    could_count = is_alone or (large == large.round()).all()
+    unit = 10 ** (large.abs().log10().floor() - _DIGITS + 1)
+    return bool(could_count and (large % unit != 0).any())

@@ -1,0 +1,93 @@
+"""Asks the release policy before model calls and batches, and after optimizer steps."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+from types import ModuleType
+
+from mpsfix import sizes, tree
+from mpsfix.device import execution, mps, system
+from mpsfix.models.calls import ModelCall, ModelCallFix, Order
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import patch
+from mpsfix.patching.optimizer_step import OptimizerStepFix
+from mpsfix.patching.outcome import Outcome
+from mpsfix.patching.status import FixStatus
+from mpsfix.repairs.memory_limit import MemoryLimit
+from mpsfix.repairs.release_policy import ReleasePolicy
+from mpsfix.settings import Settings
+
+
+class Governor(ModelCallFix, OptimizerStepFix):
+    name = "governor"
+    purpose = "frees torch's cache between steps when varying batch shapes have made it grow"
+    reports = ("huggingface/transformers#33717", "huggingface/transformers#30119", "huggingface/transformers#27181")
+    order = Order.GOVERNOR
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._policy = ReleasePolicy(mps, system)
+        self._calls_at_last_step = 0
+
+    def on_model_call(self, call: ModelCall) -> object:
+        if not (execution.in_backward() or execution.is_transformed()):
+            shapes = None if call.generating else tree.shapes(call.inputs)
+            self._before_call(shapes, (id(call.model), call.model.training))
+        return call.proceed()
+
+    def before_unpadded_layers(self, tokens: int) -> None:
+        self._count(self._policy.before_unpadded_layers(tokens))
+
+    def on_optimizer_step(self, on_mps: bool) -> None:
+        """For loops that have neither a transformers model nor a loader from accelerate."""
+        if self._policy.calls == self._calls_at_last_step:
+            self._before_call(None, None)
+        self._calls_at_last_step = self._policy.calls
+
+    @patch("accelerate.data_loader", "batches", optional=True)
+    def patch_loaders(self, module: ModuleType) -> None:
+        """For loops whose model is no transformers model, which may have no optimizer either."""
+        for loader_class in ("DataLoaderShard", "DataLoaderDispatcher"):
+            self.patcher.wrap(module, f"{loader_class}.__iter__", self._iterate)
+
+    def status(self) -> FixStatus:
+        """With the hard limit, which earlier releases showed here."""
+        own, limit = super().status(), self.peer(MemoryLimit).status()
+        if not own.parts:
+            return own
+        return dataclasses.replace(own, notes=own.notes + limit.notes, parts={**own.parts, "limit": limit})
+
+    def outcome(self) -> Outcome:
+        if not (freed := self.figures.get("largest_release")):
+            return Outcome()
+        releases = self.figures["releases"]
+        return Outcome(
+            f"freed up to {sizes.describe(freed)} of torch's cache at a time",
+            f"waited for the GPU {'once' if releases == 1 else f'{releases:,} times'} to free the cache",
+        )
+
+    def _before_call(self, shapes: tree.Shapes | None, phase: Hashable) -> None:
+        self._count(self._policy.before_call(shapes, phase, self.settings.memory_limit))
+
+    def _count(self, freed: int | None) -> None:
+        if freed is not None:
+            self.figures.add("releases")
+            self.figures.keep_largest("largest_release", freed)
+
+    def _iterate(self, call: Call) -> Iterator[object]:
+        return self._governed(id(call.instance), call.proceed())
+
+    def _governed(self, loader: int, batches: Iterator[object]) -> Iterator[object]:
+        calls = None
+        for batch in batches:
+            if calls == self._policy.calls and self.is_on():
+                with self.contained():
+                    self._before_batch(loader, batch)
+            calls = self._policy.calls
+            yield batch
+
+    def _before_batch(self, loader: int, batch: object) -> None:
+        if any(tensor.is_mps for tensor in tree.tensors(batch)):
+            named = {str(path): leaf for path, leaf in tree.leaves(batch).items()}
+            self._before_call(tree.shapes(named), loader)

@@ -1,0 +1,34 @@
+"""A script written for the CPU reads its outputs as arrays, also after Trainer has moved its model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from mpsfix.cuda.base import SubstitutingFix
+from mpsfix.patching.failed_operation import FailedOperationFix
+
+if TYPE_CHECKING:
+    from mpsfix.patching.tensor_functions import Operation, Substitute
+
+
+class NumpyCopies(SubstitutingFix, FailedOperationFix):
+    name = "numpy"
+    purpose = "makes .numpy() on an MPS tensor return a read-only copy"
+
+    def concerns(self, operation: Operation, error: Exception) -> bool:
+        return operation.name == "Tensor.numpy" and isinstance(error, TypeError) and operation.args[0].is_mps
+
+    def substitute_for(self, operation: Operation, error: Exception) -> Substitute:
+        self.announce(
+            "an array made from an MPS tensor is a copy, and is read-only. "
+            "For a copy that you can change, use `tensor.cpu().numpy()`."
+        )
+        return lambda: _read_only_copy(operation)
+
+
+def _read_only_copy(operation: Operation) -> object:
+    """A write to the array could not reach the tensor, as it does on the CPU."""
+    tensor, *rest = operation.args
+    array = tensor.cpu().numpy(*rest, **operation.kwargs)
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,45 @@
+"""A resumed run draws the random numbers of the unbroken one."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from mpsfix.device import mps
+from mpsfix.models.checkpoint_files import CheckpointFileFix
+from mpsfix.patching import probes
+from mpsfix.patching.fix import NotNeeded, patch
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Resume(CheckpointFileFix):
+    name = "resume"
+    purpose = "saves the MPS random generator in checkpoints, so that a resumed run repeats"
+    file_name, file_version = "mpsfix_generator.json", 1
+
+    @patch("transformers.trainer", "trainer", diffs=("transformers-checkpoint-generator",))
+    def patch_trainer(self, module: ModuleType) -> None:
+        self.keep_file_with_trainer(module)
+
+    @patch("accelerate.accelerator", "accelerate")
+    def patch_accelerator(self, module: ModuleType) -> None:
+        upstream_saves_it = probes.version_of("accelerate") >= (1, 16) and mps.release().restores_generator
+        # Checkpoints from before an upgrade still hold the generator in our file.
+        self.keep_file_with_accelerator(module, write=not upstream_saves_it)
+        if upstream_saves_it:
+            raise NotNeeded("this accelerate already saves the MPS random generator")
+
+    def state_to_save(self, models: Sequence[nn.Module]) -> str | None:
+        if models and not any(weight.is_mps for model in models for weight in model.parameters()):
+            return None
+        return base64.b64encode(bytes(mps.generator_state().tolist())).decode()
+
+    def restore_state(self, models: Sequence[nn.Module], state: str, version: int) -> None:
+        import torch
+
+        values = list(base64.b64decode(state, validate=True))
+        mps.set_generator_state(torch.tensor(values, dtype=torch.uint8, device="cpu"))

@@ -1,0 +1,48 @@
+"""Samplers draw with a CPU generator, which torch refuses once the default device is MPS."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from mpsfix import tree
+from mpsfix.cuda.base import SubstitutingFix
+from mpsfix.patching.failed_operation import TORCH_IS_READY, FailedOperationFix
+from mpsfix.patching.fix import patch
+
+if TYPE_CHECKING:
+    import torch
+
+    from mpsfix.patching.tensor_functions import Operation, Substitute
+
+_REFUSAL = "Expected a 'mps' device type for generator but found 'cpu'"
+
+
+class Shuffling(SubstitutingFix, FailedOperationFix):
+    name = "shuffling"
+    purpose = 'makes samplers and random_split work under torch.set_default_device("mps")'
+    reports = ("pytorch/pytorch#110820",)
+
+    @patch(TORCH_IS_READY, "random_split")
+    def reach_random_split(self, _: ModuleType) -> None:
+        """Its module took the name while torch was loading."""
+        self.patcher.replace(sys.modules["torch.utils.data.dataset"], "randperm", sys.modules["torch"].randperm)
+
+    def concerns(self, operation: Operation, error: Exception) -> bool:
+        return _REFUSAL in str(error) and "out" not in operation.kwargs
+
+    def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
+        self.announce("a CPU generator cannot make random numbers on MPS, so they are made on the CPU and moved.")
+        return lambda: _draw_on_cpu(operation)
+
+
+def _draw_on_cpu(operation: Operation) -> torch.Tensor:
+    on_cpu = operation._replace(args=tree.map_tensors(operation.args, lambda tensor: tensor.cpu()))
+    if "device" in operation.kwargs:
+        on_cpu = on_cpu.with_keywords(device="cpu")
+    drawn: torch.Tensor = on_cpu.run()
+    if operation.name == "Tensor.random_":
+        filled: torch.Tensor = operation.args[0]
+        return filled.copy_(drawn)
+    return drawn.detach().to("mps").requires_grad_(drawn.requires_grad)

@@ -1,1 +1,0 @@
-"""What one training step knows and decides. `fixes/step.py` opens it."""
