@@ -8,11 +8,12 @@ import torch
 import transformers
 
 import mpsfix
-from mpsfix.cuda_list import COMPATIBILITY_FIXES
+from mpsfix.fixes import FIXES
 
 ROUNDS, TOKENS = 24, 12
 LABELS = {"mps": "Simulated MPS", "cpu": "CPU"}
-SKIPPED = {"with": None, "without": [*(fix.name for fix in COMPATIBILITY_FIXES), "float64"]}
+CUDA_FIXES = [fix.name for fix in FIXES if fix.location.startswith("cuda.")]
+SKIPPED = {"with": None, "without": [*CUDA_FIXES, "float64", "numpy", "shuffling"]}
 
 
 def decode(model):

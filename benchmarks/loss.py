@@ -18,8 +18,8 @@ import mpssim
 from mpsfix.features.loss import chunks
 from mpsfix.features.loss.head import linear
 from mpsfix.features.loss.report import CallReport, LossReport
-from mpsfix.features.state import LogitsUse
-from mpsfix.figures import Figures
+from mpsfix.models.trainer import LogitsUse
+from mpsfix.patching.status import Figures
 from mpsfix.sizes import GIB, MIB
 
 IGNORED = -100

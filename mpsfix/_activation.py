@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from mpsfix import settings
 from mpsfix.errors import MpsfixError, SettingError
-from mpsfix.fixes import FIX_NAMES, FIXES
-from mpsfix.models import other_models
-from mpsfix.patching import refusal
+from mpsfix.fixes import FIX_NAMES, FIXES, PATCHED_MODULES
+from mpsfix.patching import imports, refusal
 from mpsfix.patching.registry import Registry
 from mpsfix.patching.status import Status
 
@@ -49,6 +48,8 @@ def prepare(model: _Model) -> _Model:
     """Let mpsfix save memory in a module that a plain loop trains. Returns the same object, unchanged."""
     if not isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ())):
         raise SettingError(f"mpsfix.prepare takes a torch.nn.Module, and was given a {type(model).__name__}.")
+    from mpsfix.features import other_models  # It imports torch, which the program has done by now.
+
     other_models.prepare(model)
     return model
 
@@ -57,6 +58,8 @@ def enable() -> None:
     """Turn the fixes on, with the variables as they are now."""
     wanted = settings.load(os.environ, _keywords, FIX_NAMES)
     refusal.allow_imports()
+    for name in PATCHED_MODULES:
+        imports.watch(name)
     _registry.enable(wanted)
 
 

@@ -23,3 +23,12 @@ class TimelineError(MpsfixError, ValueError):
 
 class PatchError(MpsfixError):
     """A diff cannot be applied or reverted."""
+
+
+def causes_of(error: BaseException | None) -> list[BaseException]:
+    """Returns the error, and those that led to it."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain

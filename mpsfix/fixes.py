@@ -1,65 +1,124 @@
-"""One class per fix."""
+"""The table of fixes. A fix's module is imported only after torch has been, unless its row says otherwise."""
 
-from mpsfix.cuda_list import COMPATIBILITY_FIXES
-from mpsfix.diagnostics.growth import Growth
-from mpsfix.diagnostics.out_of_memory import OutOfMemory
-from mpsfix.diagnostics.precision import Precision
-from mpsfix.diagnostics.summary import Summary
-from mpsfix.diagnostics.timeline.fix import Timeline
-from mpsfix.features.attention.fix import Attention
-from mpsfix.features.batch.padding import Padding
-from mpsfix.features.batch.unpadding import Unpadding
-from mpsfix.features.fit.fix import Fit
-from mpsfix.features.lean.fix import Lean
-from mpsfix.features.loss.fix import Loss
-from mpsfix.features.quantized.qlora import Qlora
-from mpsfix.patching.fix import Fix
-from mpsfix.repairs.cache import Cache
-from mpsfix.repairs.checkpointing import Checkpointing
-from mpsfix.repairs.copies import Copies
-from mpsfix.repairs.device import Device
-from mpsfix.repairs.evaluation.fix import Evaluation
-from mpsfix.repairs.fallback import Fallback
-from mpsfix.repairs.float64 import Float64
-from mpsfix.repairs.governor import Governor
-from mpsfix.repairs.memory_limit import MemoryLimit
-from mpsfix.repairs.metal import Metal
-from mpsfix.repairs.metrics import Metrics
-from mpsfix.repairs.pin_memory import PinMemory
-from mpsfix.repairs.products import Products
-from mpsfix.repairs.resume import Resume
-from mpsfix.repairs.watermark import Watermark
-from mpsfix.step import StepOwner
+from mpsfix.patching.table import AT_ONCE, FixSpec
 
-FIXES: tuple[type[Fix], ...] = (
-    Cache,
-    Metrics,
-    Device,
-    MemoryLimit,
-    Governor,
-    StepOwner,
-    Padding,
-    Unpadding,
-    Lean,
-    Loss,
-    Attention,
-    Fit,
-    Qlora,
-    Metal,
-    Products,
-    Evaluation,
-    Checkpointing,
-    Resume,
-    Float64,
-    Fallback,
-    Watermark,
-    PinMemory,
-    Copies,
-    OutOfMemory,
-    Precision,
-    *COMPATIBILITY_FIXES,
-    Growth,
-    Summary,
-    Timeline,
+# Fixes are started in this order. Of two that wrap the same function, the earlier is nearer to the caller.
+# fmt: off
+FIXES = (
+    FixSpec("cache", "repairs.cache:Cache",
+            "makes accelerate's release_memory, free_memory and find_executable_batch_size free MPS memory"),
+    FixSpec("metrics", "repairs.metrics:Metrics",
+            "makes skip_memory_metrics=False report MPS memory"),
+    FixSpec("device", "repairs.device:Device",
+            "keeps Trainer, accelerate, pipelines, the model and its batches on one device"),
+    FixSpec("memory_limit", "repairs.memory_limit:MemoryLimit",
+            "keeps GPU memory under MPSFIX_MEMORY_LIMIT"),
+    FixSpec("governor", "repairs.governor:Governor",
+            "frees torch's cache between steps when varying batch shapes have made it grow"),
+    FixSpec("padding", "features.batch.padding:Padding",
+            "pads batches to a few fixed lengths, so that MPS compiles less"),
+    FixSpec("unpadding", "features.batch.unpadding:Unpadding",
+            "skips a batch's padding tokens in the model's layers"),
+    FixSpec("lean", "features.lean.fix:Lean",
+            "runs LoRA, RMS norm, gated MLP and rotary layers with fewer activations and copies"),
+    FixSpec("loss", "features.loss.fix:Loss",
+            "computes a language model's loss in chunks, and builds the full logits only if they are read"),
+    FixSpec("attention", "features.attention.fix:Attention",
+            "computes attention over long sequences in blocks, without the full score matrix"),
+    FixSpec("fit", "features.fit.fix:Fit",
+            "recomputes just enough layers in the backward pass to fit the memory budget"),
+    FixSpec("step", "step:StepRunner",
+            "runs each training step, and calls the features in it", is_listed=False),
+    FixSpec("qlora", "features.quantized.qlora:Qlora",
+            "keeps a QLoRA's frozen embedding, head and experts in 16 bits when memory is short"),
+    FixSpec("metal", "repairs.metal:Metal",
+            "works around GPU kernels that give wrong results in torch 2.13 and older"),
+    FixSpec("products", "repairs.products:Products",
+            "splits large matrix products that some Macs get wrong or run slowly"),
+    FixSpec("evaluation", "repairs.evaluation.fix:Evaluation",
+            "moves predictions off the GPU after each batch, and to disk when they are large"),
+    FixSpec("checkpointing", "repairs.checkpointing:Checkpointing",
+            "makes gradient checkpointing reuse the same dropout masks, so that gradients are right"),
+    FixSpec("resume", "repairs.resume:Resume",
+            "saves the MPS random generator in checkpoints, so that a resumed run repeats"),
+    FixSpec("float64", "repairs.float64:Float64",
+            "converts float64 to float32 when it moves to MPS, or when a library creates it there"),
+    FixSpec("fallback", "repairs.fallback:Fallback",
+            "falls back to the CPU for operators that MPS lacks", loads_after=AT_ONCE),
+    FixSpec("watermark", "repairs.watermark:Watermark",
+            'prevents torch\'s "invalid low watermark ratio" error'),
+    FixSpec("pin_memory", "repairs.pin_memory:PinMemory",
+            "removes Trainer's warning about pinned memory"),
+    FixSpec("copies", "repairs.copies:Copies",
+            "avoids crashes from loader threads and non-blocking copies on MPS"),
+    FixSpec("out_of_memory", "diagnostics.out_of_memory:OutOfMemory",
+            "makes the out-of-memory error say where the memory went and what to change"),
+    FixSpec("precision", "diagnostics.precision:Precision",
+            "says what to upgrade when fp16 or bf16 cannot run on MPS"),
+    FixSpec("cuda", "cuda.device:CudaDevice",
+            'makes the device "cuda" mean MPS'),
+    FixSpec("cuda_calls", "cuda.calls:CudaCalls",
+            "sends torch.cuda's memory, seed and synchronize calls to MPS"),
+    FixSpec("cuda_available", "cuda.available:CudaAvailable",
+            "with MPSFIX_DEVICE=cuda, makes torch.cuda.is_available() true in your own code"),
+    FixSpec("legacy_types", "cuda.legacy_types:LegacyTypes",
+            "makes torch.cuda.FloatTensor, set_default_tensor_type and x.type(y.type()) work"),
+    FixSpec("distributed", "cuda.process_group:ProcessGroup",
+            "makes NCCL, DistributedDataParallel and collectives work in a single process"),
+    FixSpec("lightning", "cuda.lightning:Lightning",
+            "runs Lightning's cuda accelerator and ddp strategy on MPS"),
+    FixSpec("autocast", "cuda.autocast:Autocast",
+            'makes autocast and GradScaler for "cuda" work on MPS, and keeps float32 blocks in float32',
+            oldest_torch=(2, 5)),
+    FixSpec("idle_gpu", "diagnostics.idle_gpu:IdleGpu",
+            "warns when a model runs on the CPU because the script checks only for CUDA"),
+    FixSpec("flash_attention", "cuda.flash_attention:FlashAttention",
+            "gives torch's attention to a model that asks for flash attention"),
+    FixSpec("xformers", "cuda.attention_packages:DiffusersXformers",
+            "gives torch's attention to a diffusers model that asks for xformers"),
+    FixSpec("attention_packages", "cuda.attention_packages:AttentionPackages",
+            "with MPSFIX_DEVICE=cuda, runs your own calls of flash-attn and xformers on torch's attention",
+            loads_after=AT_ONCE),
+    FixSpec("tf32", "cuda.training_options:Tf32",
+            "runs tf32=True in float32"),
+    FixSpec("liger", "cuda.training_options:Liger",
+            "runs use_liger_kernel=True with the model's own layers"),
+    FixSpec("offloading", "cuda.training_options:Offloading",
+            "keeps an offloaded KV cache or activations on MPS, which shares the CPU's memory"),
+    FixSpec("optimizers", "features.quantized.optimizers:Optimizers",
+            "runs bitsandbytes' 8-bit and paged optimizers on MPS"),
+    FixSpec("workers", "repairs.workers:Workers",
+            "loads data in the main process when macOS cannot start a DataLoader's workers"),
+    FixSpec("shuffling", "repairs.shuffling:Shuffling",
+            'makes samplers and random_split work under torch.set_default_device("mps")'),
+    FixSpec("numpy", "repairs.numpy_copies:NumpyCopies",
+            "makes .numpy() on an MPS tensor return a read-only copy"),
+    FixSpec("known_errors", "diagnostics.known_errors:KnownErrors",
+            "adds advice to errors that an upgrade or a setting fixes"),
+    FixSpec("growth", "diagnostics.growth:Growth",
+            "warns when tensors keep growing or the Mac starts to swap"),
+    FixSpec("summary", "diagnostics.summary:Summary",
+            "prints the peak memory after training, and what mpsfix saved and cost"),
+    FixSpec("timeline", "diagnostics.timeline.fix:Timeline",
+            "records memory per step, in a file or in Trainer's logs"),
 )
+# fmt: on
+
 FIX_NAMES = tuple(fix.name for fix in FIXES if fix.is_listed)
+
+#: The modules that fixes patch, other than torch's. One of them may be what first imports torch, and so be half
+#: imported when the fixes load. mpsfix must be watching it by then, to learn when its import has ended.
+PATCHED_MODULES = (
+    "accelerate.accelerator", "accelerate.big_modeling", "accelerate.data_loader", "accelerate.state",
+    "accelerate.utils.memory", "accelerate.utils.modeling", "accelerate.utils.operations",
+    "bitsandbytes.optim.optimizer", "diffusers.models.autoencoders.vae", "diffusers.models.modeling_utils",
+    "diffusers.utils.import_utils", "lightning.fabric.connector", "lightning.fabric.fabric",
+    "lightning.pytorch.strategies.strategy", "lightning.pytorch.trainer.connectors.accelerator_connector",
+    "lightning_fabric.connector", "lightning_fabric.fabric", "peft.peft_model", "peft.tuners.lora.bnb",
+    "peft.tuners.lora.layer", "peft.utils.other", "pytorch_lightning.strategies.strategy",
+    "pytorch_lightning.trainer.connectors.accelerator_connector", "sentence_transformers.base.modules.transformer",
+    "sentence_transformers.base.trainer", "transformers.cache_utils", "transformers.core_model_loading",
+    "transformers.dynamic_module_utils", "transformers.feature_extraction_utils", "transformers.masking_utils",
+    "transformers.modeling_utils", "transformers.pipelines.base", "transformers.tokenization_utils_base",
+    "transformers.trainer", "transformers.training_args", "transformers.utils.generic", "trl.kernels.chunked_logprob",
+)  # fmt: skip

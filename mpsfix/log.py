@@ -33,8 +33,14 @@ def once(topic: str, message: str, level: int = logging.WARNING) -> None:
         say(message, level)
 
 
-def forget() -> None:
-    _said.clear()
+def add_note(error: BaseException, advice: str | None) -> None:
+    """Adds advice to an error, unless it has some of mpsfix's already. Its type and text stay as they are."""
+    if advice is None or any(str(note).startswith("mpsfix:") for note in getattr(error, "__notes__", ())):
+        return
+    if hasattr(error, "add_note"):
+        error.add_note(f"mpsfix: {advice}")
+    else:  # Python 3.10 prints no notes.
+        once(advice.partition("\n")[0], advice)
 
 
 def _progress_bars_cleared() -> contextlib.AbstractContextManager[object]:

@@ -1,114 +1,239 @@
-"""The one wrapper that opens a step, and lets `unpadding`, `padding`, `lean`, `fit` and `loss` act in it."""
+"""A training step, in its order: `run_step` for the model, `run_backbone` inside it, and `run_layer` inside that.
+
+Each calls the features by name, through `attempt`, so a feature that is skipped or fails leaves the others running.
+Two features act below a layer and need no call from here: `lean` replaces the `forward` of LoRA layers, norms and
+MLPs, and `attention` is a kernel in torch's dispatcher.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import Any
 
-from mpsfix.features import state
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mpsfix import tree
+from mpsfix.device import execution
+from mpsfix.features import guards, other_models
+from mpsfix.features.batch.backbone_call import BackboneCall
+from mpsfix.features.batch.padded_call import PaddedShape
 from mpsfix.features.batch.padding import Padding
+from mpsfix.features.batch.unpadded_layers import UnpaddedLayers
 from mpsfix.features.batch.unpadding import Unpadding
+from mpsfix.features.decisions import Decisions
 from mpsfix.features.fit.fix import Fit
 from mpsfix.features.lean.fix import Lean
 from mpsfix.features.loss.fix import Loss
-from mpsfix.features.state import LogitsUse, Step
-from mpsfix.models import trainer
-from mpsfix.models.calls import ModelCall, Order
+from mpsfix.features.state import Step, thread
+from mpsfix.models import calls, origin, trainer
+from mpsfix.models.calls import ModelCall
 from mpsfix.models.description import describe, is_compiled
-from mpsfix.models.other_models import AnyModelCallFix, patch_for_models
-from mpsfix.patching.fix import NotNeeded, patch
+from mpsfix.models.trainer import LogitsUse, announced
+from mpsfix.patching.call import Call, Handler
+from mpsfix.patching.fix import Fix, NotNeeded, or_stock, patch
+from mpsfix.repairs.governor import Governor
 
-if TYPE_CHECKING:
-    from torch import Tensor, nn
+# TorchScript compiles the source of torch's own `forward`, and looks its names up in this module.
+__all__ = ["F", "StepRunner", "Tensor"]
+
+_FEATURES = ("padding", "unpadding", "lean", "fit", "loss")
 
 
-class StepOwner(AnyModelCallFix):
-    name = "step"
-    purpose = "opens each training step"
-    is_listed = False
-    patches_depend_on = ("skip",)
-    order = Order.STEP
+class StepRunner(Fix):
+    patches_depend_on = ("skip", "pad")
 
-    @functools.cached_property
-    def _rewrites(self) -> tuple[Unpadding, Padding, Lean, Fit, Loss]:
-        return self.peer(Unpadding), self.peer(Padding), self.peer(Lean), self.peer(Fit), self.peer(Loss)
+    def set_up(self) -> None:
+        """The table of fixes lists this one after its features, so they have been loaded."""
+        self.padding, self.unpadding, self.governor = self.peer(Padding), self.peer(Unpadding), self.peer(Governor)
+        self.lean, self.fit, self.loss = self.peer(Lean), self.peer(Fit), self.peer(Loss)
 
-    def check_model_calls_needed(self) -> None:
-        if self.settings.skip.issuperset(rewrite.name for rewrite in self._rewrites):
-            raise NotNeeded("its rewrites are skipped")
+    def check_needed(self) -> None:
+        if self.settings.skip.issuperset(_FEATURES):
+            raise NotNeeded("its features are skipped")
 
     def turn_off(self, error: Exception) -> None:
-        for rewrite in self._rewrites:
-            rewrite.fail(error)
+        for feature in (self.padding, self.unpadding, self.lean, self.fit, self.loss):
+            feature.fail(error)
+        super().turn_off(error)
 
-    @patch_for_models
-    def patch_linear_layers(self, _: ModuleType) -> None:
-        from torch import nn
+    @patch("torch")
+    def follow_model_calls(self, _: ModuleType) -> None:
+        handler = Handler(self.run_step, self)
+        for event in (calls.MODEL_CALL, other_models.OTHER_MODEL_CALL):
+            event.listen(self, lambda call: call.add_handler(handler))
+        self.use(trainer.ANNOUNCE_CALLS)
+        self.use(guards.SAME_IN_REPLAYS)
 
-        from mpsfix.features.torch_patches import patch_forward
-
-        self.check_model_calls_needed()
-        patch_forward(self.patcher, nn.Linear, self._on_linear)
-
-    @patch("transformers.modeling_utils")
-    def patch_embeddings(self, _: ModuleType) -> None:
-        from torch import nn
-
-        from mpsfix.features.torch_patches import patch_forward
-
-        self.check_model_calls_needed()
-        loss = self._rewrites[-1]
-        patch_forward(self.patcher, nn.Embedding, functools.partial(loss.attempt, loss.run_embedding))
-
-    @patch("transformers.trainer", optional=True)
-    def patch_trainer(self, module: ModuleType) -> None:
-        self.check_model_calls_needed()
-        trainer.announce_calls(self.patcher, module)
-
-    def on_model_call(self, call: ModelCall) -> object:
-        unpadding, padding, lean, fit, loss = self._rewrites
-        if call.is_from_transformers:
-            padding.attempt(padding.find_backbones, call.model)
-        elif not describe(call.model).has_work:
-            return call.proceed()
+    def run_step(self, call: ModelCall) -> object:
+        """Runs the outermost call of a model."""
+        fit, loss = self.fit, self.loss
         if call.phase != "train":
             fit.attempt(fit.check_weights, call)
-        if call.generating:
+        if call.generating or (step := _describe_step(call)) is None:
             return call.proceed()
-        step = _observe(call)
-        if call.is_from_transformers:
-            unpadding.attempt(unpadding.find_backbones, step)
-        fit.attempt(fit.plan, step, loss.is_on() and step.may_defer_logits)
+
+        self._wrap_parts_of(step)
+        fit.attempt(fit.begin_step, step, loss.is_on() and step.may_defer_logits)
+        decisions = Decisions()
+        self.lean.attempt(self.lean.begin_step, step, decisions)
         try:
-            with state.within(step=step, lean=lean.attempt(lean.choices_for, step)):
+            with thread.within(step=step, decisions=decisions):
                 output = call.proceed()
             for action in step.before_return:
                 loss.attempt(action)
-            fit.attempt(fit.finish, step, output)
+            fit.attempt(fit.end_step, step, output)
             return output
         finally:
             call.recomputed_layers = step.call_record.recomputed if step.call_record else 0
 
-    def _on_linear(self, step: Step, layer: nn.Linear, hidden: Tensor) -> Tensor | None:
-        """None for torch's own."""
-        *_, fit, loss = self._rewrites
+    def run_backbone(self, call: Call) -> object:
+        """Runs the part of a transformers model that turns tokens into hidden states, at the shape that costs least."""
+        padding, unpadding = self.padding, self.unpadding
+        if calls.running.generating or (batch := BackboneCall.of(call)) is None:
+            return call.proceed()
+
+        unpadded = unpadding.attempt(unpadding.plan, batch)
+        padded = padding.attempt(padding.plan, batch)
+        if unpadded:
+            self.governor.attempt(self.governor.before_unpadded_layers, unpadded.tokens)
+        if acting := [fix for fix, plan in ((padding, padded), (unpadding, unpadded)) if plan]:
+            output = or_stock(functools.partial(_run_reshaped, call, batch, padded, unpadded), call.proceed, acting)
+        else:
+            output = call.proceed()
+        padding.attempt(padding.record, batch, padded, output)
+        unpadding.attempt(unpadding.record, batch, unpadded)
+        return output
+
+    def run_layer(self, call: Call, segment: list[nn.Module] | None = None) -> object:
+        """Runs one of a model's repeated layers, or a `segment` of a long `Sequential` that counts as one."""
+        step, fit = thread.step, self.fit
+        if step is None or step.in_layer or not (segment or id(call.instance) in step.description.layer_ids):
+            return call.proceed()
+
+        # An error in packing or unpacking reaches `run_backbone`, which then runs the stock code.
+        unpadded = step.unpadded
+        if packed := unpadded and unpadded.pack(call.instance, call.args, call.kwargs):
+            call.args, call.kwargs = packed
+        layer = fit.attempt(fit.begin_layer, step, segment or [call.instance], (call.args, call.kwargs))
+        step.in_layer = layer is not None  # A layer inside this one is part of it.
+        try:
+            output = call.proceed()
+        finally:
+            step.in_layer = False
+            if layer and layer.recording:
+                layer.recording.end()
+        if layer:
+            fit.attempt(fit.end_layer, step, layer, output)
+        return unpadded.unpack(output) if unpadded and packed else output
+
+    def run_linear(self, step: Step, layer: nn.Linear, hidden: Tensor) -> Tensor | None:
+        """Runs a frozen layer without keeping its input, or a head without its logits. None means torch's own code."""
+        fit, loss = self.fit, self.loss
         if step.in_layer:
-            return fit.attempt(fit.run_linear, layer, hidden)
+            return fit.attempt(fit.run_frozen_linear, layer, hidden)
         if not step.may_defer_logits or getattr(layer, "out_features", 0) not in step.description.head_widths:
             return None
-        if (
-            not step.description.has_even_layers
-            and step.call_record
-            and fit.attempt(fit.plan_head, step.call_record, layer, hidden)
-        ):
+        if fit.attempt(fit.keeps_logits_whole, step, layer, hidden):
             return None
         make_room = functools.partial(fit.attempt, fit.make_room_for_logits, step.call_record)
         return loss.attempt(loss.run_head, step, layer, hidden, make_room)
 
+    def run_embedding(self, step: Step, layer: nn.Embedding, ids: Tensor) -> Tensor | None:
+        """Runs an embedding that shares its weight with the head. None means torch's own code."""
+        return self.loss.attempt(self.loss.run_embedding, step, layer, ids)
 
-def _observe(call: ModelCall) -> Step:
-    model, logits_use = state.thread.expected or (None, LogitsUse.UNKNOWN)
-    logits_use = logits_use if model is call.model else LogitsUse.UNKNOWN
+    def _run_chain(self, call: Call) -> object:
+        """Cuts a long `Sequential` of single operators into segments."""
+        step = thread.step
+        if step is None or step.call_record is None or step.in_layer or id(call.instance) not in step.description.cuts:
+            return call.proceed()
+        members, cuts = list(call.instance), step.description.cuts[id(call.instance)]
+
+        def in_segments(input: object) -> object:
+            passing = [input]  # Each member empties this list, so a value lives no longer than in stock.
+            for segment in (members[start:end] for start, end in itertools.pairwise(cuts)):
+                self.run_layer(Call(functools.partial(_through, segment), None, (passing,), {}, {}, ()), segment)
+            return _through(members[cuts[-1] :], passing)[0]
+
+        call.function = in_segments
+        return call.proceed()
+
+    def _wrap_parts_of(self, step: Step) -> None:
+        """Classes are patched, and not the modules themselves, so that a model pickles and copies as before."""
+        described, wrap_once = step.description, self.patcher.wrap_once
+        if self.patcher.is_first_time("torch's layers"):
+            self._replace_forward(nn.Linear, self.run_linear)
+            self._replace_forward(nn.Embedding, self.run_embedding)
+        if self.settings.pad != "off":
+            for backbone_class, is_checked in described.backbone_classes.items():
+                if is_checked or self.settings.pad == "always":
+                    wrap_once(backbone_class, "forward", self.run_backbone)
+                else:
+                    self.padding.attempt(self.padding.report_unchecked, backbone_class)
+                    self.unpadding.attempt(self.unpadding.report_unchecked, backbone_class)
+        if not step.is_compiled:
+            for layer_class in described.layer_classes:
+                wrap_once(layer_class, "__call__", self.run_layer, is_contained=False)
+            if described.cuts:
+                wrap_once(nn.Sequential, "forward", self._run_chain)
+
+    def _replace_forward(self, kind: type[nn.Module], run: Callable[[Step, Any, Tensor], Tensor | None]) -> None:
+        """A wrapper would cost too much here: decoding calls hundreds of these layers for each token."""
+        if not origin.is_library_code(original := kind.forward):
+            return
+
+        @functools.wraps(original)
+        def forward(self: nn.Module, input: Tensor) -> object:
+            if execution.is_dynamo_tracing() or (step := thread.step) is None:
+                return original(self, input)
+            return original(self, input) if (result := run(step, self, input)) is None else result
+
+        self.patcher.replace(kind, "forward", forward)
+
+
+def _describe_step(call: ModelCall) -> Step | None:
+    """Returns None for a model in which no feature has anything to do, such as a small head around another model."""
+    description = describe(call.model)
+    if not (call.is_from_transformers or description.has_work):
+        return None
+    expected_model, logits_use = announced.expected or (None, LogitsUse.UNKNOWN)
     called = call.instance if call.is_from_transformers else call.model
-    return Step(call.model, call.inputs, logits_use, called is call.model, describe(call.model), is_compiled(called))
+    return Step(
+        call.model,
+        call.inputs,
+        description,
+        logits_use if expected_model is call.model else LogitsUse.UNKNOWN,
+        may_defer_logits=called is call.model,
+        is_compiled=is_compiled(called),
+        is_stock_step=announced.model_of_stock_step is call.model,
+    )
+
+
+def _run_reshaped(
+    call: Call, batch: BackboneCall, padded: PaddedShape | None, unpadded: UnpaddedLayers | None
+) -> object:
+    """Pads the backbone's inputs and cuts its outputs back, or has its layers skip the padding, or both."""
+    args, kwargs, step = call.args, call.kwargs, batch.step
+    try:
+        if padded:
+            call.args, call.kwargs = (), padded.pad(batch.inputs)
+            if model_call := calls.running.call:
+                model_call.padded_shapes = tree.shapes(call.kwargs) | (model_call.padded_shapes or {})
+        if step and unpadded:
+            step.unpadded = unpadded
+        output = call.proceed()
+        return padded.cut(output) if padded else output
+    finally:
+        call.args, call.kwargs = args, kwargs
+        if step and unpadded:
+            step.unpadded = None
+
+
+def _through(modules: list[nn.Module], passing: list[object]) -> list[object]:
+    for module in modules:
+        passing.append(module(passing.pop()))
+    return passing

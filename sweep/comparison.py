@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from mpsfix import tree
-from mpsfix.features.batch.padded_call import NamedInputs, PaddedShape, Shape, main_input, run_padded, shape_of
+from mpsfix.features.batch.padded_call import NamedInputs, PaddedShape, Shape, main_input, shape_of
 from mpsfix.models import backbone as facts
 from mpsfix.models import coverage
 from sweep.tiny_models import Sample
@@ -77,11 +77,13 @@ def is_neutral(backbone: nn.Module, inputs: NamedInputs, causal: bool, pooled: b
         return None
     has_source_mask = shape.source_length > 0 and "encoder_attention_mask" in inputs
     padded = Shape(shape.rows, shape.length + _EXTRA_POSITIONS, shape.source_length + 6 * has_source_mask)
-    if coverage.mask_objection(backbone, inputs, facts.limits_of(backbone), padded.length):
+    if coverage.why_masks_would_differ(backbone, inputs, padded.length):
         return None
     padded_shape = PaddedShape(shape, padded, causal, facts.pad_id_of(backbone))
     try:
-        got = _evidence(backbone, inputs, pooled, lambda: run_padded(backbone, _fresh(inputs), padded_shape))
+        got = _evidence(
+            backbone, inputs, pooled, lambda: padded_shape.cut(backbone(**padded_shape.pad(_fresh(inputs))))
+        )
     except Exception:
         return False
     return agree(expected, got)

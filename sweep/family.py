@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from mpsfix.models import coverage
 from mpsfix.models.class_lists import CheckedBackbone
+from mpsfix.models.survey import Survey
 from sweep import comparison, tiny_models
 from sweep.tiny_models import Sample
 
@@ -73,20 +74,20 @@ def _check_calls(samples: Sequence[Sample], causal: bool, pooled: bool = False) 
         is_neutral(one.backbone, one.inputs | {coverage.CACHE: None}) for one in samples
     ):
         passed.add(coverage.CACHE_BY_DEFAULT)
-    modules = frozenset().union(*(coverage.module_names(sample.backbone) for sample in samples))
+    modules = frozenset().union(*(coverage.module_names(Survey(sample.backbone).classes) for sample in samples))
     return CheckedBackbone(causal, modules, frozenset(passed - failed))
 
 
 def _check_option(
     checked: CheckedBackbone, samples: Sequence[Sample], change: Mapping[str, object]
 ) -> CheckedBackbone | None:
-    modules = checked.modules.union(*(coverage.module_names(sample.backbone) for sample in samples))
+    modules = checked.modules.union(*(coverage.module_names(Survey(sample.backbone).classes) for sample in samples))
     widened = dataclasses.replace(checked, modules=modules)
     verdicts = [
         comparison.is_neutral(sample.backbone, inputs, checked.causal, bool(coverage.pooling_heads(checked)))
         for sample in samples
         for inputs in comparison.usual_calls(sample, coverage.CACHE in checked.features)
-        if not coverage.objection(sample.backbone, widened, inputs, 0)
+        if not coverage.why_not_checked(Survey(sample.backbone), widened, inputs)
     ]
     if False not in verdicts:
         return widened if True in verdicts else checked

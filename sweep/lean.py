@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from mpsfix import tree
+from mpsfix.features.decisions import Decisions
 from mpsfix.features.lean import forms
 from mpsfix.features.lean.forms import GatedMLP, Norm, Place, Rotary
 
@@ -32,7 +33,7 @@ def check(family: str) -> dict[str, frozenset[str]]:
             home = importlib.import_module(f"transformers.models.{family}.{path.stem}")
         except Exception:  # it needs a library that is not installed
             continue
-        for place, (name, form) in itertools.product(forms.places_in(home), forms.FORMS.items()):
+        for place, (name, form) in itertools.product(forms.places_in(home), forms.by_name().items()):
             if forms.may_have(place, form) and has_form(place, form):
                 found[place.key] = frozenset([name])
     return found
@@ -51,7 +52,7 @@ def has_form(place: Place, form: Norm | GatedMLP | Rotary) -> bool:
             except Exception:  # stock cannot make this call
                 continue
             try:
-                found = _evidence(form.compute, (holder, *inputs), leaves)
+                found = _evidence(form.compute, (holder, Decisions(), *inputs), leaves)
             except Exception:
                 return False
             verdicts.append(_agree(expected, found, of_inputs == of_weights == torch.float32))

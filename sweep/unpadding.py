@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.models.auto import modeling_auto
 
-from mpsfix.features.batch import unpadder
-from mpsfix.features.batch.groups import SCORES_PER_CALL
 from mpsfix.features.batch.padded_call import IGNORED_LABEL
 from mpsfix.features.batch.unpadded_layers import UnpaddedLayers, spans_of
+from mpsfix.features.thresholds import SCORES_PER_CALL
 from mpsfix.models import class_lists, coverage
-from mpsfix.models.backbone import find_backbones
+from mpsfix.models.backbone import find_backbones, options_of
 from mpsfix.models.description import describe
+from mpsfix.models.survey import Survey
 from mpsfix.patching import probes
 from sweep import comparison, tiny_models
 
@@ -60,7 +60,9 @@ def _check_head(head: str, change: Mapping[str, object]) -> _Verdict | None:
         checked = listed[type(backbone).__name__]
         assert backbone.config.hidden_size and backbone.config.num_attention_heads  # which the rewrite plans with
         calls = list(_calls(head, checked.causal))
-        if unpadder.objection(backbone, checked, calls[0], max(_LENGTHS)):
+        survey = Survey(backbone)
+        reason = coverage.why_not_unpaddable(survey, calls[0]) or coverage.why_not_checked(survey, checked, calls[0])
+        if reason or coverage.why_too_long(options_of(backbone), checked, max(_LENGTHS)):
             return None
         expected = [_evidence(model, backbone, call) for call in calls]
     except Exception:
@@ -73,7 +75,7 @@ def _check_head(head: str, change: Mapping[str, object]) -> _Verdict | None:
     except Exception:
         agree = False
     has_z_loss = any("z_loss" in name for name in vars(model.config))  # over every position, and off by default
-    return _Verdict(type(backbone).__name__, coverage.module_names(backbone), agree and not has_z_loss)
+    return _Verdict(type(backbone).__name__, coverage.module_names(survey.classes), agree and not has_z_loss)
 
 
 def _calls(head: str, is_causal: bool) -> Iterator[dict[str, Any]]:
@@ -113,7 +115,9 @@ def _unpadded_evidence(model: nn.Module, backbone: nn.Module, call: Mapping[str,
     layers, ids = UnpaddedLayers(spans, _TOKENS, SCORES_PER_CALL // 200), describe(backbone).layer_ids
 
     def run(forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        return layers.run(functools.partial(_without_counting, forward), args, kwargs)
+        if (packed := layers.pack(backbone, args, kwargs)) is None:
+            return forward(*args, **kwargs)
+        return layers.unpack(_without_counting(forward, *packed[0], **packed[1]))
 
     with contextlib.ExitStack() as stack:
         for layer in (module for module in backbone.modules() if id(module) in ids):

@@ -1,5 +1,6 @@
 """Every test starts with stock libraries and an empty device. On Linux that device is the simulated one."""
 
+import functools
 import gc
 import logging
 import os
@@ -67,7 +68,7 @@ def stock(tmp_path, monkeypatch):
     yield
     mpsfix.disable()
     _activation._keywords.clear()
-    log.forget()
+    log._said.clear()
     reset_bitsandbytes()
     os.environ.clear()
     os.environ.update(variables)
@@ -88,6 +89,14 @@ def release(request):
     if SIMULATED:
         mpssim.reset(request.param)
     return request.param
+
+
+@pytest.fixture
+def lower_thresholds(monkeypatch):
+    """Call it with the names of rewrites, to have tiny models use them."""
+    import shrinking
+
+    return functools.partial(shrinking.lower_thresholds, monkeypatch)
 
 
 @pytest.fixture

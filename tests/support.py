@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import mpsfix
 import mpssim
+from mpsfix.fixes import FIXES
 
 ROOT = Path(__file__).parent.parent
 SIMULATED = sys.platform != "darwin"
@@ -26,6 +27,10 @@ USE_CPU = {"use_cpu": True} if TRANSFORMERS >= (4, 32) else {"no_cuda": True}
 # What stock 4.30 needs before it trains on MPS at all.
 USE_MPS = {"use_mps_device": True} if TRANSFORMERS < (4, 31) else {}
 EVAL_STRATEGY = "eval_strategy" if TRANSFORMERS >= (4, 41) else "evaluation_strategy"
+#: The fixes that substitute one thing for another, so that a script written for CUDA or for the CPU runs.
+COMPATIBILITY_FIXES = [fix for fix in FIXES if fix.location.startswith("cuda.")] + [
+    fix for fix in FIXES if fix.name in ("idle_gpu", "optimizers", "workers", "shuffling", "numpy", "known_errors")
+]
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 
 

@@ -6,6 +6,7 @@ import re
 from mpsfix import settings
 from mpsfix.cli.diffs import catalog
 from mpsfix.fixes import FIXES
+from mpsfix.patching.registry import class_of
 from support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "upstream/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -25,7 +26,7 @@ def test_every_setting_is_documented():
 
 def test_every_declared_diff_exists_and_every_diff_has_its_text_and_its_row():
     names = {diff.name for diff in catalog.load()}
-    of_fixes = {name for fix in FIXES for patch in fix.patches() for name in patch.diffs}
+    of_fixes = {name for fix in FIXES for patch in class_of(fix).patches() for name in patch.diffs}
     assert of_fixes <= names
     assert {path.parent.name for path in ROOT.glob("upstream/*/pull_request.md")} == names
     assert all(f"| `{name}` |" in (ROOT / "upstream/README.md").read_text() for name in names)

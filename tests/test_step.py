@@ -10,17 +10,15 @@ import mpssim
 import support
 from loss.models import LOGITS, batch, llama
 from mpsfix.device import budget
-from mpsfix.features.fit import frozen_linear
-from mpsfix.features.loss import chunks, losses
+from mpsfix.features.loss import losses
 
 pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("without_self_checks")]
 
 
 @pytest.fixture(autouse=True)
-def small_sizes(monkeypatch):
-    monkeypatch.setattr(chunks, "FEWEST_ENTRIES", 2**12)
-    monkeypatch.setattr(chunks, "MOST_ROWS", 32)
-    monkeypatch.setattr(frozen_linear, "SMALLEST_INPUT", 0)
+def small_sizes(lower_thresholds):
+    lower_thresholds("loss")
+    lower_thresholds("frozen_linear")
 
 
 def figure(fix, name):

@@ -1,86 +1,135 @@
-"""What a fine-tune under mpsfix will need, from a model's dimensions alone. All sizes are bytes of live tensors."""
+"""What `mpsfix plan` estimates from: a config, and the model built from it on the meta device, without any memory."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
+import copy
+import itertools
+import json
+import os
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
-from mpsfix.features.fit import plan
-from mpsfix.features.fit.plan import Sizes
-from mpsfix.features.loss import chunks
-from mpsfix.models import memory_needs
-from mpsfix.models.dimensions import Dimensions
+import torch
+import transformers
+from torch import nn
 
-_FLOAT32, _HALF = 4, 2
-#: For each number of a weight, without a Metal kernel: indices, values and scaled values, of four bytes each.
-_TO_DEQUANTIZE = 12
+from mpsfix import sizes, tree
+from mpsfix.errors import SettingError, causes_of
+from mpsfix.models.dimensions import Dimensions, measure
 
-
-@dataclass(frozen=True)
-class Job:
-    rows: int
-    length: int
-    bytes_per_weight: int
-    rank: int
-
-
-@dataclass(frozen=True)
-class Estimate:
-    weights: int
-    gradients: int
-    optimizer_state: int
-    #: With as many layers recomputed as the ceiling asks for.
-    peak: int
-    #: With all of them recomputed.
-    least: int
+_ACCEPTED = "Give a name on the Hugging Face Hub, such as Qwen/Qwen3-8B, or a folder that has a config.json."
+#: Real configs are far within these limits. The largest ones hold the names of tens of thousands of labels.
+_LARGEST_CONFIG = 8 * sizes.MIB
+_MOST_LAYERS, _MOST_PARTS, _MOST_MODULES = 1000, 100_000, 100_000
+_WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".onnx")
+#: transformers makes a list entry, or a module, for each of what these options count.
+_COUNTS_LAYERS = re.compile(r"(layers?|blocks?|depths?|attention_types)$")
+_COUNTS_PARTS = re.compile(r"(labels|experts?|heads?|groups|codebooks)$")
 
 
-def estimate(model: Dimensions, job: Job, method: str, ceiling: int) -> Estimate:
-    weights, gradients, state = _weights(model, job, method, ceiling)
-    sizes = _step(model, job, method, ceiling, weights + state)
-    layer = sizes.layer or 0
-    in_backward = plan.backward_workspace(sizes) + (method == "qlora") * model.largest_linear * _TO_DEQUANTIZE
-    # Activations are fullest as backward starts, and gradients as it ends.
-    at_start, at_end = sizes.fixed + sizes.first_gradients, sizes.fixed + gradients + in_backward
-    most = max(at_start + sizes.layers * layer + max(sizes.loss, in_backward), at_end)
-    least = min(most, max(at_start + sizes.layers * sizes.layer_input + max(sizes.loss, layer + in_backward), at_end))
-    # `prepare_model_for_kbit_training` checkpoints every layer.
-    peak = least if method == "qlora" else max(least, min(most, ceiling))
-    return Estimate(weights, gradients, state, peak, least)
+def read_config(name: str) -> Any:
+    """Code that comes with a model is never run."""
+    place = os.path.expanduser(name)
+    if os.path.isdir(place) and not os.path.isfile(os.path.join(place, "config.json")):
+        raise SettingError(f"The folder {name} has no config.json. {_ACCEPTED} For an adapter, give its base model.")
+    try:
+        if (
+            file := place if os.path.isfile(place) else transformers.utils.cached_file(place, "config.json")
+        ) is not None:
+            _check_limits(name, file)
+        return transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+    except SettingError:
+        raise
+    except Exception as error:
+        raise SettingError(_why_unread(name, os.path.exists(place), error)) from None
 
 
-def _weights(model: Dimensions, job: Job, method: str, ceiling: int) -> tuple[int, int, int]:
-    """With their gradients and AdamW's state."""
-    weights = model.parameters * job.bytes_per_weight
-    if method == "full":
-        return weights, weights, 2 * weights
-    if method == "full_8bit":
-        return weights, weights, memory_needs.eight_bit_state(model.parameters, model.embeddings)
-    adapter = job.rank * model.linear_sides * _FLOAT32
-    if method == "qlora":
-        weights = _quantized(model)
-        if _keeps_sixteen_bits(model, job, ceiling):
-            weights -= (model.embeddings + model.head * (not model.is_tied)) * _HALF
-    return weights + adapter, adapter, 2 * adapter
+def _check_limits(name: str, file: str) -> None:
+    """Before transformers reads the file, since it would read any file whole, and build whatever that describes."""
+    limit = f"`mpsfix plan` reads only a config, of up to {sizes.describe(_LARGEST_CONFIG)}"
+    if file.lower().endswith(_WEIGHTS):
+        raise SettingError(f"{name} is a file of weights, and {limit}. {_ACCEPTED}")
+    if (size := os.path.getsize(file)) > _LARGEST_CONFIG:
+        raise SettingError(f"The config of {name} would be a file of {sizes.describe(size)}, and {limit}. {_ACCEPTED}")
+    for path, value in tree.leaves(json.loads(Path(file).read_bytes())).items():
+        option = next((part for part in reversed(path) if isinstance(part, str)), "")
+        most = _MOST_LAYERS if _COUNTS_LAYERS.search(option) else _MOST_PARTS if _COUNTS_PARTS.search(option) else None
+        if type(value) is int and most and value > most and "label2id" not in path and not option.startswith("max_"):
+            raise SettingError(f"The config of {name} has {option}={value}, and `mpsfix plan` accepts up to {most:,}.")
 
 
-def _quantized(model: Dimensions) -> int:
-    return int(model.linear * memory_needs.BYTES_PER_FOUR_BIT_WEIGHT) + (model.parameters - model.linear) * _FLOAT32
+def _why_unread(name: str, is_local: bool, error: BaseException) -> str:
+    causes = {type(one).__name__ for one in causes_of(error)}
+    if "GatedRepoError" in causes:
+        return f"{name} is gated. Accept its terms on its page at the Hub, then log in with `hf auth login`."
+    if "trust_remote_code" in str(error):
+        return f"{name} needs remote code, which `mpsfix plan` does not run."
+    if (
+        is_local
+        or not isinstance(error, OSError | ValueError)
+        or "model_type" in str(error)
+        or "model type" in str(error)
+    ):
+        return f"The config of {name} cannot be read: {_first_line(error)}"
+    if causes & {"LocalEntryNotFoundError", "OfflineModeIsEnabled"}:
+        return (
+            f"{name} is not a folder or in the cache, and could not be fetched from the Hub. Check the name and the "
+            "network."
+        )
+    return f"No model named {name} was found. {_ACCEPTED} A private model needs `hf auth login`."
 
 
-def _keeps_sixteen_bits(model: Dimensions, job: Job, ceiling: int) -> bool:
-    return job.bytes_per_weight == _HALF and plan.keeps_sixteen_bits(_quantized(model), ceiling)
+def _first_line(error: BaseException) -> str:
+    return textwrap.shorten(str(error).strip().split("\n\n")[0], 200) or type(error).__name__
 
 
-def _step(model: Dimensions, job: Job, method: str, ceiling: int, fixed: int) -> Sizes:
-    tokens = job.rows * job.length
-    sizes = Sizes(ceiling, fixed, layers=model.layers, loss=chunks.loss_bytes(tokens, model.vocabulary, spare_tiles=0))
-    sizes.layer_input = tokens * model.width * job.bytes_per_weight
-    sizes.layer = tokens * model.kept * job.bytes_per_weight
-    if method == "qlora":
-        # Under autocast only the inputs and outputs of a layer's two norms are in float32.
-        sizes.layer_input = tokens * model.width * _FLOAT32
-        sizes.layer = tokens * (model.kept + 4 * model.width) * _HALF
-        sizes.loss += 0 if _keeps_sixteen_bits(model, job, ceiling) else model.head * _HALF  # autocast's copy
-    elif method != "lora":
-        sizes.first_gradients = model.head * job.bytes_per_weight
-    return sizes
+def dtype_of(config: Any) -> str:
+    """As `from_pretrained` loads it. Before transformers 5 that was float32 unless asked."""
+    parts = (whole := config.to_dict()), whole.get("text_config") or {}
+    named = next(filter(None, (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))), None)
+    return named if named in ("bfloat16", "float16") else "float32"
+
+
+def dimensions_of(config: Any, name: str) -> Dimensions:
+    model = _build(config, name)
+    if model.main_input_name == "input_ids":
+        with contextlib.suppress(NotImplementedError, AttributeError, TypeError, ValueError, ZeroDivisionError):
+            return measure(model)
+    accepted = "`mpsfix plan` is for text models with one embedding and a stack of layers"
+    raise SettingError(f"{name} is a {type(model).__name__}. {accepted}.")
+
+
+def _build(config: Any, name: str) -> Any:
+    config = copy.deepcopy(config)
+    named = (getattr(transformers, one, None) for one in config.architectures or ())
+    try:
+        with torch.device("meta"), _counting_modules():
+            if model_class := next(filter(None, named), None):
+                return model_class(config)
+            is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            return (transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel).from_config(config)
+    except _TooManyModules:
+        raise SettingError(f"{name} has over {_MOST_MODULES:,} modules, the most that `mpsfix plan` accepts.") from None
+    except Exception as error:
+        raise SettingError(f"transformers cannot build {name} from its config: {_first_line(error)}") from None
+
+
+class _TooManyModules(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _counting_modules() -> Iterator[None]:
+    """Counts that are each within their limit may multiply, as layers and experts do."""
+    count = itertools.count(1)
+
+    def on_module(*_: object) -> None:
+        if next(count) > _MOST_MODULES:
+            raise _TooManyModules
+
+    with nn.modules.module.register_module_module_registration_hook(on_module):
+        yield

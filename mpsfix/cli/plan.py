@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.util
 import json
@@ -30,25 +31,29 @@ Barely: the tensors fit, but the Mac may swap. Setting MPSFIX_MEMORY_LIMIT to th
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder with a config.json")
     parser.add_argument("--memory", metavar="SIZE", help="the RAM of another Mac, such as 16GB (default: this Mac)")
-    parser.add_argument("--batch", default="1", metavar="N", help="sequences in a batch (default: %(default)s)")
-    parser.add_argument("--length", default="1024", metavar="N", help="tokens in a sequence (default: %(default)s)")
-    parser.add_argument("--rank", default="16", metavar="N", help="the LoRA's rank (default: %(default)s)")
+    parser.add_argument(
+        "--batch", type=_count, default=1, metavar="N", help="sequences in a batch (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--length", type=_count, default=1024, metavar="N", help="tokens in a sequence (default: %(default)s)"
+    )
+    parser.add_argument("--rank", type=_count, default=16, metavar="N", help="the LoRA's rank (default: %(default)s)")
     parser.add_argument("--dtype", type=str.lower, choices=_BYTES, help="the weights' dtype (default: the config's)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
 def execute(options: argparse.Namespace) -> int:
-    rows, length, rank = (_count(name, getattr(options, name)) for name in ("batch", "length", "rank"))
+    rows, length, rank = options.batch, options.length, options.rank
     ram = _ram(options.memory) if options.memory is not None else None
     if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
         raise SettingError(f"`mpsfix plan` needs {' and '.join(missing)}: pip install {' '.join(missing)}")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from mpsfix.cli.estimate import Job, estimate
-    from mpsfix.models import dimensions
+    from mpsfix.cli.estimate import dimensions_of, dtype_of, read_config
+    from mpsfix.features.fit.estimate import Job, estimate
 
     allowed, ceiling, whose = _budget(ram)
-    config = dimensions.read_config(name := options.model.strip())
-    model, dtype = dimensions.dimensions_of(config, name), options.dtype or dimensions.dtype_of(config)
+    config = read_config(name := options.model.strip())
+    model, dtype = dimensions_of(config, name), options.dtype or dtype_of(config)
     job = Job(rows, length, _BYTES[dtype], rank)
     needs = {method: estimate(model, job, method, ceiling) for method in _METHODS}
     findings = {
@@ -70,11 +75,11 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
-def _count(name: str, text: str) -> int:
-    digits = text.strip().replace(",", "").replace("_", "")
-    if not (digits.isdecimal() and len(digits) < 20 and 0 < int(digits) <= _LARGEST_COUNT):
-        raise SettingError(f"--{name} {text} is not accepted: use a whole number from 1 to {_LARGEST_COUNT:,}.")
-    return int(digits)
+def _count(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if 0 < (count := int(text.replace(",", ""))) <= _LARGEST_COUNT:
+            return count
+    raise argparse.ArgumentTypeError(f"{text} is not accepted: use a whole number from 1 to {_LARGEST_COUNT:,}.")
 
 
 def _ram(text: str) -> int:

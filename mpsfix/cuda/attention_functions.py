@@ -194,7 +194,7 @@ def _attend(
 
 
 def _module(name: str, **members: object) -> ModuleType:
-    vars(module := ModuleType(name, "mpsfix's stand-in, which has only the attention functions.")).update(members)
+    vars(module := ModuleType(name, "mpsfix's substitute, which has only the attention functions.")).update(members)
     return module
 
 

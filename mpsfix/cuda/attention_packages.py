@@ -15,13 +15,9 @@ _IMPORT_PARAMETERS = ("name", "globals", "locals", "fromlist", "level")
 
 
 class DiffusersXformers(CudaFix):
-    name = "xformers"
-    purpose = "gives torch's attention to a diffusers model that asks for xformers"
-
-    @patch("diffusers.models.modeling_utils", "models")
+    @patch("diffusers.models.modeling_utils")
     def patch_models(self, module: ModuleType) -> None:
         """A pipeline asks each of its models."""
-        self.check_no_cuda()
         # diffusers 0.44 moved the work to the private method, and announced the end of the public one.
         switches = ("_set_use_memory_efficient_attention_xformers", "set_use_memory_efficient_attention_xformers")
         if switch := next((name for name in switches if hasattr(module.ModelMixin, name)), None):
@@ -30,14 +26,14 @@ class DiffusersXformers(CudaFix):
             self.patcher.wrap(module.ModelMixin, "set_attention_backend", self._choose_backend)
 
     def _switch(self, call: Call) -> object:
-        if not call.get("valid") or is_probing_for(ModuleNotFoundError, past_libraries=True):
+        if not call.get("valid") or is_probing_for(ModuleNotFoundError, self.settings, past_libraries=True):
             return call.proceed()
         self._announce_torchs()
         return None
 
     def _choose_backend(self, call: Call) -> object:
         needs_cuda = str(call.get("backend")).lower().lstrip("_").startswith(("xformers", "flash"))
-        if not needs_cuda or is_probing_for(RuntimeError, past_libraries=True):
+        if not needs_cuda or is_probing_for(RuntimeError, self.settings, past_libraries=True):
             return call.proceed()
         self._announce_torchs()
         return None
@@ -49,10 +45,7 @@ class DiffusersXformers(CudaFix):
 
 
 class AttentionPackages(CudaFix):
-    name = "attention_packages"
-    purpose = "with MPSFIX_DEVICE=cuda, runs your own calls of flash-attn and xformers on torch's attention"
-
-    @patch(AT_ONCE, "imports")
+    @patch(AT_ONCE)
     def patch_imports(self, _: ModuleType) -> None:
         """Not a finder, whose modules would be in `sys.modules` for every library to find."""
         self.check_cuda_is_promised()
@@ -65,7 +58,7 @@ class AttentionPackages(CudaFix):
             ask_device=False,
         )
 
-    @patch("diffusers.utils.import_utils", "diffusers", optional=True)
+    @patch("diffusers.utils.import_utils", optional=True)
     def patch_diffusers(self, module: ModuleType) -> None:
         """Its training scripts ask this, and raise."""
         self.check_cuda_is_promised()

@@ -12,21 +12,17 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
+
+from mpsfix.cuda import autocast_blocks
+from mpsfix.cuda.autocast_blocks import DeviceState
 from mpsfix.cuda.base import CudaFix
 from mpsfix.device import cuda, execution, mps
-from mpsfix.models.error_notes import add_note
+from mpsfix.log import add_note
 from mpsfix.patching.call import Call
-from mpsfix.patching.failed_operation import TORCH_IS_READY
 from mpsfix.patching.fix import NotNeeded, patch
-from mpsfix.patching.module_functions import replace_with_aliases
-from mpsfix.settings import Settings
-
-if TYPE_CHECKING:
-    import torch
-
-    from mpsfix.cuda.autocast_blocks import DeviceState
 
 # float16 needs the gradient scaler, without which small gradients vanish.
 _FIRST_RELEASE = {"torch.bfloat16": (2, 6), "torch.float16": (2, 8)}
@@ -40,27 +36,21 @@ _WHY_DTYPES_DIFFER = (
 class Autocast(CudaFix):
     """autocast's methods are replaced, since torch.compile runs them while it traces, and skips `Patcher.wrap`."""
 
-    name = "autocast"
-    purpose = 'makes autocast and GradScaler for "cuda" work on MPS, and keeps float32 blocks in float32'
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def set_up(self) -> None:
         # Scripts make their scaler before they move their model, and torch has then turned it off.
         self._early_scalers: weakref.WeakKeyDictionary[object, Callable[[object], None]] = weakref.WeakKeyDictionary()
 
-    @patch(TORCH_IS_READY, "torch")
+    @patch("torch")
     def follow_the_device(self, _: ModuleType) -> None:
-        self._check_needed()
         amp = sys.modules["torch.amp"]
         self._replace_methods(amp.autocast)
         self.patcher.wrap(amp, "GradScaler.__init__", self._set_up_scaler, ask_device=False)
         self.patcher.wrap(sys.modules["torch.cpu.amp"], "autocast.__init__", _without_default_dtype, ask_device=False)
         self.patcher.wrap(amp, "custom_fwd", _with_float32_on_mps, ask_device=False)
 
-    @patch("transformers.utils.generic", "transformers", optional=True)
+    @patch("transformers.utils.generic", optional=True)
     def reach_maybe_autocast(self, module: ModuleType) -> None:
         """transformers' `maybe_autocast` makes no block where the autocast that it names is off already."""
-        self._check_needed()
         if (original := getattr(module, "maybe_autocast", None)) is None:
             raise NotNeeded("this transformers calls torch.autocast itself")
 
@@ -68,18 +58,15 @@ class Autocast(CudaFix):
         def maybe_autocast(
             device_type: str, dtype: torch.dtype | None = None, enabled: bool = True, *args: Any, **kwargs: Any
         ) -> object:
-            import torch
 
             is_guard = not enabled and device_type in ("cpu", "cuda") and torch.is_autocast_enabled("mps")
             return (torch.autocast if is_guard else original)(device_type, dtype, enabled, *args, **kwargs)
 
-        replace_with_aliases(self.patcher, module, "maybe_autocast", maybe_autocast)
+        self.patcher.replace(module, "maybe_autocast", maybe_autocast, with_aliases=True)
 
-    @patch("torch._dynamo.eval_frame", "torch", optional=True)
+    @patch("torch._dynamo.eval_frame", optional=True)
     def hide_from_the_compiler(self, module: ModuleType) -> None:
         """A block is entered again after a graph break, and torch.compile would compile what that calls."""
-        self._check_needed()
-        from mpsfix.cuda import autocast_blocks
 
         members = (*vars(autocast_blocks).values(), *vars(Autocast).values(), _record_request, _is_float32_block)
         codes = [member.__code__ for member in members if isinstance(member, FunctionType)]
@@ -87,13 +74,7 @@ class Autocast(CudaFix):
             module.skip_code(code)
             codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
 
-    def _check_needed(self) -> None:
-        self.check_no_cuda()
-        if not mps.release().has_autocast:
-            raise NotNeeded("this torch has no autocast on MPS")
-
     def _replace_methods(self, autocast: Any) -> None:
-        from mpsfix.cuda import autocast_blocks
 
         set_up, enter, leave = autocast.__init__, autocast.__enter__, autocast.__exit__
 
@@ -142,9 +123,6 @@ class Autocast(CudaFix):
         In a redirected script CUDA's state is kept equal to the target's. No tensor obeys it, but
         `torch.is_autocast_enabled()`, `custom_fwd` and `custom_bwd` read it.
         """
-        import torch
-
-        from mpsfix.cuda import autocast_blocks
 
         devices = ["cuda", self.target] if self.redirected else ["mps"]
         states: list[DeviceState] = []
@@ -183,7 +161,6 @@ class Autocast(CudaFix):
     def on_redirect(self) -> None:
         if not mps.release().has_autocast:
             return
-        from mpsfix.cuda import autocast_blocks
 
         autocast_blocks.update_open_blocks(self._states_of)
         module, target = sys.modules["torch.amp.autocast_mode"], self.target
@@ -204,7 +181,7 @@ class Autocast(CudaFix):
         original, arguments = call.function.__func__, call.named_arguments()  # type: ignore[attr-defined]
 
         def set_up(scaler: object) -> None:
-            is_on = self._has_mixed_precision(sys.modules["torch"].float16)
+            is_on = self._has_mixed_precision(torch.float16)
             original(scaler, **arguments | ({"device": self.target} if is_on else {"enabled": False}))
 
         if self._cuda_means_target():
@@ -220,7 +197,7 @@ def _record_request(block: Any, enabled: object, dtype: object) -> None:
     if block.device == "cuda":
         block._enabled = bool(enabled)
     elif block.device == "cpu" and not enabled and dtype is None:
-        block.fast_dtype = sys.modules["torch"].float32
+        block.fast_dtype = torch.float32
 
 
 def _is_float32_block(block: Any) -> bool:
@@ -229,7 +206,6 @@ def _is_float32_block(block: Any) -> bool:
     One for "cpu" that names a 16-bit dtype is not. That is how a checkpoint's replay restores the CPU's state, just
     after it has restored the GPU's.
     """
-    import torch
 
     is_recorded = hasattr(block, "_is_recorded")
     if getattr(block, "_only_restores", False):
@@ -249,7 +225,7 @@ def _without_default_dtype(call: Call) -> None:
 
 def _with_float32_on_mps(call: Call) -> object:
     """A function that wants float32 under CUDA's autocast wants it under MPS's too."""
-    wants_float32 = call.get("device_type") == "cuda" and call.get("cast_inputs") is sys.modules["torch"].float32
+    wants_float32 = call.get("device_type") == "cuda" and call.get("cast_inputs") is torch.float32
     if wants_float32 and call.get("fwd") is not None:
         call.set("fwd", call.function(call.get("fwd"), device_type="mps", cast_inputs=call.get("cast_inputs")))
     return call.proceed()

@@ -11,14 +11,14 @@ import torch
 DeviceState = tuple[str, bool, torch.dtype]
 
 
-class _Thread(threading.local):
+class _OpenBlocks(threading.local):
     def __init__(self) -> None:
         #: The blocks that this thread is in, outermost first, each with the states that its end restores.
         #: A decorator is one object for all calls and all threads, so it cannot hold them itself.
         self.blocks: list[tuple[torch.autocast, list[DeviceState]]] = []
 
 
-_thread = _Thread()
+_thread = _OpenBlocks()
 
 
 def begin(block: torch.autocast, states: list[DeviceState]) -> None:

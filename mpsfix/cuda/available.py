@@ -6,12 +6,12 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from mpsfix.cuda.base import CudaFix
 from mpsfix.patching.call import Call
 from mpsfix.patching.callers import direct_caller
-from mpsfix.patching.failed_operation import TORCH_IS_READY
 from mpsfix.patching.fix import patch
-from mpsfix.patching.module_functions import wrap_without_aliases
 
 
 class _IsCuda:
@@ -25,17 +25,16 @@ class _IsCuda:
 
 
 class CudaAvailable(CudaFix):
-    name = "cuda_available"
-    purpose = "with MPSFIX_DEVICE=cuda, makes torch.cuda.is_available() true in your own code"
-
-    @patch(TORCH_IS_READY, "question")
+    @patch("torch")
     def answer_the_question(self, _: ModuleType) -> None:
         self.check_cuda_is_promised()
-        wrap_without_aliases(self.patcher, sys.modules["torch.cuda"], "is_available", self._is_available)
+        self.patcher.wrap(
+            sys.modules["torch.cuda"], "is_available", self._is_available, ask_device=False, as_proxy=True
+        )
 
     def on_redirect(self) -> None:
         if self.settings.device == "cuda":
-            tensor = sys.modules["torch"].Tensor
+            tensor = torch.Tensor
             self.patcher.replace(tensor, "is_cuda", _IsCuda(tensor.is_cuda))
 
     def _is_available(self, call: Call) -> object:

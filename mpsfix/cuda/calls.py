@@ -13,10 +13,7 @@ from mpsfix.cuda.base import CudaFix
 from mpsfix.cuda.virtual_gpu import VirtualGpu, VirtualGpuOnCpu, VirtualGpuOnMps
 from mpsfix.patching.call import Call
 from mpsfix.patching.callers import Caller, direct_caller, find_caller, is_probing_for
-from mpsfix.patching.failed_operation import TORCH_IS_READY
 from mpsfix.patching.fix import patch
-from mpsfix.patching.module_functions import wrap_without_aliases
-from mpsfix.settings import Settings
 
 Answer = Callable[[VirtualGpu, Call], object]
 
@@ -72,25 +69,20 @@ _SETS_GENERATOR = ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rn
 
 
 class CudaCalls(CudaFix):
-    name = "cuda_calls"
-    purpose = "sends torch.cuda's memory, seed and synchronize calls to MPS"
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def set_up(self) -> None:
         self._gpus = {"cpu": VirtualGpuOnCpu(), "mps": VirtualGpuOnMps()}
         self._has_answered = self._has_given_no_states = False
         self._early_generator_call: tuple[str, Call] | None = None
 
-    @patch(TORCH_IS_READY, "calls")
+    @patch("torch")
     def answer_calls(self, _: ModuleType) -> None:
-        self.check_no_cuda()
         module = sys.modules["torch.cuda"]
         for name in ANSWERS:
             answer = functools.partial(self._answer, name)
             if "." in name:
                 self.patcher.wrap(module, name, answer, ask_device=False)
             else:
-                wrap_without_aliases(self.patcher, module, name, answer)
+                self.patcher.wrap(module, name, answer, ask_device=False, as_proxy=True)
         self.patcher.wrap(module, "device.__init__", self._select_no_card, ask_device=False)
 
     def on_redirect(self) -> None:
@@ -134,7 +126,7 @@ class CudaCalls(CudaFix):
             try:
                 return call.proceed()
             except Exception as error:
-                if is_probing_for(type(error)) or not self.is_on():
+                if is_probing_for(type(error), self.settings) or not self.is_on():
                     raise
         self._has_answered = True
         if name in ("get_rng_state", "initial_seed"):  # the calls that set what these read must work too

@@ -4,37 +4,31 @@ from __future__ import annotations
 
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING
+
+import torch
 
 from mpsfix.cuda.base import CudaFix
-from mpsfix.cuda.legacy_types import is_stand_in
+from mpsfix.cuda.legacy_types import is_cuda_type
 from mpsfix.device import cuda
+from mpsfix.patching import tensor_functions
 from mpsfix.patching.call import Call
 from mpsfix.patching.callers import is_probing_for
-from mpsfix.patching.failed_operation import FailedOperationFix
 from mpsfix.patching.fix import patch
-from mpsfix.patching.module_functions import wrap_without_aliases
-
-if TYPE_CHECKING:
-    from mpsfix.patching.tensor_functions import Operation, Substitute
+from mpsfix.patching.tensor_functions import Operation, Substitute
 
 # Where these take a device by position.
 _DEVICE_POSITIONS = {"Tensor.to": 1, "Generator": 0, "as_tensor": 2}
 
 
-class CudaDevice(CudaFix, FailedOperationFix):
-    name = "cuda"
-    purpose = 'makes the device "cuda" mean MPS'
-
-    _redirects_at_once = False
-
-    def check_operations_needed(self) -> None:
-        self.check_no_cuda()
+class CudaDevice(CudaFix):
+    @patch("torch")
+    def repair_refusals(self, _: ModuleType) -> None:
+        tensor_functions.repair_refusals(self, self.concerns, self.substitute_for)
 
     def concerns(self, operation: Operation, error: Exception) -> bool:
         if _pins_memory(operation) or (operation.name == "Tensor.record_stream" and self.redirected):
             return True
-        if operation.name == "Tensor.type" and any(map(is_stand_in, (*operation.args, *operation.kwargs.values()))):
+        if operation.name == "Tensor.type" and any(map(is_cuda_type, (*operation.args, *operation.kwargs.values()))):
             return False  # `legacy_types` asks again, with torch's own type
         # Older torch takes a bare index for a CUDA card. A forked worker cannot use CUDA either.
         return (
@@ -54,45 +48,40 @@ class CudaDevice(CudaFix, FailedOperationFix):
             return lambda: operation.args[0].clone()  # a pinned tensor is a copy
         return operation.with_keywords(pin_memory=False).run
 
-    @patch("torch._prims.rng_prims", "tensors", optional=True)
+    @patch("torch._prims.rng_prims", optional=True)
     def redirect_generators(self, _: ModuleType) -> None:
-        self.check_no_cuda()
         from mpsfix.cuda import generator_class
 
         if generator_class.CAN_CHANGE_IN_PLACE:
             self.patcher.on_undo(generator_class.intercept_calls())
 
-    @patch("torch._dynamo.eval_frame", "tensors", optional=True)
+    @patch("torch._dynamo.eval_frame", optional=True)
     def hide_generators_from_the_compiler(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         from mpsfix.cuda import generator_class
 
         module.skip_code(generator_class.CALL_CODE)
 
-    @patch("torch.serialization", "files")
+    @patch("torch.serialization")
     def redirect_torch_load(self, module: ModuleType) -> None:
-        self.check_no_cuda()
-        wrap_without_aliases(
-            self.patcher,
+        self.patcher.wrap(
             module,
             "default_restore_location",
             lambda call: self._with_device(call, "location", RuntimeError),
+            ask_device=False,
+            as_proxy=True,
         )
 
-    @patch("transformers.modeling_utils", "loading", optional=True)
+    @patch("transformers.modeling_utils", optional=True)
     def redirect_loading(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         self.patcher.wrap(module, "PreTrainedModel.from_pretrained", self._with_device_map)
 
-    @patch("accelerate.big_modeling", "loading", optional=True)
+    @patch("accelerate.big_modeling", optional=True)
     def redirect_dispatching(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         for function in ("dispatch_model", "load_checkpoint_and_dispatch"):
             self.patcher.wrap(module, function, self._with_device_map)
 
-    @patch("transformers.pipelines.base", "pipelines", optional=True)
+    @patch("transformers.pipelines.base", optional=True)
     def redirect_pipelines(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         self.patcher.wrap(module, "Pipeline.__init__", lambda call: self._with_device(call, "device", AssertionError))
 
     def _with_device(self, call: Call, argument: str, refusal: type[Exception]) -> object:
@@ -117,28 +106,25 @@ class CudaDevice(CudaFix, FailedOperationFix):
         return call.proceed()
 
     def _script_expects(self, refusal: type[Exception]) -> bool:
-        return not self.redirected and is_probing_for(refusal, past_libraries=True)
+        return not self.redirected and is_probing_for(refusal, self.settings, past_libraries=True)
 
     def _is_card(self, place: object) -> bool:
         """Newer torch takes a bare index for the Mac's GPU, and then it stays."""
         if type(place) is int:
-            return self.target == "cpu" or place > 0 or sys.modules["torch"].device(place).type != "mps"
+            return self.target == "cpu" or place > 0 or torch.device(place).type != "mps"
         return cuda.is_device(place)
 
     def begin_redirecting(self) -> None:
-        if not self._redirects_at_once:
+        if self.patcher.is_first_time("redirect"):
             from mpsfix.cuda import generator_class
-            from mpsfix.patching import tensor_functions
 
-            self._redirects_at_once = True
-            self.patcher.on_undo(tensor_functions.add_redirect(self._before_operation))
-            self.patcher.on_undo(lambda: setattr(self, "_redirects_at_once", False))
-            # A program can tell older torch's stand-in from the class, so only one that has asked for CUDA gets it.
+            tensor_functions.redirect_operations(self, self._before_operation)
+            # A program can tell older torch's substitute from the class, so only one that has asked for CUDA gets it.
             if not generator_class.CAN_CHANGE_IN_PLACE:
                 self.patcher.on_undo(generator_class.intercept_calls())
             # The tensor that torch.compile traces with has a `cuda` of its own, which asks CUDA for its index.
             if module := sys.modules.get("torch._subclasses.functional_tensor"):
-                self.patcher.replace(module.FunctionalTensor, "cuda", sys.modules["torch"].Tensor.cuda)
+                self.patcher.replace(module.FunctionalTensor, "cuda", torch.Tensor.cuda)
         if self.redirected:
             return
         self.announce(f'there is no CUDA here, so "cuda" means {self.target_name}.')

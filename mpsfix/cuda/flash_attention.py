@@ -2,39 +2,33 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
+from mpsfix.cuda import packed_examples
 from mpsfix.cuda.base import CudaFix
-from mpsfix.models import origin
-from mpsfix.models.calls import ModelCall, ModelCallFix, Order
+from mpsfix.models import calls, origin
+from mpsfix.models.calls import ModelCall
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
-from mpsfix.settings import Settings
 
 #: Marks the model itself, so that a copy such as a DPO's reference has it too. A mark on the config would be saved.
 _ASKED = "_asked_for_flash_attention"
 
 
-class FlashAttention(CudaFix, ModelCallFix):
-    name = "flash_attention"
-    purpose = "gives torch's attention to a model that asks for flash attention"
-    order = Order.DEVICE
-    sees_models_off_mps = True
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+class FlashAttention(CudaFix):
+    def set_up(self) -> None:
         #: By `id`, the configs of the models that asked. The models inside one share its config.
         self._configs: set[int] = set()
-        self._has_been_asked = False
 
-    @patch("transformers.modeling_utils", "models")
+    @patch("transformers.modeling_utils")
     def substitute_attention(self, module: ModuleType) -> None:
-        self.check_no_cuda()
+        if self._configs:  # The fix is being patched anew, after a model has asked.
+            self._keep_packed_examples_apart()
         for method, wrapper in (
             ("_check_and_adjust_attn_implementation", self._choose_by_name),
             ("_autoset_attn_implementation", self._choose_in_config),
@@ -45,31 +39,27 @@ class FlashAttention(CudaFix, ModelCallFix):
                 return
         raise NotNeeded("this transformers has no flash attention")
 
-    @patch("transformers.masking_utils", optional=True)
-    def watch_masks(self, module: ModuleType) -> None:
-        self.check_model_calls_needed()
-        from mpsfix.cuda import packed_examples
+    def _keep_packed_examples_apart(self) -> None:
+        """These patches are made only once a model has asked for flash attention."""
+        # Before transformers 4.44, flash attention did not look for packed examples either.
+        if probes.version_of("transformers") >= (4, 44) and self.patcher.is_first_time("packed examples"):
+            self.patcher.when_imported("transformers.masking_utils", self._watch_masks)
+            for event in (calls.MODEL_CALL, calls.INNER_MODEL_CALL):
+                event.listen(self, self._before_model_call, off_mps_too=True)
 
+    def _watch_masks(self, module: ModuleType) -> None:
         if hasattr(module, "find_packed_sequence_indices"):
             self.patcher.wrap(module, "find_packed_sequence_indices", packed_examples.count_search)
             guarded = packed_examples.guarded_in_compiled_code(module._preprocess_mask_arguments, self._configs)
             self.patcher.replace(module, "_preprocess_mask_arguments", guarded)
 
-    def check_model_calls_needed(self) -> None:
-        # Before 4.44, flash attention did not look for packed examples either.
-        if not self._has_been_asked or probes.version_of("transformers") < (4, 44):
-            raise NotNeeded("no model relies on flash attention to keep packed examples apart")
-
-    def on_model_call(self, call: ModelCall) -> object:
+    def _before_model_call(self, call: ModelCall) -> AbstractContextManager[object] | None:
+        call.reports_inner_calls = True
         if _ASKED in vars(model := origin.without_adapters(call.model)):
             self._remember(model.config)
         if call.generating or id(getattr(model, "config", None)) not in self._configs:
-            return call.proceed()
-        from mpsfix.cuda import packed_examples
-
-        return packed_examples.run_as_flash_attention_would(call)
-
-    on_inner_model_call = on_model_call
+            return None
+        return packed_examples.arrange_as_flash_attention_would(call)
 
     def _choose_by_name(self, call: Call) -> object:
         if not _needs_cuda(call.get("attn_implementation")):
@@ -106,9 +96,7 @@ class FlashAttention(CudaFix, ModelCallFix):
             "The results are the same to rounding; long sequences may take more memory."
         )
         self._remember(config)
-        if not self._has_been_asked:
-            self._has_been_asked = True
-            self._watch_model_calls()
+        self._keep_packed_examples_apart()
         return choice
 
     def _remember(self, config: Any) -> None:
@@ -116,13 +104,6 @@ class FlashAttention(CudaFix, ModelCallFix):
             if id(part) not in self._configs:
                 self._configs.add(id(part))
                 weakref.finalize(part, self._configs.discard, id(part))
-
-    def _watch_model_calls(self) -> None:
-        """Makes the patches that were not needed when their modules were imported."""
-        for one in self.patches():
-            if not one.part and one.module in sys.modules:
-                self._outcomes.pop(one, None)
-                self.install(one, sys.modules[one.module])
 
 
 def _needs_cuda(name: object) -> bool:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import functools
-import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from mpsfix.cuda.base import CudaFix
 from mpsfix.device import execution
+from mpsfix.patching import tensor_functions
 from mpsfix.patching.call import Call
 from mpsfix.patching.callers import direct_caller
-from mpsfix.patching.failed_operation import TORCH_IS_READY, FailedOperationFix
 from mpsfix.patching.fix import patch
-from mpsfix.patching.module_functions import wrap_without_aliases
-
-if TYPE_CHECKING:
-    from mpsfix.patching.tensor_functions import Operation, Substitute
+from mpsfix.patching.tensor_functions import Operation, Substitute
 
 _KINDS = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 _OF_MPS = "torch.mps."
@@ -32,7 +30,7 @@ class _CudaType(type):
         return cls.fix.make_tensor(cls.original, *args, **kwargs)
 
     def __instancecheck__(cls, value: Any) -> bool:
-        if execution.is_compiling() or not (cls.fix.redirected and isinstance(value, sys.modules["torch"].Tensor)):
+        if execution.is_compiling() or not (cls.fix.redirected and isinstance(value, torch.Tensor)):
             return False
         return value.device.type == cls.fix.target and value.dtype == cls.original.dtype and direct_caller().is_script
 
@@ -43,38 +41,31 @@ class _CudaType(type):
         return hash(cls.original)
 
 
-def is_stand_in(value: object) -> bool:
+def is_cuda_type(value: object) -> bool:
     return type(value) is _CudaType
 
 
-def _stand_in_for(original: Any, fix: LegacyTypes) -> _CudaType:
+def _substitute_for(original: Any, fix: LegacyTypes) -> _CudaType:
     facts = {name: getattr(original, name) for name in ("__module__", "dtype", "layout", "is_cuda", "is_sparse")}
     return _CudaType(original.__name__, (), {**facts, "original": original, "fix": fix})
 
 
-class LegacyTypes(CudaFix, FailedOperationFix):
-    name = "legacy_types"
-    purpose = "makes torch.cuda.FloatTensor, set_default_tensor_type and x.type(y.type()) work"
-
+class LegacyTypes(CudaFix):
     _has_set_default_device = False
 
-    @patch(TORCH_IS_READY, "types")
+    @patch("torch")
     def replace_types(self, _: ModuleType) -> None:
-        self.check_no_cuda()
-        torch = sys.modules["torch"]
         for name in (f"{kind}Tensor" for kind in _KINDS):
             if original := getattr(torch.cuda, name, None):
-                self.patcher.replace(torch.cuda, name, _stand_in_for(original, self))
+                self.patcher.replace(torch.cuda, name, _substitute_for(original, self))
+        tensor_functions.repair_refusals(self, self.concerns, self.substitute_for)
         if hasattr(torch, "set_default_tensor_type"):
-            wrap_without_aliases(self.patcher, torch, "set_default_tensor_type", self._set_default_type)
-
-    def check_operations_needed(self) -> None:
-        self.check_no_cuda()
+            self.patcher.wrap(torch, "set_default_tensor_type", self._set_default_type, ask_device=False, as_proxy=True)
 
     def concerns(self, operation: Operation, error: Exception) -> bool:
         if operation.name != "Tensor.type":
             return False
-        return is_stand_in(asked := _asked_type(operation)) or _dtype_named(asked, _OF_MPS) is not None
+        return is_cuda_type(asked := _asked_type(operation)) or _dtype_named(asked, _OF_MPS) is not None
 
     def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
         if isinstance(asked := _asked_type(operation), _CudaType):  # with torch's own type it fails as in stock
@@ -89,7 +80,6 @@ class LegacyTypes(CudaFix, FailedOperationFix):
         if not self.redirect_unless_probing(TypeError):
             return original(*args, **kwargs)
         self.announce(f"torch.cuda.FloatTensor and similar types make tensors on {self.target_name}.")
-        torch = sys.modules["torch"]
         if len(args) == 1 and isinstance(args[0], torch.Tensor):
             return args[0].to(self.target, original.dtype)
         with torch.device("cpu"):
@@ -99,7 +89,7 @@ class LegacyTypes(CudaFix, FailedOperationFix):
         return (made.zero_() if are_sizes else made).to(self.target)
 
     def _set_default_type(self, call: Call) -> object:
-        torch, asked = sys.modules["torch"], call.args[0] if call.args else call.get("t")
+        asked = call.args[0] if call.args else call.get("t")
         asked = asked.original if isinstance(asked, _CudaType) else asked
         dtype = asked.dtype if getattr(asked, "is_cuda", None) is True else _dtype_named(asked, "torch.cuda.")
         if dtype is None or not self.redirect_unless_probing(TypeError):
@@ -121,7 +111,6 @@ class LegacyTypes(CudaFix, FailedOperationFix):
 
     def _new_tensor(self, kind: type, *args: object, **kwargs: object) -> object:
         """`torch.Tensor(...)` follows the default type, but not the default device."""
-        torch = sys.modules["torch"]
         made = super(torch.Tensor, kind).__new__(kind, *args, **kwargs)  # type: ignore[misc]
         is_new = kind is torch.Tensor and not kwargs and not (args and isinstance(args[0], torch.Tensor))
         return made.to(self.target) if is_new and self._has_set_default_device else made
@@ -131,9 +120,9 @@ def _asked_type(operation: Operation) -> object:
     return operation.args[1] if operation.args[1:] else operation.kwargs.get("dtype")
 
 
-def _dtype_named(name: object, prefix: str) -> object:
+def _dtype_named(name: object, prefix: str) -> torch.dtype | None:
     """For a name such as "torch.mps.FloatTensor"."""
     if not (isinstance(name, str) and name.startswith(prefix)):
         return None
-    torch, kind = sys.modules["torch"], name.removeprefix(prefix)
+    kind = name.removeprefix(prefix)
     return torch.complex64 if kind == "ComplexFloatTensor" else getattr(getattr(torch, kind, None), "dtype", None)

@@ -9,30 +9,23 @@ from mpsfix.cuda.base import CudaFix
 from mpsfix.cuda.process_group import hook_would_not_run, too_many_processes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
-from mpsfix.settings import Settings
 
 #: 0 is what `torch.cuda.device_count()` gives.
 _ONE_DEVICE = ("auto", "0", "1", "-1", "0,", "[0]", "(0,)")
 
 
 class Lightning(CudaFix):
-    name = "lightning"
-    purpose = "runs Lightning's cuda accelerator and ddp strategy on MPS"
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def set_up(self) -> None:
         self._allowed: weakref.WeakSet[object] = weakref.WeakSet()
 
-    @patch("lightning.pytorch.trainer.connectors.accelerator_connector", "trainer")
-    @patch("pytorch_lightning.trainer.connectors.accelerator_connector", "trainer", optional=True)
+    @patch("lightning.pytorch.trainer.connectors.accelerator_connector")
+    @patch("pytorch_lightning.trainer.connectors.accelerator_connector", optional=True)
     def patch_trainer(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         self.patcher.wrap(module, "_AcceleratorConnector.__init__", self._connect)
 
-    @patch("lightning.fabric.connector", "fabric", optional=True)
-    @patch("lightning_fabric.connector", "fabric", optional=True)
+    @patch("lightning.fabric.connector", optional=True)
+    @patch("lightning_fabric.connector", optional=True)
     def patch_fabric(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         self.patcher.wrap(module, "_Connector.__init__", self._connect)
 
     def _connect(self, call: Call) -> object:

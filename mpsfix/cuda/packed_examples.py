@@ -7,11 +7,13 @@ one, and only in a call with no mask and no cache.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -29,12 +31,12 @@ _OTHER_MODEL = "this model cannot do so. Pad the examples instead"
 _COMPILED = "a compiled function needs your help for that. Pass `use_cache=False`, and no `attention_mask`"
 
 
-class _Thread(threading.local):
+class _Searches(threading.local):
     #: How often transformers has looked for packed examples, to make a mask.
     searches = 0
 
 
-_thread = _Thread()
+_thread = _Searches()
 
 
 def count_search(call: Call) -> object:
@@ -61,42 +63,43 @@ def guarded_in_compiled_code(prepare_mask: Callable[..., object], configs: Conta
     return guarded
 
 
-def run_as_flash_attention_would(call: ModelCall) -> object:
+def arrange_as_flash_attention_would(call: ModelCall) -> AbstractContextManager[object] | None:
+    """Changes the call's arguments. For packed examples it returns a context that checks that they were kept apart."""
     inputs = call.inputs
     mask, ends, positions = inputs.get("attention_mask"), inputs.get("cu_seq_lens_q"), _text_positions(inputs)
     if (positions is None and ends is None) or not (mask is None or _is_all_ones(mask)):
-        return call.proceed()
+        return None
     if positions is None:
         if ends is not None and len(ends) > 2:
             raise _refusal(_OTHER_POSITIONS)
-        return call.proceed()
+        return None
     starts, jumps = _starts_of_examples(positions, ends), positions.diff() != 1
     has_cache = any(inputs.get(name) is not None for name in ("past_key_values", "cache"))
     if not starts.any():
         if mask is None and not has_cache and jumps.any():  # a mask keeps an example whole whose positions skip
             tokens = next(inputs[name] for name in ("input_ids", "inputs_embeds") if inputs.get(name) is not None)
             call.set("attention_mask", tokens.new_ones(tokens.shape[:2], dtype=torch.long))
-        return call.proceed()
+        return None
     if not hasattr(sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices"):
         raise _refusal(_OLD_RELEASE)
     if not torch.equal(starts, jumps):
         raise _refusal(_OTHER_POSITIONS)
     if has_cache or inputs.get("use_cache"):
         raise _refusal(_WITH_CACHE)
-    return _run_without_mask_and_cache(call)
-
-
-def _run_without_mask_and_cache(call: ModelCall) -> object:
     if call.get("attention_mask") is not None:
         call.set("attention_mask", None)
     if getattr(call.model.config.get_text_config(), "use_cache", False):  # type: ignore[union-attr, operator]
         call.set("use_cache", False)
+    return _expecting_a_search(call)
+
+
+@contextlib.contextmanager
+def _expecting_a_search(call: ModelCall) -> Iterator[None]:
     searches = _thread.searches
-    outputs = call.proceed()
+    yield
     is_compiled = hasattr(call.instance, "_orig_mod") or call.instance._compiled_call_impl is not None
     if _thread.searches == searches and not is_compiled:
         raise _refusal(_OTHER_MODEL)
-    return outputs
 
 
 def _text_positions(inputs: dict[str, Any]) -> Tensor | None:

@@ -8,6 +8,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from mpsfix import tree
 from mpsfix.cuda.base import CudaFix
 from mpsfix.device import cuda, mps
@@ -44,23 +46,22 @@ def hook_would_not_run(hook: str) -> DeviceError:
 
 
 class ProcessGroup(CudaFix):
-    name = "distributed"
-    purpose = "makes NCCL, DistributedDataParallel and collectives work in a single process"
-
-    @patch("torch.distributed.distributed_c10d", "group", optional=True)
+    @patch("torch.distributed.distributed_c10d")
     def patch_groups(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         self.patcher.wrap(module, "init_process_group", self._start_group, ask_device=False)
+        if module.is_initialized():
+            self._patch_collectives(module)
+
+    def _patch_collectives(self, module: ModuleType) -> None:
+        """A program that starts no process group gets none of these patches."""
+        if not self.patcher.is_first_time("collectives"):
+            return
         self.patcher.wrap(module, "new_group", self._start_group, ask_device=False)
         self.patcher.wrap(module, "barrier", self._barrier, ask_device=False)
         for name, places in _COLLECTIVES.items():
             if hasattr(module, name):
                 self.patcher.wrap(module, name, functools.partial(self._exchange, places), ask_device=False)
-
-    @patch("torch.nn.parallel.distributed", "ddp")
-    def patch_ddp(self, module: ModuleType) -> None:
-        self.check_no_cuda()
-        ddp = module.DistributedDataParallel
+        ddp = torch.nn.parallel.DistributedDataParallel
         self.patcher.wrap(ddp, "__init__", self._set_up_ddp, ask_device=False)
         self.patcher.wrap(ddp, "__setstate__", _restore_ddp, ask_device=False)
         for name in ("register_comm_hook", "_register_builtin_comm_hook", "_register_buffer_comm_hook"):
@@ -69,12 +70,12 @@ class ProcessGroup(CudaFix):
         self.patcher.wrap(ddp, "join_hook", _refuse_join, ask_device=False)
         self.patcher.replace(ddp, "forward", _forward_of_ddp(ddp.forward))
 
-    @patch("torch.distributed.run", "torchrun", optional=True)
+    @patch("torch.distributed.run", optional=True)
     def patch_torchrun(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         self.patcher.wrap(module, "determine_local_world_size", _one_process_for_the_gpu)
 
     def _start_group(self, call: Call) -> object:
+        self._patch_collectives(sys.modules["torch.distributed.distributed_c10d"])
         distributed = sys.modules["torch.distributed"]
         names_card = cuda.is_device(device := call.get("device_id")) or (self.redirected and mps.is_device(device))
         asks_for_cuda = names_card or "nccl" in str(call.get("backend")).lower()
@@ -104,7 +105,7 @@ class ProcessGroup(CudaFix):
         tensors = tree.tensors(named)
         if not (any(tensor.is_mps for tensor in tensors) and _is_alone(call.get("group"))):
             return call.proceed()
-        if not self.redirected and is_probing_for(NotImplementedError, past_libraries=True):
+        if not self.redirected and is_probing_for(NotImplementedError, self.settings, past_libraries=True):
             return call.proceed()
         outputs, inputs = (tree.tensors(call.argument_at(place)) for place in places) if places else (tensors, tensors)
         _check_is_a_copy(named, outputs, inputs)
@@ -119,19 +120,19 @@ class ProcessGroup(CudaFix):
 
     def _set_up_ddp(self, call: Call) -> object:
         module, names_card = call.get("module"), bool(call.get("device_ids"))
-        weights = list(module.parameters()) if isinstance(module, sys.modules["torch"].nn.Module) else []
+        weights = list(module.parameters()) if isinstance(module, torch.nn.Module) else []
         is_moved = any(weight.is_mps for weight in weights) or (names_card and self.redirected and self.target == "cpu")
         if not (is_moved and _is_alone(call.get("process_group")) and any(one.requires_grad for one in weights)):
             return call.proceed()
         if call.get("mixed_precision") is not None:
             raise hook_would_not_run("`mixed_precision`")
         self.announce("there is only one process, so DistributedDataParallel calls its module directly.", "ddp")
-        # torch sets everything up for a stand-in on the CPU, so every method of the class still works.
+        # torch sets everything up for a tiny module on the CPU, so every method of the class still works.
         distributed, device = sys.modules["torch.distributed"], weights[0].device
         real = {"module": module, "device": device, "device_type": device.type}
         real |= {"device_ids": [0] if names_card else None, "output_device": 0 if names_card else None}
         real |= {"process_group": call.get("process_group") or distributed.group.WORLD}
-        for name, value in {"module": _stand_in(), "device_ids": None, "output_device": None}.items():
+        for name, value in {"module": _module_on_the_cpu(), "device_ids": None, "output_device": None}.items():
             call.set(name, value)
         call.set("process_group", distributed.new_group(backend="gloo"))  # the program's may serve MPS alone
         call.proceed()
@@ -143,10 +144,10 @@ class ProcessGroup(CudaFix):
 
     def on_redirect(self) -> None:
         self._patch_batch_norm()
-        self.patcher.wrap_once(sys.modules["torch"].nn.DataParallel, "forward", _with_inputs_moved)
+        self.patcher.wrap_once(torch.nn.DataParallel, "forward", _with_inputs_moved)
 
     def _patch_batch_norm(self) -> None:
-        self.patcher.wrap_once(sys.modules["torch"].nn.SyncBatchNorm, "forward", _without_syncing)
+        self.patcher.wrap_once(torch.nn.SyncBatchNorm, "forward", _without_syncing)
 
 
 class _Finished:
@@ -167,7 +168,7 @@ class _Finished:
         return self._tensors
 
     def get_future(self) -> object:
-        future = sys.modules["torch"].futures.Future()
+        future: torch.futures.Future[list[Any]] = torch.futures.Future()
         future.set_result(self._tensors)
         return future
 
@@ -202,9 +203,8 @@ def _refuse_join(call: Call) -> object:
     return call.proceed()
 
 
-def _stand_in() -> object:
+def _module_on_the_cpu() -> object:
     """Made without random numbers, so that the program's stay as they were."""
-    torch = sys.modules["torch"]
     return torch.nn.ParameterList([torch.zeros(1, device="cpu", dtype=torch.float32)])
 
 
@@ -227,7 +227,7 @@ def _restore_ddp(call: Call) -> object:
     if _INPUT_DEVICE not in (state := call.get("state")):
         return call.proceed()
     modules = state["_modules"]
-    call.set("state", {**state, "_modules": type(modules)({**modules, "module": _stand_in()})})
+    call.set("state", {**state, "_modules": type(modules)({**modules, "module": _module_on_the_cpu()})})
     call.proceed()
     call.instance.module = modules["module"]
     return None

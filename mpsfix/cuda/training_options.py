@@ -23,9 +23,8 @@ class OptionFix(CudaFix):
     def works_here(self) -> bool:
         return False
 
-    @patch("transformers.training_args", "arguments")
+    @patch("transformers.training_args")
     def patch_arguments(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         self.patcher.wrap(module, "TrainingArguments.__post_init__", self._with_option_off)
 
     def _with_option_off(self, call: Call) -> object:
@@ -36,15 +35,11 @@ class OptionFix(CudaFix):
 
 
 class Tf32(OptionFix):
-    name = "tf32"
-    purpose = "runs tf32=True in float32"
     option = "tf32"
     notice = "tf32 needs CUDA, so matrix products keep the full precision of float32."
 
 
 class Liger(OptionFix):
-    name = "liger"
-    purpose = "runs use_liger_kernel=True with the model's own layers"
     option = "use_liger_kernel"
     notice = (
         "Liger's kernels need CUDA, so the model's own layers run. "
@@ -59,14 +54,11 @@ _STAYS = "on the device, since the CPU shares its memory with the Mac's GPU. The
 
 
 class Offloading(OptionFix):
-    name = "offloading"
-    purpose = "keeps an offloaded KV cache or activations on MPS, which shares the CPU's memory"
     option = "activation_offloading"  # TRL's
     notice = f"activations are not offloaded, and stay {_STAYS}"
 
-    @patch("transformers.cache_utils", "cache", optional=True)
+    @patch("transformers.cache_utils", optional=True)
     def keep_the_cache(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         if "offloading" in inspect.signature(module.Cache.__init__).parameters:
             self.patcher.replace(module.Cache, "__init__", self._without_offloading(module.Cache.__init__))
         elif hasattr(module, "OffloadedCache"):
@@ -74,9 +66,8 @@ class Offloading(OptionFix):
         else:
             raise NotNeeded("this transformers has no offloaded cache")
 
-    @patch("transformers.modeling_utils", "checkpointing")
+    @patch("transformers.modeling_utils")
     def keep_checkpointed_activations(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         for method in ("_activation_checkpointing_enable", "gradient_checkpointing_enable"):
             function = getattr(module.PreTrainedModel, method, None)
             if function and "offload" in inspect.signature(function).parameters:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import sys
 import time
 import zlib
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 from mpsfix import sizes
 from mpsfix.device import mps, system
 from mpsfix.errors import DeviceError
-
-if TYPE_CHECKING:
-    import torch
 
 #: A CUDA generator's state holds a seed and an offset.
 _CUDA_STATE_BYTES = 16
@@ -119,7 +118,7 @@ class VirtualGpuOnCpu(VirtualGpu):
         return system.available_bytes(), system.ram_bytes()
 
     def generator(self) -> torch.Generator:
-        generator: torch.Generator = sys.modules["torch"].default_generator
+        generator: torch.Generator = torch.default_generator
         return generator
 
 

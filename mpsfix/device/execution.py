@@ -3,66 +3,81 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from mpsfix.device import mps
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 #: Tells `saved_tensors_are_hooked` from a program that disables hooks.
 PROBE = "mpsfix is checking for hooks"
 
 
 class _Tracked(threading.local):
-    #: Oldest first. Kept by `integrations/torch.py`, where torch cannot be asked.
+    #: Oldest first. `fit` keeps these on releases of torch that cannot be asked.
     unpack_hooks: tuple[object, ...] = ()
 
 
 tracked = _Tracked()
 
 
-def is_compiling() -> bool:
-    """Whether torch.compile is tracing the caller. Some wrapped functions run before torch has loaded."""
-    if "torch.compiler" not in sys.modules:
-        return False
-    import torch
+#: Whether torch.compile or torch.export is tracing the caller. torch 2.1 and 2.2 have only the second function.
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+#: This quicker question misses an export without torch.compile, whose tensors are never plain ones.
+is_dynamo_tracing: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
 
-    # torch 2.1 and 2.2 have only the second, and neither is there while `import torch` is under way.
-    ask = getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
-    return ask()
+_TORCHS_TENSOR: Any = Tensor.__base__
+_NO_DISPATCH = Tensor.__torch_dispatch__
+#: These are torch's own functions. Under their usual names they are replaced, which costs Python calls.
+cast: Callable[[Tensor, torch.dtype], Tensor] = _TORCHS_TENSOR.to
+new_empty: Callable[..., Tensor] = _TORCHS_TENSOR.new_empty
+empty_like: Callable[[Tensor], Tensor] = torch._C._VariableFunctions.empty_like
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Returns `function.apply` without its Python, which serves only torch.func and takes as long as four operators."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a storage, a dtype and strides say all that there is to say of this tensor."""
+    return (
+        type(tensor).__torch_dispatch__ is _NO_DISPATCH
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+        and (tensor.dtype.is_floating_point or not (tensor.is_quantized or tensor.is_conj()))
+    )
+
+
+def share_version_counter(first: Tensor, second: Tensor) -> bool:
+    """torch has no such question, so this counts a write to the first tensor, and then takes it back."""
+    before = second._version
+    with torch.autograd._unsafe_preserve_version_counter(first):  # type: ignore[attr-defined]
+        torch.autograd.graph.increment_version(first)
+        return second._version != before
 
 
 def is_transformed() -> bool:
     """Whether torch.jit.trace is recording, or a torch.func transform is running. Neither may depend on values."""
-    import torch
 
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def is_batched(tensor: Tensor) -> bool:
-    """By either of torch's two vmaps."""
-    import torch
-
-    return "Batched" in str(torch._C._dispatch_keys(tensor))
-
-
-def in_forward_mode() -> bool:
-    import torch
-
-    return torch.autograd.forward_ad._current_level >= 0
+    """Whether either of torch's two vmaps has wrapped it. Such a tensor has no storage of its own."""
+    return not torch._C._has_storage(tensor)
 
 
 def is_followed() -> bool:
     """Whether a tracer, a transform or forward-mode differentiation follows the operations."""
-    return is_transformed() or in_forward_mode()
+    return is_transformed() or torch.autograd.forward_ad._current_level >= 0
 
 
 def dispatch_modes() -> list[object]:
-    import torch
 
     return (
         list(torch.utils._python_dispatch._get_current_dispatch_mode_stack())
@@ -72,7 +87,6 @@ def dispatch_modes() -> list[object]:
 
 
 def function_modes() -> list[object]:
-    import torch
 
     return [torch._C._get_function_stack_at(place) for place in range(torch._C._len_torch_function_stack())]
 
@@ -80,7 +94,6 @@ def function_modes() -> list[object]:
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """Tensor subclasses still work."""
-    import torch
 
     with contextlib.ExitStack() as stack:
         for _ in function_modes():
@@ -90,13 +103,20 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+def is_under_vmap() -> bool:
+    return _depth_of_older_vmap() > 0 or torch._C._are_functorch_transforms_active()
+
+
+def _depth_of_older_vmap() -> int:
+    """torch tells the depth only when it changes."""
+    torch._C._vmapmode_increment_nesting()
+    return torch._C._vmapmode_decrement_nesting()
+
+
 @contextlib.contextmanager
 def outside_vmap() -> Iterator[None]:
     """Both of torch's vmaps forbid random numbers, and a vectorized Jacobian runs backward passes under one."""
-    import torch
-
-    torch._C._vmapmode_increment_nesting()  # only a change of the older one's depth tells what that is
-    depth = torch._C._vmapmode_decrement_nesting()
+    depth = _depth_of_older_vmap()
     for _ in range(depth):
         torch._C._vmapmode_decrement_nesting()
     try:
@@ -107,12 +127,6 @@ def outside_vmap() -> Iterator[None]:
             torch._C._vmapmode_increment_nesting()
 
 
-def linear_is_replaced() -> bool:
-    import torch
-
-    return torch.nn.functional.linear is not torch._C._nn.linear
-
-
 def address_of(tensor: Tensor) -> int:
     """Of its storage's record, which is the same for all its views."""
     address: int = tensor.untyped_storage()._cdata
@@ -121,7 +135,6 @@ def address_of(tensor: Tensor) -> int:
 
 def tensors_sharing(tensor: Tensor) -> int:
     """How many tensors have its storage, itself included."""
-    import torch
 
     storage = tensor.untyped_storage()  # which counts as one more
     return torch._C._storage_Use_Count(storage._cdata) - 1
@@ -156,13 +169,8 @@ def eager_in_this_thread() -> Iterator[None]:
             names["_stance"] = stance.usual
 
 
-def compiles_backward() -> bool:
-    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
-
-
 def saved_tensors_are_hooked() -> bool:
     """As inside a checkpoint, whose second run must save what the first did."""
-    import torch
 
     if mps.release().shows_saved_tensor_hooks:
         return unpack_hook() is not None
@@ -175,7 +183,6 @@ def saved_tensors_are_hooked() -> bool:
 
 def unpack_hook() -> object:
     """The one that a tensor would get if it were saved now, or None."""
-    import torch
 
     if not mps.release().shows_saved_tensor_hooks:
         return tracked.unpack_hooks[-1] if tracked.unpack_hooks else None
@@ -185,13 +192,11 @@ def unpack_hook() -> object:
 
 def in_backward() -> bool:
     """Whether this is a hook of a backward pass, or checkpointing's replay of an earlier call."""
-    import torch
 
     return torch._C._current_graph_task_id() != -1
 
 
 def keeps_graph() -> bool:
     """Whether the running backward pass may be followed by another. Old releases of torch cannot say."""
-    import torch
 
     return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import platform
 import re
-import struct
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -46,15 +45,13 @@ def torch_is_loaded() -> bool:
 
 def built() -> bool:
     """Whether this torch could have MPS. Unlike `available` it does not start Metal, which a later fork cannot use."""
-    return bool(getattr(sys.modules.get("torch._C"), "_has_mps", False) or _simulated_release())
-
-
-def _simulated_release() -> str | None:
-    return getattr(sys.modules.get("torch._C"), "_mps_simulated_release", None)
+    core = sys.modules.get("torch._C")
+    return bool(getattr(core, "_has_mps", False) or hasattr(core, "_mps_simulated_release"))
 
 
 def release() -> releases.Release:
-    return releases.named(_simulated_release() or str(sys.modules["torch.version"].__version__))
+    simulated = getattr(sys.modules.get("torch._C"), "_mps_simulated_release", None)
+    return releases.named(simulated or sys.modules["torch.version"].__version__)
 
 
 def chip_fails_long_sums() -> bool:
@@ -79,8 +76,8 @@ def dtype_of_products(tensor: torch.Tensor) -> torch.dtype:
 
 
 def autocast_dtype() -> torch.dtype | None:
-    casts = release().has_autocast and _torch().is_autocast_enabled("mps")
-    return _torch().get_autocast_dtype("mps") if casts else None
+    torch = sys.modules["torch"]
+    return torch.get_autocast_dtype("mps") if release().has_autocast and torch.is_autocast_enabled("mps") else None
 
 
 def available() -> bool:
@@ -191,12 +188,6 @@ def generator_state(generator: torch.Generator | None = None) -> torch.Tensor:
         return state.new_tensor([*state.tolist(), *generator.get_offset().to_bytes(_OFFSET_BYTES, "little")])
 
 
-def seed_and_offset(state: torch.Tensor) -> tuple[int, int]:
-    """A result of `generator_state` ends with these two numbers."""
-    seed, offset = struct.unpack("<QQ", bytes(state.tolist()[-2 * _OFFSET_BYTES :]))
-    return seed, offset
-
-
 def set_generator_state(state: torch.Tensor, generator: torch.Generator | None = None) -> None:
     generator = generator or _mps()._get_default_mps_generator()
     with _torch()._C._DisableTorchDispatch():  # selective checkpointing refuses an operator that its first pass lacked
@@ -211,7 +202,7 @@ def set_generator_state(state: torch.Tensor, generator: torch.Generator | None =
 
 @contextlib.contextmanager
 def generator_at(state: torch.Tensor) -> Iterator[None]:
-    """For a while."""
+    """Sets the device's generator to this state, and restores its present state afterwards."""
     now = generator_state()
     set_generator_state(state)
     try:

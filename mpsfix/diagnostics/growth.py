@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 import time
+from types import ModuleType
 
 from mpsfix import log, sizes
 from mpsfix.device import mps, system
 from mpsfix.diagnostics.trends import LeakDetector, SwapDetector
-from mpsfix.models.calls import ModelCall, ModelCallFix, Order
-from mpsfix.patching.optimizer_step import OptimizerStepFix
-from mpsfix.patching.outcome import Outcome
-from mpsfix.settings import Settings
+from mpsfix.models import calls
+from mpsfix.models.calls import ModelCall
+from mpsfix.patching.fix import Fix, patch
+from mpsfix.patching.optimizer_step import OPTIMIZER_STEP
+from mpsfix.patching.status import Outcome
 
 _SECONDS_BETWEEN_SWAP_READINGS = 2.0
 
 
-class Growth(ModelCallFix, OptimizerStepFix):
-    name = "growth"
-    purpose = "warns when tensors keep growing or the Mac starts to swap"
-    order = Order.OBSERVERS
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+class Growth(Fix):
+    def set_up(self) -> None:
         self._leaks = {"model calls": LeakDetector(), "steps": LeakDetector()}
         self._swapping = SwapDetector()
         self._next_swap_reading = 0.0
         self._model_was_called = False
 
-    def on_model_call(self, call: ModelCall) -> object:
+    @patch("torch")
+    def follow_steps(self, _: ModuleType) -> None:
+        calls.MODEL_CALL.listen(self, self._before_model_call)
+        OPTIMIZER_STEP.listen(self, self._after_optimizer_step)
+
+    def _before_model_call(self, call: ModelCall) -> None:
         self._model_was_called = True
         if not call.generating:  # there a model's cache grows by design
             self._watch_tensors("model calls")
         self._watch_swap()
-        return call.proceed()
 
-    def on_optimizer_step(self, on_mps: bool) -> None:
+    def _after_optimizer_step(self, on_mps: bool) -> None:
         if not self._model_was_called:
             self._watch_tensors("steps")
             self._watch_swap()

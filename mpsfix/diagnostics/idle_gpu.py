@@ -6,51 +6,43 @@ import sys
 import weakref
 from collections.abc import Iterable
 from types import ModuleType
-from typing import TYPE_CHECKING
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mpsfix.cuda.base import CudaFix
 from mpsfix.device import execution
-from mpsfix.models.calls import ModelCall, ModelCallFix, Order
+from mpsfix.models import calls
+from mpsfix.models.calls import ModelCall
 from mpsfix.patching.call import Call
 from mpsfix.patching.callers import Caller, find_caller
-from mpsfix.patching.failed_operation import TORCH_IS_READY
 from mpsfix.patching.fix import NotNeeded, patch
-from mpsfix.patching.module_functions import wrap_without_aliases
-
-if TYPE_CHECKING:
-    import torch
 
 # A smaller model may well be faster on the CPU.
 _SIZEABLE = 20_000_000
 
 
-class IdleGpu(CudaFix, ModelCallFix):
-    name = "idle_gpu"
-    purpose = "warns when a model runs on the CPU because the script checks only for CUDA"
-    order = Order.OBSERVERS
-    sees_models_off_mps = True
-
+class IdleGpu(CudaFix):
     _asked_at: Caller | None = None
     _settled = False
     _too_small: weakref.ref[object] | None = None
 
-    def check_model_calls_needed(self) -> None:
-        self.check_no_cuda()
+    def check_needed(self) -> None:
+        super().check_needed()
         if self.settings.device in ("cpu", "cuda"):
             raise NotNeeded(f"MPSFIX_DEVICE is {self.settings.device}")
 
-    @patch(TORCH_IS_READY, "question")
+    @patch("torch")
     def watch_the_question(self, _: ModuleType) -> None:
-        self.check_model_calls_needed()
-        wrap_without_aliases(self.patcher, sys.modules["torch.cuda"], "is_available", self._is_available)
-        # Not OptimizerStepFix, which asks for the device: this program may yet fork.
-        hook = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._after_step)
+        self.patcher.wrap(torch.cuda, "is_available", self._is_available, ask_device=False, as_proxy=True)
+        calls.MODEL_CALL.listen(self, self._before_model_call, off_mps_too=True)
+        # OPTIMIZER_STEP would ask for the device, and a program that has done so can no longer fork.
+        hook = register_optimizer_step_post_hook(self._after_step)
         self.patcher.on_undo(hook.remove)
 
-    def on_model_call(self, call: ModelCall) -> object:
+    def _before_model_call(self, call: ModelCall) -> None:
         if self._is_new(call.model):
             self._look_at(call.model, call.model.parameters())
-        return call.proceed()
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not execution.is_compiling() and self._is_new(optimizer):

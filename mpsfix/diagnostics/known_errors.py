@@ -7,11 +7,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from mpsfix import sizes
-from mpsfix.cuda.base import SubstitutingFix
 from mpsfix.device import mps
-from mpsfix.models.error_notes import ErrorNoteFix
+from mpsfix.models import error_notes
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import patch
+from mpsfix.patching.fix import Fix, patch
 
 
 class KnownError(NamedTuple):
@@ -101,17 +100,18 @@ KNOWN_ERRORS = (
 )
 
 
-class KnownErrors(SubstitutingFix, ErrorNoteFix):
-    name = "known_errors"
-    purpose = "adds advice to errors that an upgrade or a setting fixes"
+class KnownErrors(Fix):
+    @patch("torch")
+    def explain_errors(self, _: ModuleType) -> None:
+        error_notes.explain_errors(self, self.explain)
 
-    @patch("transformers.modeling_utils", "loading")
+    @patch("transformers.modeling_utils")
     def watch_loading(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "PreTrainedModel.from_pretrained", self._from_pretrained)
 
-    @patch("transformers.dynamic_module_utils", "loading", optional=True)
+    @patch("transformers.dynamic_module_utils", optional=True)
     def watch_remote_code(self, module: ModuleType) -> None:
-        self.patcher.wrap(module, "check_imports", self.with_note)
+        self.patcher.wrap(module, "check_imports", error_notes.with_notes)
 
     def explain(self, error: BaseException) -> str | None:
         message = str(error)
@@ -119,7 +119,7 @@ class KnownErrors(SubstitutingFix, ErrorNoteFix):
 
     def _from_pretrained(self, call: Call) -> object:
         automatic = isinstance(call.get("device_map"), str) and call.get("max_memory") is None
-        model: Any = self.with_note(call)
+        model: Any = error_notes.with_notes(call)
         if automatic and "disk" in (getattr(model, "hf_device_map", None) or {}).values():
             size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
             if size < mps.recommended_bytes():

@@ -7,22 +7,19 @@ import traceback
 import weakref
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING
+
+from torch import nn
 
 from mpsfix import sizes, tree
 from mpsfix.device import budget, mps, system
+from mpsfix.features import other_models
 from mpsfix.features.fit import advice, remedies
-from mpsfix.features.fit.fix import Fit, remember_optimizer
+from mpsfix.features.fit.fix import Fit
 from mpsfix.features.fit.remedies import Remedy, Run
-from mpsfix.models import other_models, trainer
+from mpsfix.models import calls, error_notes, memory_needs, trainer
 from mpsfix.models.calls import ModelCall
-from mpsfix.models.error_notes import ErrorNoteFix
 from mpsfix.models.memory_needs import MemoryNeeds, Weights
-from mpsfix.models.other_models import AnyModelCallFix
-from mpsfix.patching.fix import patch
-
-if TYPE_CHECKING:
-    from torch import nn
+from mpsfix.patching.fix import Fix, patch
 
 #: `_apply` is what moves a module.
 _LOADING = ("from_pretrained", "_apply")
@@ -35,24 +32,20 @@ class _LastCall:
     model: weakref.ref[nn.Module]
 
 
-class OutOfMemory(ErrorNoteFix, AnyModelCallFix):
-    name = "out_of_memory"
-    purpose = "makes the out-of-memory error say where the memory went and what to change"
-
+class OutOfMemory(Fix):
     _last: _LastCall | None = None
 
-    @patch("torch.optim.optimizer")
-    def patch_optimizers(self, module: ModuleType) -> None:
-        self.patcher.wrap(module, "Optimizer.__init__", remember_optimizer, ask_device=False)
+    @patch("torch")
+    def explain_errors(self, _: ModuleType) -> None:
+        error_notes.explain_errors(self, self.explain)
+        self.use(memory_needs.REMEMBER_OPTIMIZERS)
+        self.use(trainer.ANNOUNCE_SETTINGS)
+        for event in (calls.MODEL_CALL, other_models.OTHER_MODEL_CALL):
+            event.listen(self, self._remember_call)
 
-    @patch("transformers.trainer", optional=True)
-    def patch_trainer(self, module: ModuleType) -> None:
-        trainer.announce_settings(self.patcher, module)
-
-    def on_model_call(self, call: ModelCall) -> object:
+    def _remember_call(self, call: ModelCall) -> None:
         shapes = tree.shapes(call.inputs)
         self._last = _LastCall(shapes, advice.run_of(call.phase, shapes), weakref.ref(call.model))
-        return self.with_note(call)
 
     def explain(self, error: BaseException) -> str | None:
         if not mps.is_out_of_memory(error):

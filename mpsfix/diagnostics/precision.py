@@ -6,8 +6,10 @@ import platform
 import sys
 from types import ModuleType
 
+from packaging.version import Version
+
 from mpsfix import log
-from mpsfix.models.error_notes import add_note
+from mpsfix.log import add_note
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, patch
 
@@ -19,14 +21,11 @@ _NEEDS = {
 
 
 class Precision(Fix):
-    name = "precision"
-    purpose = "says what to upgrade when fp16 or bf16 cannot run on MPS"
-
-    @patch("transformers.training_args", "arguments")
+    @patch("transformers.training_args")
     def explain_in_arguments(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "TrainingArguments.__post_init__", _with_note)
 
-    @patch("accelerate.accelerator", "accelerator")
+    @patch("accelerate.accelerator")
     def explain_in_accelerator(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "Accelerator.__init__", _set_up_accelerator)
 
@@ -51,7 +50,6 @@ def _installed(name: str) -> str:
 
 
 def _advice(mode: str) -> str | None:
-    from packaging.version import Version
 
     old = [
         f"{name} {first} or later (you have {have})"

@@ -11,15 +11,15 @@ from types import ModuleType
 
 from mpsfix import log, sizes
 from mpsfix.device import budget, mps
-from mpsfix.features.fit import stock_peak
-from mpsfix.features.fit.fix import Fit
+from mpsfix.diagnostics.stock_peak import StockPeak
 from mpsfix.features.quantized.qlora import Qlora
+from mpsfix.models import calls
+from mpsfix.models.calls import ModelCall
+from mpsfix.patching import optimizer_step
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import patch
-from mpsfix.patching.optimizer_step import OptimizerStepFix
-from mpsfix.patching.outcome import Outcome
-from mpsfix.patching.status import FixStatus
-from mpsfix.settings import Settings
+from mpsfix.patching.fix import Fix, patch
+from mpsfix.patching.optimizer_step import OPTIMIZER_STEP
+from mpsfix.patching.status import FixStatus, Outcome
 
 #: For the first three fields of an `Outcome`.
 _HEADINGS = ("savings", "extra work", "not applied")
@@ -27,20 +27,19 @@ _HEADINGS = ("savings", "extra work", "not applied")
 _SMALLEST_SAVING, _SMALLEST_SHARE = 16 * sizes.MIB, 0.1
 
 
-class Summary(OptimizerStepFix):
-    name = "summary"
-    purpose = "prints the peak memory after training, and what mpsfix saved and cost"
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+class Summary(Fix):
+    def set_up(self) -> None:
         #: The process that has trained since the last summary; a forked child must not give its parent's.
         self._trained_in: int | None = None
         self._has_given_summary = False
         self._peak_before_run = 0
         self._peak = 0
+        self._stock_peak = StockPeak()
 
-    @patch("torch.mps", "exit")
+    @patch("torch.mps")
     def patch_exit(self, _: ModuleType) -> None:
+        OPTIMIZER_STEP.listen(self, self._after_optimizer_step)
+        calls.MODEL_CALL.listen(self, self._before_model_call)
         atexit.register(self._at_exit)
         self.patcher.on_undo(lambda: atexit.unregister(self._at_exit))
         if mps.has_device_allocator():
@@ -48,11 +47,16 @@ class Summary(OptimizerStepFix):
                 sys.modules["torch._C"], mps.RESET_PEAK, self._reset_peak, parameters=(), ask_device=False
             )
 
-    @patch("transformers.trainer", "trainer", optional=True)
+    @patch("transformers.trainer", optional=True)
     def patch_trainer(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "Trainer.train", self._train)
 
-    def on_optimizer_step(self, on_mps: bool) -> None:
+    def _before_model_call(self, call: ModelCall) -> None:
+        if call.phase == "train":
+            self._stock_peak.note_call(call)
+
+    def _after_optimizer_step(self, on_mps: bool) -> None:
+        self._stock_peak.measure()
         self._trained_in = os.getpid()
         if not mps.has_device_allocator():
             self._peak = max(self._peak, mps.driver_bytes())
@@ -66,6 +70,8 @@ class Summary(OptimizerStepFix):
         if self._has_given_summary and not self._trained_in:
             for fix in self.peers:
                 fix.begin_run()
+            optimizer_step.begin_run()
+            self._stock_peak = StockPeak()
             self._peak, self._peak_before_run = 0, mps.peak_live_bytes() if mps.has_device_allocator() else 0
         result = call.proceed()
         self._give_summary()
@@ -95,8 +101,9 @@ class Summary(OptimizerStepFix):
         return f"peak tensor memory: {bound}{sizes.describe(peak)} {of_budget}{self._saving_in_words(peak)}."
 
     def _saving_in_words(self, peak: int) -> str:
-        stock = self.peer(Fit).figures.get(stock_peak.FIGURE, 0) + self.peer(Qlora).bytes_saved()
-        if stock - peak < max(_SMALLEST_SAVING, _SMALLEST_SHARE * peak):
+        stock = self._stock_peak.bytes and self._stock_peak.bytes + self.peer(Qlora).bytes_saved()
+        has_saved = any(fix.outcome().saved for fix in self.peers if fix.is_on())
+        if not has_saved or stock - peak < max(_SMALLEST_SAVING, _SMALLEST_SHARE * peak):
             self.figures.pop("estimated_saving", None)
             return ""
         self.figures["estimated_saving"] = stock - peak

@@ -2,52 +2,67 @@
 
 from __future__ import annotations
 
+import functools
+import threading
+
 import torch
 from torch import Tensor
 
-from mpsfix.device import execution, mps
+from mpsfix.device import execution
 
 #: How far one draw advances a generator, by the shape, strides and dtype of the tensor that it fills.
 _advances: dict[tuple[object, ...], int] = {}
 
 
+class _SpareGenerator(threading.local):
+    @functools.cached_property
+    def generator(self) -> torch.Generator:
+        return torch.Generator("mps")
+
+
+_spare = _SpareGenerator()
+
+
 class BernoulliDraw:
     """One draw from an MPS generator, by default the device's.
 
-    The first call draws as torch does. Later calls give the same values, from a copy of the generator.
+    The first call draws as torch does. Later calls give the same values, from a spare generator that is set to the
+    same seed and offset.
     """
 
     def __init__(self, generator: torch.Generator | None = None) -> None:
-        self._generator = generator
-        self._state: Tensor | None = None
+        self._generator = generator or _default_generator()
+        self._position: tuple[int, int] | None = None
         self._values: Tensor | None = None
 
     def fill(self, tensor: Tensor, probability: float = 0.5) -> Tensor:
         if self._values is not None:
             return tensor.copy_(self._values)
-        if self._state is None:
+        if self._position is None:
             return self._draw(tensor, probability)
-        copy = torch.Generator(tensor.device)
-        mps.set_generator_state(self._state, copy)
+        spare = _spare.generator.manual_seed(self._position[0])
+        spare.set_offset(self._position[1])
+        if not execution.is_under_vmap():
+            return tensor.bernoulli_(probability, generator=spare)
         with execution.outside_vmap():
-            return tensor.bernoulli_(probability, generator=copy)
+            return tensor.bernoulli_(probability, generator=spare)
 
     def _draw(self, tensor: Tensor, probability: float) -> Tensor:
-        advance, state = _advance_of(tensor, probability), mps.generator_state(self._generator)
-        tensor.bernoulli_(probability, generator=self._generator)
-        seed, offset = mps.seed_and_offset(state)
-        if mps.seed_and_offset(mps.generator_state(self._generator)) == (seed, offset + advance):
-            self._state = state
+        generator, key = self._generator, (tensor.shape, tensor.stride(), tensor.dtype)
+        if key not in _advances:  # It differs between releases of torch, so it is measured once for each shape.
+            tensor.bernoulli_(probability, generator=(fresh := torch.Generator(tensor.device)))
+            _advances[key] = fresh.get_offset()
+        seed, offset = generator.initial_seed(), generator.get_offset()
+        tensor.bernoulli_(probability, generator=generator)
+        if generator.get_offset() == offset + _advances[key] and generator.initial_seed() == seed:
+            self._position = seed, offset
         else:
             # Another thread has drawn at the same moment, so the state that gave these values is unknown.
             self._values = tensor.to(torch.bool, copy=True)
         return tensor
 
 
-def _advance_of(tensor: Tensor, probability: float) -> int:
-    """It differs between releases of torch, so it is measured once for each shape. This overwrites the tensor."""
-    if (key := (tensor.shape, tensor.stride(), tensor.dtype)) not in _advances:
-        generator = torch.Generator(tensor.device)
-        tensor.bernoulli_(probability, generator=generator)
-        _advances[key] = generator.get_offset()
-    return _advances[key]
+@functools.cache
+def _default_generator() -> torch.Generator:
+    generator: torch.Generator = torch.mps._get_default_mps_generator()
+    return generator

@@ -1,32 +1,37 @@
-"""`Tensor.data`, through which a program can change a tensor without torch's knowledge."""
+"""Watches `Tensor.data`, through which a program can change a tensor without torch's knowledge.
+
+torch's own attribute stays in place until a rewrite first relies on a tensor that the program's code could reach.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import collections
+import gc
+from types import ModuleType
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpsfix.device import execution
-from mpsfix.features import data_aliases, late_copies
+from mpsfix.features import data_aliases
 from mpsfix.features.fit import recomputation
-from mpsfix.features.fit.tape import is_plain
-from mpsfix.features.quantized import compact_weight
-from mpsfix.patching import wrapped
-from mpsfix.patching.patcher import Patcher
+from mpsfix.features.lean import late_copies
+from mpsfix.features.state import thread
+from mpsfix.patching.fix import Fix
+from mpsfix.patching.patch_set import SharedPatches, patch
 
-_ORIGINAL = Tensor.data
-_users: list[Patcher] = []
-_restore: list[Callable[[], None]] = []
+_ORIGINAL: Any = Tensor.data
+_IS_PRIVATE = "the step is private"
 
 
-class _Data:
-    """`Tensor.data` itself stays torch's own, since tensor subclasses keep its methods in tables."""
+class _WatchedData:
+    """`Tensor.data` on the class still gives torch's own descriptor, whose methods subclasses keep in tables."""
 
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> object:
         if tensor is None:
             return _ORIGINAL
-        alias = _ORIGINAL.__get__(tensor)  # type: ignore[attr-defined]
+        alias = _ORIGINAL.__get__(tensor)
         if not execution.is_compiling():
             with torch._C.DisableTorchFunction():
                 if _is_watched(alias):
@@ -35,21 +40,43 @@ class _Data:
 
     def __set__(self, tensor: Tensor, other: Tensor) -> None:
         if not execution.is_compiling():
-            if other is not tensor:  # torch tells only `tensor` of this
-                compact_weight.widen(other, "an assignment to `.data`")
             with torch._C.DisableTorchFunction():
                 if _is_watched(tensor):
                     recomputation.before_swap(tensor)
                     late_copies.before_unseen_write(tensor)
-                if isinstance(other, Tensor) and _is_watched(other):  # as one flat vector behind many weights
+                # A program may put one flat vector behind many weights, and then write to that vector.
+                if isinstance(other, Tensor) and _is_watched(other):
                     base = data_aliases.base_of(other)
                     if base is not tensor and _is_watched(base):
                         _expose(base)
-        _ORIGINAL.__set__(tensor, other)  # type: ignore[attr-defined]
+        _ORIGINAL.__set__(tensor, other)
+
+
+class _DataPatch(SharedPatches):
+    @patch("torch")
+    def replace_attribute(self, _: ModuleType) -> None:
+        self.patcher.replace(Tensor, "data", _WatchedData())
+        with torch._C.DisableTorchFunction():
+            for alias in _older_aliases():
+                data_aliases.add(alias)
+
+
+WATCH = _DataPatch()
+
+
+def watch_unless_private(fix: Fix) -> bool:
+    """Returns False, and patches nothing, where the program's code cannot reach this step's activations."""
+    if (decisions := thread.decisions) is not None:
+        if _IS_PRIVATE not in decisions.answers and thread.step is not None:
+            decisions.answers[_IS_PRIVATE] = thread.step.is_private()
+        if decisions.answers.get(_IS_PRIVATE):
+            return False
+    fix.use(WATCH)
+    return True
 
 
 def _is_watched(tensor: Tensor) -> bool:
-    return tensor.is_mps and is_plain(tensor) and torch._C._has_storage(tensor)
+    return tensor.is_mps and execution.is_plain(tensor) and torch._C._has_storage(tensor)
 
 
 def _expose(alias: Tensor, base: Tensor | None = None) -> None:
@@ -58,17 +85,14 @@ def _expose(alias: Tensor, base: Tensor | None = None) -> None:
     late_copies.before_unseen_write(alias)
 
 
-def watch(patcher: Patcher) -> None:
-    """Until every fix that has asked is undone."""
-    if patcher in _users:
-        return
-    if not _users:
-        _restore.append(wrapped.replace(Tensor, "data", _Data()))
-    _users.append(patcher)
-
-    def undo() -> None:
-        _users.remove(patcher)
-        if not _users:
-            _restore.pop()()
-
-    patcher.on_undo(undo)
+def _older_aliases() -> list[Tensor]:
+    """Finds the aliases that `.data` gave before it was watched. They share a storage, but not its version counter."""
+    by_storage: dict[int, list[Tensor]] = collections.defaultdict(list)
+    for one in gc.get_objects():
+        if issubclass(type(one), Tensor) and _is_watched(one) and not one.is_inference():
+            by_storage[execution.address_of(one)].append(one)
+    aliases = []
+    for first, *others in by_storage.values():
+        if not all(execution.share_version_counter(first, other) for other in others):
+            aliases += [tensor for tensor in (first, *others) if not isinstance(tensor, nn.Parameter)]
+    return aliases

@@ -1,72 +1,78 @@
-"""The one question that a rewrite asks before it acts: does anything but torch see this computation?
+"""The question that a rewrite asks before it acts: does anything but torch see this computation?
 
-Each function gives the reason to stand aside, or None.
+A mode or a transform may begin anywhere inside a model's call, so each use of a rewrite asks anew. In the usual case
+that takes only a few calls into C.
 """
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterator
-from typing import NamedTuple
+import sys
+from contextlib import AbstractContextManager
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 from mpsfix.device import execution
+from mpsfix.features.state import FirstPass, thread
+from mpsfix.patching import checkpoint
+from mpsfix.patching.call import Call
+from mpsfix.patching.patch_set import SharedPatches, patch
 
-# A default device is a function mode, and touches only factories.
+# A default device is a function mode, but it touches only the functions that create tensors.
 _HARMLESS_MODES = ("mpsfix.", "torch.utils._device")
 
 
-class Answers(NamedTuple):
-    operators: str | None
-    functions: str | None
-
-
-class _Replay(threading.local):
-    first_pass: Answers | None = None
-    #: Those that were in force when the replay began, and that its first pass may not have had.
-    modes: tuple[object, ...] = ()
-
-
-_replay = _Replay()
-
-
-def operator_watcher() -> str | None:
+def why_operators_are_watched() -> str | None:
     """For a rewrite inside torch's dispatcher, which changes the operators and no Python call."""
-    if execution.is_followed():
+    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "the program traces this code, or runs it under torch.func"
-    if _has_foreign(execution.dispatch_modes()):
+    if torch._C._len_torch_dispatch_stack() and _has_foreign(execution.dispatch_modes()):
         return "a TorchDispatchMode is active"
-    if _replay.first_pass:
-        return _replay.first_pass.operators
-    return "the program compiles its backward passes" if execution.compiles_backward() else None
+    if first_pass := thread.first_pass:
+        return first_pass.why_operators_are_watched
+    if getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False):
+        return "the program compiles its backward passes"
+    return None
 
 
-def watcher() -> str | None:
+def why_calls_are_watched() -> str | None:
     """For a rewrite that changes which of torch's functions are called, or on what."""
-    if reason := operator_watcher():
+    if reason := why_operators_are_watched():
         return reason
-    if _has_foreign(execution.function_modes()):
+    if torch._C._len_torch_function_stack() and _has_foreign(execution.function_modes()):
         return "a TorchFunctionMode is active"
-    if _replay.first_pass:
-        return _replay.first_pass.functions
-    return "F.linear has been replaced" if execution.linear_is_replaced() else None
-
-
-def answers() -> Answers:
-    return Answers(operator_watcher(), watcher())
-
-
-@contextlib.contextmanager
-def replaying(first_pass: Answers, brings_modes: bool) -> Iterator[None]:
-    """A checkpoint's second pass must choose as its first did. `brings_modes`: it gives both passes its own."""
-    earlier = _replay.first_pass, _replay.modes
-    _replay.first_pass = first_pass
-    _replay.modes = () if brings_modes else (*execution.dispatch_modes(), *execution.function_modes())
-    try:
-        yield
-    finally:
-        _replay.first_pass, _replay.modes = earlier
+    if first_pass := thread.first_pass:
+        return first_pass.why_calls_are_watched
+    return None if F.linear is torch._C._nn.linear else "F.linear has been replaced"
 
 
 def _has_foreign(modes: list[object]) -> bool:
-    return any(not type(mode).__module__.startswith(_HARMLESS_MODES) and mode not in _replay.modes for mode in modes)
+    ignored = thread.first_pass.later_modes if thread.first_pass else ()
+    return any(not type(mode).__module__.startswith(_HARMLESS_MODES) and mode not in ignored for mode in modes)
+
+
+class _Replays(SharedPatches):
+    @patch("torch.utils.checkpoint")
+    def listen(self, module: ModuleType) -> None:
+        self._module = module
+        checkpoint.CHECKPOINT.listen(self, self._before_first_pass)
+
+    def _before_first_pass(self, call: Call) -> checkpoint.ReplayContext:
+        module = self._module
+        is_debugged = call.get("debug") or getattr(module, "_checkpoint_debug_enabled", False)
+        # Such a checkpoint gives both of its passes modes of its own, which must not be ignored.
+        brings_modes = is_debugged or call.get("context_fn", module.noop_context_fn) is not module.noop_context_fn
+        reasons = why_operators_are_watched(), why_calls_are_watched()
+        decisions = thread.decisions and thread.decisions.for_replay()
+
+        def as_in_first_pass() -> AbstractContextManager[object]:
+            later_modes = () if brings_modes else (*execution.dispatch_modes(), *execution.function_modes())
+            return thread.within(first_pass=FirstPass(*reasons, later_modes), decisions=decisions)
+
+        return as_in_first_pass
+
+
+#: A fix uses these patches to have a checkpoint's replay get the answers and the decisions of its first pass.
+SAME_IN_REPLAYS = _Replays()

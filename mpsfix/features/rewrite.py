@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import torch
 
 from mpsfix import log
 from mpsfix.device import mps
+from mpsfix.features import self_checks
+from mpsfix.features.samples import Postponed
 from mpsfix.patching.fix import Fix
-from mpsfix.settings import Settings
-
-if TYPE_CHECKING:
-    import torch
 
 
 class RewriteFix(Fix):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def set_up(self) -> None:
         self._verdicts: dict[tuple[str, torch.dtype, bool], str | None] = {}
 
-    def failed_check(self, rewrite: str, dtype: torch.dtype, training: bool = True) -> str | None:
-        """Why the rewrite must stand aside, or None. Its self-check runs the first time that it is asked.
+    def why_self_check_fails(self, rewrite: str, dtype: torch.dtype, training: bool = True) -> str | None:
+        """Runs the rewrite's self-check the first time that it is asked, and returns None if that passed.
 
         Without `training` it checks no gradients, so that a program that only infers never starts autograd.
         """
         key = rewrite, dtype, training or (rewrite, dtype, True) in self._verdicts
         if key not in self._verdicts:
-            from mpsfix.features import self_checks
-
             try:
                 fault = self_checks.run(rewrite, dtype, training)
-            except self_checks.Postponed as reason:
+            except Postponed as reason:
                 return str(reason)
             self._verdicts[key] = fault and self._report_fault(rewrite, self_checks.name_of(dtype), fault)
         return self._verdicts[key]

@@ -1,38 +1,30 @@
 """Each rewrite, run on the device with small made-up tensors, against torch's own operators on the CPU.
 
-A module named in `REWRITES` has a function `check(samples)`, which raises if the two disagree.
+A check is a function that takes `Samples`, and raises if the two disagree.
 """
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
+import threading
+from collections.abc import Callable
 
 import torch
 
 from mpsfix.device import mps
-from mpsfix.features.isolation import run_isolated
 from mpsfix.features.samples import TOLERANCES, Disagreement, Postponed, Samples
 
-__all__ = ["REWRITES", "Postponed", "name_of", "run", "run_all"]
-
-REWRITES = (
-    "loss",
-    "tied_embedding",
-    "attention",
-    "recomputation",
-    "frozen_linear",
-    "padding",
-    "unpadding",
-    "lean",
-    "products",
-)
-_MODULES = {
-    "tied_embedding": "loss.check_tied",
-    "recomputation": "fit.check",
-    "frozen_linear": "fit.check_frozen",
-    "padding": "batch.check",
-    "unpadding": "batch.check_unpadding",
-    "products": "check_products",
+#: The check of each rewrite. Its module is imported when the check first runs.
+REWRITES = {
+    "loss": "loss.check:check_loss",
+    "tied_embedding": "loss.check:check_tied_embedding",
+    "attention": "attention.check:check",
+    "recomputation": "fit.check:check_recomputation",
+    "frozen_linear": "fit.check:check_frozen_linear",
+    "padding": "batch.check:check_padding",
+    "unpadding": "batch.check:check_unpadding",
+    "lean": "lean.check:check",
+    "products": "check_long_products:check",
 }
 _ONLY_WITH_GRADIENTS = ("tied_embedding", "recomputation", "frozen_linear")
 
@@ -40,7 +32,7 @@ _ONLY_WITH_GRADIENTS = ("tied_embedding", "recomputation", "frozen_linear")
 def run(rewrite: str, dtype: torch.dtype, with_gradients: bool = True) -> str | None:
     """What went wrong, or None. A training run has passes without gradients too, and Metal has other kernels there."""
     modes = (True,) if rewrite in _ONLY_WITH_GRADIENTS else (False, True) if with_gradients else (False,)
-    check = importlib.import_module(f"mpsfix.features.{_MODULES.get(rewrite, rewrite + '.check')}").check
+    check = pkgutil.resolve_name(f"mpsfix.features.{REWRITES[rewrite]}")
     mps.synchronize()  # an error of the program's earlier work is raised here, and is not taken for the check's
 
     def check_each_mode() -> None:
@@ -75,3 +67,31 @@ def _device_has(dtype: torch.dtype) -> bool:
     except TypeError:  # bfloat16, before torch 2.3 or macOS 14
         return False
     return True
+
+
+def run_isolated(check: Callable[[], None]) -> None:
+    """Runs it in a new thread and waits, so that only one thread uses the device.
+
+    torch keeps modes, hooks, autocast and the numbering of its graph's nodes for each thread. That numbering decides
+    the order of the program's backward pass.
+    """
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            with torch.autograd.set_multithreading_enabled(False):  # autograd's own thread may be the one that waits
+                check()
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, name="mpsfix self-check")
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise Postponed(f"its self-check cannot run: {error}") from None
+    try:
+        thread.join()
+    finally:
+        thread.join()  # after Ctrl-C too, since the program may go on to use the device
+    if errors:
+        raise errors.pop()

@@ -9,11 +9,34 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
+from packaging.version import Version
 from torch import nn
+
+from mpsfix.models import class_lists
+from mpsfix.models.class_lists import CheckedBackbone, ClassLists
 
 _STOPS = re.compile(r"position|window|seq.*len|context_len|n_ctx|model_max_len|chunk_(size|len)")
 _WINDOWS = re.compile(r"window(_size)?$|local_attention$|local_radius$|attention_chunk_size$")
 _ROTARY_THAT_RESCALES = ("dynamic", "longrope", "su")
+
+
+def installed_lists() -> ClassLists:
+    return _lists_for(sys.modules["transformers"].__version__)
+
+
+@functools.cache
+def _lists_for(version: str) -> ClassLists:
+    return class_lists.for_release(Version(version).release[:2])
+
+
+def checked_backbones() -> Mapping[str, CheckedBackbone]:
+    return installed_lists().padding
+
+
+def checked_entry(backbone: nn.Module) -> CheckedBackbone | None:
+    """Returns what the sweep has found for this class. A class of the same name from elsewhere gets None."""
+    is_stock = type(backbone).__module__.startswith("transformers.models.")
+    return checked_backbones().get(type(backbone).__name__) if is_stock else None
 
 
 def find_backbones(model: nn.Module, known: Container[str]) -> list[nn.Module]:
@@ -25,17 +48,16 @@ def find_backbones(model: nn.Module, known: Container[str]) -> list[nn.Module]:
     return inside or ([model] if is_model else [])
 
 
-def options_of(backbone: nn.Module) -> list[tuple[str, object]]:
-    """What its config says now, with nested settings such as those of rotary scaling."""
-    return list(_flatten(vars(backbone.config)))
+Options = list[tuple[str, object]]
 
 
-def _flatten(options: Mapping[str, object]) -> Iterator[tuple[str, object]]:
-    for name, value in options.items():
+def options_of(backbone: nn.Module) -> Options:
+    """Returns what its config says now, with nested settings such as those of rotary scaling."""
+    options: Options = list(vars(backbone.config).items())
+    for _, value in options:  # The list grows on the way.
         if isinstance(value, dict):
-            yield from _flatten(value)
-        elif isinstance(name, str):
-            yield name, value
+            options += value.items()
+    return [(name, value) for name, value in options if isinstance(name, str) and not isinstance(value, dict)]
 
 
 @dataclass(frozen=True)
@@ -48,9 +70,13 @@ class Limits:
     rescales_after: int | None
 
 
-def limits_of(backbone: nn.Module) -> Limits:
-    options = options_of(backbone)
-    numbers = [(name, n) for name, value in options for n in _numbers(value) if n > 1]
+def limits_of(options: Options) -> Limits:
+    numbers = [
+        (name, n)
+        for name, value in options
+        for n in (value if isinstance(value, list) else [value])
+        if type(n) is int and n > 1
+    ]
     window = min((number for name, number in numbers if _matches(_WINDOWS, name)), default=None)
     rescales_after = None
     if any(name in ("rope_type", "type") and value in _ROTARY_THAT_RESCALES for name, value in options):
@@ -59,10 +85,6 @@ def limits_of(backbone: nn.Module) -> Limits:
     stops = {number for name, number in numbers if _matches(_STOPS, name)}
     # A sliding cache keeps one fewer than its window.
     return Limits(tuple(stops | {(window or 1) - 1, rescales_after or 0}), window, rescales_after)
-
-
-def _numbers(value: object) -> list[int]:
-    return [item for item in (value if isinstance(value, list) else [value]) if type(item) is int]
 
 
 @functools.cache

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,37 +31,106 @@ _ATTENTION_TABLES = (
     ("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS"),
     ("transformers.masking_utils", "ALL_MASK_ATTENTION_FUNCTIONS"),
 )
-_FUNCTIONS = (FunctionType, MethodType, functools.partial, staticmethod, classmethod)
+_FUNCTIONS = frozenset((FunctionType, MethodType, functools.partial, staticmethod, classmethod))
+_MOST_SEARCHES_KEPT = 16
+
+_NamedFunction = tuple[str, Any]
 
 
-def replaced_function(modules: Iterable[nn.Module], attention: str | None = None) -> str | None:
-    """The name of one that the program has replaced. `attention` is the model's kind, such as "sdpa"."""
-    methods, waiting, seen = _methods_of(list(modules)), [], set()
+class _Search:
+    """Follows the calls from some classes' `forward`. It keeps what it has looked up, to tell when that changes."""
+
+    def __init__(self, classes: Iterable[type], further: Iterable[_NamedFunction], roots: list[_NamedFunction]) -> None:
+        #: Every name that the searched code mentions.
+        self.names = {"__call__", "forward"}
+        self._owners = list({owner for kind in classes for owner in kind.__mro__} - set(nn.Module.__mro__))
+        self._lookups: list[tuple[Mapping[str, object], str]] = []
+        methods = collections.defaultdict(list)
+        for name, function in (*_functions_of(self._owners), *further):
+            methods[name].append((name, function))
+        self.replaced = self._first_replaced(roots, methods)
+        self._found = self._look_up()
+
+    def is_current(self) -> bool:
+        now = self._look_up()
+        return len(now) == len(self._found) and all(map(operator.is_, now, self._found))
+
+    def _look_up(self) -> list[object]:
+        found = [home.get(name) for home, name in self._lookups]
+        for owner in self._owners:
+            found += vars(owner).values()
+        return found
+
+    def _first_replaced(self, roots: list[_NamedFunction], methods: dict[str, list[_NamedFunction]]) -> str | None:
+        waiting, seen = [*roots, *methods.pop("__call__", ()), *methods.pop("forward", ())], set()
+        for name, function in waiting:  # The list grows on the way.
+            if id(function) in seen or not _may_compute(function):
+                continue
+            seen.add(id(function))
+            if not origin.is_library_code(function):
+                return name
+            if (plain := _model_code_of(function)) is None:
+                continue
+            # Its code does not say whose attribute a name is, so each is looked up in every place that it might be.
+            self.names.update(plain.__code__.co_names)
+            for name in plain.__code__.co_names:
+                if _is_another_library_function(name, plain.__globals__.get(name)):
+                    return name
+                homes = [home for home in (plain.__globals__, vars(F), vars(torch)) if name in home]
+                self._lookups += [(home, name) for home in homes]
+                waiting += [(name, home[name]) for home in homes]
+                waiting += methods.pop(name, ())
+        return None
+
+
+#: The searches that found nothing replaced, by what they started from.
+_clean_searches: dict[object, _Search] = {}
+
+
+def replaced_function(modules: list[nn.Module], classes: frozenset[type], attention: str | None = None) -> str | None:
+    """Returns the name of a function that the program has replaced. `attention` is the model's kind, such as "sdpa".
+
+    `classes` are those of the modules. They are searched once, and again only when something in them has changed.
+    """
+    roots = []
     for home, name in _ATTENTION_TABLES:
         if attention is not None and attention in (table := getattr(sys.modules.get(home), name, {})):
             if not getattr(table[attention], "__name__", "").startswith(attention):
                 return f"{name}[{attention!r}]"
-            waiting.append((f"{name}[{attention!r}]", table[attention]))
-    waiting += [*methods.pop("__call__", ()), *methods.pop("forward", ())]
-    for name, function in waiting:  # it grows on the way
-        if id(function) in seen or not _may_compute(function):
-            continue
-        seen.add(id(function))
-        if not origin.is_library_code(function):
-            return name
-        if type(plain := origin.written_function(function)) is not FunctionType or not _is_model_code(plain):
-            continue
-        # Its code does not say whose attribute a name is, so each is looked up in every place that it might be.
-        for name in plain.__code__.co_names:
-            if _is_another_library_function(name, plain.__globals__.get(name)):
-                return name
-            waiting += [(name, home[name]) for home in (plain.__globals__, vars(F), vars(torch)) if name in home]
-            waiting += methods.pop(name, ())
-    return None
+            roots.append((f"{name}[{attention!r}]", table[attention]))
+    # A module may also hold functions itself. Of those, torch's own layers would call only `forward`.
+    not_torchs = {kind for kind in classes if not kind.__module__.startswith("torch.nn.modules.")}
+    held = set(_functions_of([one for one in modules if type(one) in not_torchs or "forward" in one.__dict__]))
+    followed = frozenset(
+        (name, plain) for name, one in held if (plain := _model_code_of(one)) is not None and not plain.__closure__
+    )
+    key = classes, followed, tuple(id(function) for _, function in roots)
+    if (search := _clean_searches.get(key)) is None or not search.is_current():
+        if (search := _Search(classes, followed, roots)).replaced:
+            return search.replaced
+        if len(_clean_searches) >= _MOST_SEARCHES_KEPT:
+            _clean_searches.clear()
+        if not any(kind.__module__ == "torch.nn.utils.parametrize" for kind in classes):  # Those hold their module.
+            _clean_searches[key] = search
+    called = ((name, function) for name, function in held if name in search.names and _may_compute(function))
+    return min((name for name, function in called if not origin.is_library_code(function)), default=None)
 
 
-def _is_model_code(function: FunctionType) -> bool:
-    return bool(function.__globals__.get("__name__", "").startswith(_MODEL_CODE))
+def _functions_of(holders: Iterable[object]) -> list[_NamedFunction]:
+    namespaces = [names for names in map(vars, holders) if not _FUNCTIONS.isdisjoint(map(type, names.values()))]
+    return [
+        (name, getattr(value, "__func__", value))
+        for names in namespaces
+        for name, value in list(names.items())
+        if type(value) in _FUNCTIONS
+    ]
+
+
+def _model_code_of(function: object) -> FunctionType | None:
+    plain = origin.written_function(function)
+    return (
+        plain if type(plain) is FunctionType and plain.__globals__.get("__name__", "").startswith(_MODEL_CODE) else None
+    )
 
 
 def _is_another_library_function(name: str, value: object) -> bool:
@@ -67,17 +138,6 @@ def _is_another_library_function(name: str, value: object) -> bool:
     if isinstance(value, functools.partial):
         return True
     return type(value) is FunctionType and name.startswith("create_") and value.__name__ != name
-
-
-def _methods_of(modules: list[nn.Module]) -> dict[str, list[tuple[str, object]]]:
-    """By name: those of their classes, and those that have been set on a module itself."""
-    owners = {owner for kind in set(map(type, modules)) for owner in kind.__mro__} - set(nn.Module.__mro__)
-    methods = collections.defaultdict(list)
-    for holder in (*owners, *modules):
-        for name, value in list(vars(holder).items()):
-            if type(value) in _FUNCTIONS:
-                methods[name].append((name, getattr(value, "__func__", value)))
-    return methods
 
 
 def _may_compute(value: object) -> bool:

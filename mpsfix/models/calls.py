@@ -1,78 +1,64 @@
-"""Calls of a transformers model and its `generate`, also through PEFT, torch.compile or sentence-transformers."""
+"""Calls of a transformers model and of its `generate`, also through PEFT, torch.compile or sentence-transformers."""
 
 from __future__ import annotations
 
-import enum
+import contextlib
 import functools
 import inspect
 import itertools
 import logging
-import sys
-import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import nn
 
 from mpsfix import log, tree
 from mpsfix.device import mps
-from mpsfix.features.fit.remedies import Phase
 from mpsfix.models import origin
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import Fix, patch
+from mpsfix.patching.events import Event
+from mpsfix.patching.patch_set import SharedPatches, patch
+from mpsfix.patching.thread_state import ThreadState
 from mpsfix.patching.wrapped import positional_parameters
 
-if TYPE_CHECKING:
-    from torch import nn
+Phase = Literal["train", "eval", "generate"]
+#: A listener may answer with a context manager, which is then entered around the model's call.
+ModelEvent = Event["ModelCall", AbstractContextManager[object]]
 
 
-class Order(enum.IntEnum):
-    """From the caller to the model."""
-
-    ERROR_NOTES = enum.auto()
-    FLOAT64 = enum.auto()
-    DEVICE = enum.auto()
-    OBSERVERS = enum.auto()
-    GOVERNOR = enum.auto()
-    STEP = enum.auto()
-
-
-class _Running(threading.local):
+class _RunningCalls(ThreadState):
+    #: The outermost model call that this thread is in.
     call: ModelCall | None = None
     generating = False
 
 
-_running = _Running()
-
-
-def running_call() -> ModelCall | None:
-    """The outermost model call that this thread is in."""
-    return _running.call
-
-
-def is_outside_models() -> bool:
-    return _running.call is None and not _running.generating
+running = _RunningCalls()
 
 
 class ModelCall(Call):
     is_from_transformers: ClassVar[bool] = True
+
     model: nn.Module
     on_mps: bool
-    #: False for a model inside another, such as a backbone.
-    is_outermost: bool
-    #: True for the model calls that `generate` makes, too.
+    #: This is also true for the model calls that `generate` makes.
     generating: bool
-    #: What the rewrites did in this call, for the fixes around them.
+    #: A listener sets this to be told of the models that are called inside this call, such as a backbone.
+    reports_inner_calls = False
+    #: The step notes here what it has done, for the timeline.
     padded_shapes: tree.Shapes | None = None
     recomputed_layers = 0
 
     @property
     def phase(self) -> Phase:
-        learning = self.model.training and sys.modules["torch"].is_grad_enabled()
+        learning = self.model.training and torch.is_grad_enabled()
         return "generate" if self.generating else "train" if learning else "eval"
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """By the names of the parameters of `forward`."""
+        """The arguments, by the names of the parameters of `forward`."""
         if self.args and not self._positions:
             self._positions = _positions_of(type(origin.without_adapters(self.model)).forward)
         return self.named_arguments()
@@ -80,40 +66,30 @@ class ModelCall(Call):
     def find_model(self) -> object:
         return self.instance
 
-    def is_model(self, model: object) -> bool:
-        return is_library_model(model)
+    def event(self, model: object) -> ModelEvent | None:
+        """Returns the event that this call is, or None if no fix is to see it."""
+        if running.call is not None and not running.call.reports_inner_calls:
+            return None
+        return None if not is_library_model(model) else MODEL_CALL if running.call is None else INNER_MODEL_CALL
 
-    def start(self) -> object:
+    def thread_state(self) -> dict[str, object]:
+        """Returns what `running` holds during this call."""
+        return {"call": running.call or self}
+
+    def entry_point(self) -> Callable[[], object]:
         model: Any = self.find_model()
-        if not self.is_model(model):
-            return self.function(*self.args, **self.kwargs)
-        self.model, self.on_mps = model, bool(is_on_mps(model))
-        outer, was_generating = _running.call, _running.generating
-        self.is_outermost = self.enter()
-        self.generating = _running.generating
-        if self.on_mps:
-            log.once("active", f"active on {mps.name()}. print(mpsfix.status()) lists the fixes.", logging.INFO)
-        try:
-            return super().start()
-        except Exception as error:
-            _hide_our_frames(error)
-            raise
-        finally:
-            _running.call, _running.generating = outer, was_generating
-
-    def enter(self) -> bool:
-        _running.call = _running.call or self
-        return _running.call is self
+        if (event := self.event(model)) is None:
+            return functools.partial(self.function, *self.args, **self.kwargs)
+        self.model, self._event = model, event
+        return self.proceed
 
 
-class GenerateCall(ModelCall):
-    """A whole `generate`."""
+class _GenerateCall(ModelCall):
+    def event(self, model: object) -> ModelEvent | None:
+        return GENERATE if is_outside_models() and is_library_model(model) else None
 
-    def enter(self) -> bool:
-        if _running.call or _running.generating:
-            return False
-        _running.generating = True
-        return True
+    def thread_state(self) -> dict[str, object]:
+        return {"generating": True}
 
 
 class _CompiledCall(ModelCall):
@@ -124,7 +100,7 @@ class _CompiledCall(ModelCall):
 
 
 class _SentenceTransformerCall(ModelCall):
-    """It takes one dict, and calls its model's `forward` directly."""
+    """This module takes one dict, and calls its model's `forward` directly."""
 
     def find_model(self) -> object:
         return self.instance._modules.get("model") or self.instance._modules.get("auto_model")
@@ -134,64 +110,71 @@ class _SentenceTransformerCall(ModelCall):
         return dict(self.args[0] if self.args else self.kwargs.get("features", {}))
 
 
-class ModelCallFix(Fix):
-    """A fix that handles model calls. `order` is one of `Order`."""
+def run_with_listeners(call: ModelCall) -> object:
+    """The one wrapper of every model call."""
+    call.on_mps = bool(is_on_mps(call.model))
+    if call.on_mps:
+        log.once("active", f"active on {mps.name()}. print(mpsfix.status()) lists the fixes.", logging.INFO)
+    try:
+        with running.within(**call.thread_state()), contextlib.ExitStack() as contexts:
+            call.generating = running.generating
+            for context in call._event.emit(call, call.on_mps):
+                contexts.enter_context(context)
+            return call.proceed()
+    except Exception as error:
+        for advice in MODEL_ERROR.emit(error, call.on_mps):
+            log.add_note(error, advice)
+        _hide_our_frames(error)
+        raise
 
-    sees_models_off_mps: ClassVar[bool] = False
 
-    def check_model_calls_needed(self) -> None:
-        """May raise NotNeeded."""
-
-    def on_model_call(self, call: ModelCall) -> object:
-        """Around the outermost call."""
-        return call.proceed()
-
-    def on_inner_model_call(self, call: ModelCall) -> object:
-        return call.proceed()
-
-    def on_generate(self, call: GenerateCall) -> object:
-        return call.proceed()
-
+class _ModelPatches(SharedPatches):
     @patch("transformers.modeling_utils")
-    @patch("peft.peft_model", optional=True)
-    def patch_models(self, module: ModuleType) -> None:
-        self.check_model_calls_needed()
+    @patch("peft.peft_model")
+    def wrap_models(self, module: ModuleType) -> None:
         base = module.PeftModel if module.__name__.startswith("peft") else module.PreTrainedModel
-        self.patcher.wrap(base, "__call__", self._dispatch, call_type=ModelCall)
+        self.patcher.wrap(base, "__call__", run_with_listeners, call_type=ModelCall)
         self.patcher.wrap(base, "__init_subclass__", self._on_subclass, parameters=(), ask_device=False)
-        for model_class in _family(base):
-            self._patch_generate(model_class)
+        for model_class in _with_subclasses(base):
+            self._wrap_generate(model_class)
 
-    @patch("torch._dynamo.eval_frame", optional=True)
-    def patch_compiled_models(self, module: ModuleType) -> None:
-        self.check_model_calls_needed()
-        self.patcher.wrap(module, "OptimizedModule.__call__", self._dispatch, call_type=_CompiledCall)
+    @patch("torch._dynamo.eval_frame")
+    def wrap_compiled_models(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "OptimizedModule.__call__", run_with_listeners, call_type=_CompiledCall)
 
-    @patch("sentence_transformers.base.modules.transformer", optional=True)
-    def patch_sentence_transformers(self, module: ModuleType) -> None:
-        self.check_model_calls_needed()
-        self.patcher.wrap(module, "Transformer.__call__", self._dispatch, call_type=_SentenceTransformerCall)
+    @patch("sentence_transformers.base.modules.transformer")
+    def wrap_sentence_transformers(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "Transformer.__call__", run_with_listeners, call_type=_SentenceTransformerCall)
 
     def _on_subclass(self, call: Call) -> None:
         call.proceed()
-        self._patch_generate(call.instance)
+        self._wrap_generate(call.instance)
 
-    def _patch_generate(self, model_class: type) -> None:
+    def _wrap_generate(self, model_class: type) -> None:
         """Whisper, SpeechT5 and users' models have a `generate` of their own."""
         for owner in model_class.__mro__:
             if inspect.isfunction(vars(owner).get("generate")):
-                self.patcher.wrap_once(owner, "generate", self._dispatch, GenerateCall)
+                self.patcher.wrap_once(owner, "generate", run_with_listeners, call_type=_GenerateCall)
 
-    def _dispatch(self, call: ModelCall) -> object:
-        if not (call.on_mps or self.sees_models_off_mps):
-            return call.proceed()
-        if isinstance(call, GenerateCall):
-            return self.on_generate(call) if call.is_outermost else call.proceed()
-        return self.on_model_call(call) if call.is_outermost else self.on_inner_model_call(call)
+
+_PATCHES = _ModelPatches()
+
+#: Comes before the outermost model call, also inside `generate`.
+MODEL_CALL: ModelEvent = Event(_PATCHES)
+#: Comes before a model call inside another, if a listener of the outer one has asked for that.
+INNER_MODEL_CALL: ModelEvent = Event(_PATCHES)
+#: Comes before a whole `generate`.
+GENERATE: ModelEvent = Event(_PATCHES)
+#: Comes when a model call raises. A listener answers with advice for the error.
+MODEL_ERROR: Event[BaseException, str] = Event(_PATCHES)
+
+
+def is_outside_models() -> bool:
+    return running.call is None and not running.generating
 
 
 def is_on_mps(module: nn.Module) -> bool | None:
-    """By the first weight; None where there is none. `next(module.parameters())` is several times slower."""
+    """Goes by the first weight, and gives None if there is none. `module.parameters()` is several times slower."""
     for weight in module._parameters.values():
         if weight is not None:
             return weight.is_mps
@@ -202,14 +185,13 @@ def is_on_mps(module: nn.Module) -> bool | None:
 
 
 def is_library_model(model: object) -> bool:
-    """From transformers or PEFT."""
     return origin.is_transformers_model(model) or origin.is_peft_model(model)
 
 
-def _family(model_class: type[object]) -> Iterator[type]:
+def _with_subclasses(model_class: type[object]) -> Iterator[type]:
     yield model_class
     for child in model_class.__subclasses__():
-        yield from _family(child)
+        yield from _with_subclasses(child)
 
 
 @functools.lru_cache(maxsize=64)

@@ -6,15 +6,14 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
+
+from torch import nn
 
 from mpsfix import log
 from mpsfix.device import mps
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix
-
-if TYPE_CHECKING:
-    from torch import nn
 
 
 class CheckpointFileFix(Fix):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mpsfix.models import origin
-from mpsfix.models.backbone import Limits, options_of
-from mpsfix.models.called_functions import replaced_function
+from mpsfix.models.backbone import Options, limits_of, options_of
 from mpsfix.models.class_lists import CheckedBackbone
+from mpsfix.models.description import is_compiled
+from mpsfix.models.survey import Survey
 
 CACHE, NO_MASK, PACKED = "use_cache", "no_mask", "packed"
 #: The config asks for a cache and the call does not. Recurrent models then make none in training.
@@ -51,26 +52,42 @@ def features_of(backbone: nn.Module, inputs: Mapping[str, object]) -> set[str]:
     return features
 
 
-def module_names(backbone: nn.Module) -> set[str]:
-    return {type(module).__name__ for module in backbone.modules() if not is_plain(type(module))}
+def module_names(classes: Iterable[type]) -> set[str]:
+    return {kind.__name__ for kind in classes if not is_plain(kind)}
 
 
-def objection(backbone: nn.Module, checked: CheckedBackbone, inputs: Mapping[str, object], length: int) -> str | None:
-    """Configs, modules and hooks change during a run, so this is asked at every padded call."""
+def why_not_checked(survey: Survey, checked: CheckedBackbone, inputs: Mapping[str, object]) -> str | None:
+    """Why the backbone, or this call of it, is not what the sweep ran. Configs and hooks change during a run."""
+    backbone = survey.root
     unchecked = features_of(backbone, inputs) - checked.features
     if CACHE_BY_DEFAULT in checked.features and backbone.training and inputs.get(CACHE) is None:
         unchecked.discard(CACHE)
     if unchecked:
         return f"mpsfix has not been tested on this model with {min(unchecked)}"
-    for option, value in checked.unsafe_options:
-        if value == REACHED and any(
-            name == option and type(n) is int and length >= n for name, n in options_of(backbone)
-        ):
-            return f"the sequences are as long as its {option}"
-    if reason := next(_option_objections(backbone, checked, inputs), None) or _module_objection(backbone, checked):
+    if reason := _why_options_differ(backbone, checked, inputs) or _why_modules_differ(survey, checked):
         return reason
-    replaced = replaced_function(backbone.modules(), getattr(backbone.config, "_attn_implementation", None))
+    replaced = survey.replaced_function()
     return replaced and f"{replaced}, which its layers call, is replaced"
+
+
+def why_too_long(options: Options, checked: CheckedBackbone, length: int) -> str | None:
+    for option, value in checked.unsafe_options:
+        if value == REACHED and any(name == option and type(n) is int and length >= n for name, n in options):
+            return f"the sequences are as long as its {option}"
+    return None
+
+
+def why_not_unpaddable(survey: Survey, inputs: Mapping[str, object]) -> str | None:
+    """The conditions that skipping the padding has, beside those of adding some."""
+    config: Any = survey.root.config
+    if (attention := config._attn_implementation) != "sdpa":
+        return f"its attention is {attention}, not sdpa"
+    if extra := features_of(survey.root, inputs).intersection(EXTRA_OUTPUTS):
+        return f"the call asks for {min(extra)}"
+    if any(map(is_compiled, survey.unusual)) or any(kind.__name__ == "OptimizedModule" for kind in survey.classes):
+        return "the program compiles its layers"
+    is_chunked = getattr(config, "chunk_size_feed_forward", 0)
+    return "its layers split the sequence into chunks of a fixed size" if is_chunked else None
 
 
 def pooling_heads(checked: CheckedBackbone) -> list[str]:
@@ -78,7 +95,7 @@ def pooling_heads(checked: CheckedBackbone) -> list[str]:
     return [feature.removeprefix(ONLY_UNDER) for feature in checked.features if feature.startswith(ONLY_UNDER)]
 
 
-def caller_objection(
+def why_caller_would_notice(
     backbone: nn.Module,
     checked: CheckedBackbone,
     inputs: Mapping[str, object],
@@ -99,71 +116,76 @@ def caller_objection(
     return None
 
 
-def mask_objection(backbone: nn.Module, inputs: Mapping[str, object], limits: Limits, length: int) -> str | None:
-    """A position that may see nothing averages over all, the new ones too. `length` is the padded one."""
+def why_masks_would_differ(
+    backbone: nn.Module, inputs: Mapping[str, object], length: int, on_cpu: Callable[[Tensor], Tensor] = Tensor.cpu
+) -> str | None:
+    """A position that may see nothing averages over all positions, the added ones too. `length` is the padded one."""
+    limits = limits_of(options := options_of(backbone))
     if limits.rescales_after is not None and length > limits.rescales_after:
         return f"its position embeddings depend on the length past {limits.rescales_after} tokens"
     is_local = limits.window is not None and length >= limits.window
-    cache_slides = any(value for name, value in options_of(backbone) if name in _SLIDING_CACHES)
-    if is_local and cache_slides and CACHE in features_of(backbone, inputs):
+    cache_slides = is_local and any(value for name, value in options if name in _SLIDING_CACHES)
+    if cache_slides and CACHE in features_of(backbone, inputs):
         return "its sliding-window cache would keep the padding in place of real tokens"
     for name in ("attention_mask", "encoder_attention_mask"):
-        if not isinstance(mask := inputs.get(name), torch.Tensor):
+        if not isinstance(mask := inputs.get(name), Tensor):
             continue
         if mask.ndim != 2:
             return f"its {name} has {mask.ndim} dimensions"
-        visible = mask.detach().cpu() != 0
+        visible = on_cpu(mask) != 0
         if not visible[:, 0].all():
             return "the batch is padded on the left"
-        # Half a window, for attention that looks both ways.
+        # Attention that looks both ways sees only half a window on each side.
         if limits.window is not None and int((~visible).sum(1).max()) >= limits.window // 2:
             return "a sequence has more padding than half of the attention window"
     return None
 
 
-def _option_objections(backbone: nn.Module, checked: CheckedBackbone, inputs: Mapping[str, object]) -> Iterator[str]:
+def _why_options_differ(backbone: nn.Module, checked: CheckedBackbone, inputs: Mapping[str, object]) -> str | None:
     if (attention := getattr(backbone.config, "_attn_implementation", None)) not in (None, "eager", "sdpa"):
-        yield f"its attention is {attention}"
-    for name, value in (
-        *options_of(backbone),
-        ("attn_implementation", attention),
-        ("is_causal", inputs.get("is_causal")),
-    ):
+        return f"its attention is {attention}"
+    options = *options_of(backbone), ("attn_implementation", attention), ("is_causal", inputs.get("is_causal"))
+    for name, value in options:
         if not isinstance(value, bool | int | float | str):
             continue
         sees_ahead = (name == "is_causal" and not value) or ("bidirectional" in name and value and value != "vision")
         if (name, value) in checked.unsafe_options or ("capacity" in name and value) or (checked.causal and sees_ahead):
-            yield f"its config has {name}={value!r}"
+            return f"its config has {name}={value!r}"
+    return None
 
 
-def _module_objection(backbone: nn.Module, checked: CheckedBackbone) -> str | None:
-    everywhere = vars(torch.nn.modules.module)
-    for kind in ("forward", "forward_pre", "backward", "backward_pre"):
-        if not all(map(_takes_any_shape, everywhere[f"_global_{kind}_hooks"].values())):
-            return "a hook on all modules would see the padding"
-    classes = set()
-    for name, module in backbone.named_modules():
-        state = vars(module)
-        classes.add(type(module))
-        if "forward" in state and not (module is backbone and origin.is_library_code(state["forward"])):
-            return f"the forward of {name or 'the backbone'} has been replaced"
-        if module is backbone:  # its own hooks run outside the padding
-            continue
-        for table in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
-            if state[table] and not all(map(_takes_any_shape, state[table].values())):
-                return f"a hook on {name} would see the padding"
-        if state.get("max_norm") is not None or state.get("scale_grad_by_freq") or state.get("sparse") is True:
-            return f"{name} uses max_norm, scale_grad_by_freq or sparse gradients"
-        if name.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict) and module.training:
-            return "padding tokens would reach experts that the optimizer would otherwise skip"
-        if checked.causal and state.get("is_causal") is False:
-            return f"{name} is not causal"
-        if any(type(variant).__name__ not in _ADAPTER_VARIANTS for variant in state.get("lora_variant", {}).values()):
-            return f"{name} uses a variant of LoRA that mpsfix has not been tested with"
-    for module_class in classes:
-        is_checked = module_class.__name__ in checked.modules and not module_class.__module__.startswith("peft")
-        if not (is_checked or is_plain(module_class)) or not origin.is_library_class(module_class):
-            return f"it contains a {module_class.__name__}, which mpsfix has not been tested with"
+def _why_modules_differ(survey: Survey, checked: CheckedBackbone) -> str | None:
+    if not all(_takes_any_shape(hook) for table in origin.GLOBAL_HOOKS for hook in table.values()):
+        return "a hook on all modules would see the padding"
+    for module in survey.unusual:
+        if reason := _why_module_differs(module, module is survey.root, checked):
+            return reason.format(name=survey.name_of(module) or "the backbone")
+    for kind in survey.classes:
+        is_checked = kind.__name__ in checked.modules and not kind.__module__.startswith("peft")
+        if not (is_checked or is_plain(kind)) or not origin.is_library_class(kind):
+            return f"it contains a {kind.__name__}, which mpsfix has not been tested with"
+    return None
+
+
+def _why_module_differs(module: nn.Module, is_backbone: bool, checked: CheckedBackbone) -> str | None:
+    """The reason has `{name}` in place of the module's name, which is slow to find."""
+    state = module.__dict__
+    if "forward" in state and not (is_backbone and origin.is_library_code(state["forward"])):
+        return "the forward of {name} has been replaced"
+    if isinstance(experts := state["_modules"].get("experts"), nn.ModuleList | nn.ModuleDict) and experts.training:
+        return "padding tokens would reach experts that the optimizer would otherwise skip"
+    if is_backbone:  # Its own hooks run outside the padding.
+        return None
+    for table in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
+        if state[table] and not all(map(_takes_any_shape, state[table].values())):
+            return "a hook on {name} would see the padding"
+    if state.get("max_norm") is not None or state.get("scale_grad_by_freq") or state.get("sparse") is True:
+        return "{name} uses max_norm, scale_grad_by_freq or sparse gradients"
+    if checked.causal and state.get("is_causal") is False:
+        return "{name} is not causal"
+    for variant in state.get("lora_variant", {}).values():
+        if type(variant).__name__ not in _ADAPTER_VARIANTS:
+            return "{name} uses a variant of LoRA that mpsfix has not been tested with"
     return None
 
 

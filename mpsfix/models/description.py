@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Container, Mapping, Sequence
-from typing import TYPE_CHECKING
 
-from mpsfix.models import memory_needs, origin, parts
+import torch
+from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from torch import Tensor, nn
+from mpsfix.models import memory_needs, origin
+from mpsfix.models.backbone import checked_backbones, checked_entry, find_backbones
+from mpsfix.models.structure import Structure
+from mpsfix.models.survey import all_modules
 
 
 class Description:
@@ -23,33 +24,32 @@ class Description:
         self.has_even_layers = any(map(origin.is_transformers_model, [base] if base is model else base.modules()))
         self.cuts: Mapping[int, Sequence[int]] = {}
         if self.has_even_layers:
-            layers = parts.find_layers(model)
-            outside = with_weights = parts.outside(model, layers)
+            layers = find_layers(model)
+            outside = with_weights = all_modules(model, set(map(id, layers)))
             #: The widths that a head may have. Deferring another layer of such a width does no harm.
-            self.head_widths = parts.head_widths(base)
+            self.head_widths = head_widths(base)
             #: 0 for a model that does not say that it has a language-model head.
-            self.vocabulary, self.head_bytes, self.head_id = parts.head(base)
+            self.vocabulary, self.head_bytes, self.head_id = head(base)
             #: More than there are layers where one is applied again and again, as in ALBERT.
-            self.layer_calls = max(len(layers), parts.configured(model, "num_hidden_layers"))
+            self.layer_calls = max(len(layers), configured(model, "num_hidden_layers"))
         else:
-            from mpsfix.models.structure import Structure
-
             found = Structure(model)
             layers, outside, self.cuts = found.layers, found.outside, found.cuts
             with_weights = [part for part in outside if part not in found.in_segments]
             self.head_widths = {head.out_features for head in found.heads}
             self.vocabulary = self.head_bytes = self.head_id = 0
             self.layer_calls = len(layers) + sum(len(cuts) - 1 for cuts in self.cuts.values())
+        backbones = find_backbones(model, checked_backbones()) if self.has_even_layers else []
+        #: The class of each backbone, and whether the sweep has checked it.
+        self.backbone_classes = {type(one): checked_entry(one) is not None for one in backbones}
         self.layer_ids, self.layer_classes = frozenset(map(id, layers)), frozenset(map(type, layers))
         self.last_layer_id = id(layers[-1]) if layers else None
         self.outside_ids = frozenset(map(id, outside))
         #: False for a small head around a transformers model.
         self.has_work = bool(self.layer_calls or self.head_widths or origin.has_adapter(outside))
-        self._is_lazy = any(
-            sys.modules["torch"].nn.parameter.is_lazy(one) for one in memory_needs.own_weights(model.modules())
-        )
+        self._is_lazy = any(torch.nn.parameter.is_lazy(one) for one in memory_needs.own_weights(model.modules()))
         self.has_work &= not self._is_lazy
-        self._attention_heads = parts.configured(model, "num_attention_heads") or 16
+        self._attention_heads = configured(model, "num_attention_heads") or 16
         places = {id(one): (weakref.ref(part), name) for part in with_weights for name, one in part._parameters.items()}
         #: By where they are kept: torch cannot swap a tensor that has a weak reference.
         self._weights = {key: place for key, place in places.items() if key != id(None)}
@@ -98,8 +98,8 @@ def path_to(head: nn.Module, holder: nn.Module, outside: Container[int]) -> list
     return []
 
 
-def why_left_alone(layer: nn.Module) -> str | None:
-    for module in parts.outside(layer, []):  # `modules()` would also make a name for each
+def why_not_recomputed(layer: nn.Module) -> str | None:
+    for module in all_modules(layer):
         if module.training and checkpoints(module):
             return "the program already uses gradient checkpointing"
         if is_compiled(module) or getattr(vars(module).get("config"), "_attn_implementation", "") == "flex_attention":
@@ -118,3 +118,47 @@ def is_compiled(module: nn.Module) -> bool:
         or names.get("_compiled_call_impl") is not None
         or hasattr(names.get("forward"), "_torchdynamo_orig_callable")
     )
+
+
+_VOCABULARY_FIELDS = ("vocab_size", "decoder_vocab_size", "tgt_vocab_size")
+
+
+def find_layers(module: nn.Module) -> list[nn.Module]:
+    """The members of its outermost lists of modules. Stages and whole models in a list are searched in turn."""
+
+    found = []
+    for child in module._modules.values():
+        if child is not None and child._modules:
+            is_layer = isinstance(module, nn.ModuleList) and not _holds_layers(child)
+            found += [child] if is_layer else find_layers(child)
+    return found
+
+
+def _holds_layers(module: nn.Module) -> bool:
+
+    if isinstance(module, nn.ModuleList | nn.ModuleDict) or origin.is_transformers_model(module):
+        return True
+    lists = (child for child in module._modules.values() if isinstance(child, nn.ModuleList))
+    return any(hasattr(member, "gradient_checkpointing") for members in lists for member in members)
+
+
+def head(model: nn.Module) -> tuple[int, int, int]:
+    """Its words, and the bytes and `id` of its weight."""
+    try:
+        layer = model.get_output_embeddings()  # type: ignore[operator]
+        return int(layer.out_features), layer.weight.numel() * layer.weight.element_size(), id(layer.weight)
+    except (AttributeError, NotImplementedError):
+        return 0, 0, 0
+
+
+def head_widths(model: nn.Module) -> set[int]:
+    configs = [getattr(model, "config", None)]
+    configs += [getattr(configs[0], part, None) for part in ("text_config", "decoder")]
+    sizes = [getattr(config, field, None) for config in configs if config is not None for field in _VOCABULARY_FIELDS]
+    sizes.append(getattr(model._modules.get("lm_head"), "out_features", None))
+    return {size for size in sizes if isinstance(size, int)}
+
+
+def configured(model: nn.Module, name: str) -> int:
+    value = getattr(getattr(model, "config", None), name, 0)
+    return value if isinstance(value, int) else 0

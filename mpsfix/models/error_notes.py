@@ -1,64 +1,72 @@
-"""Adds advice to an error, at the first place where it passes mpsfix. Its type and text stay as they are."""
+"""Adds a fix's advice to an error, at the first place where the error passes mpsfix.
+
+Those places are model calls, backward passes, Trainer, and the top of a script or of a notebook's cell.
+"""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
 from mpsfix import log
-from mpsfix.models.calls import GenerateCall, ModelCall, ModelCallFix, Order
+from mpsfix.models import calls
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import patch
+from mpsfix.patching.fix import Fix
+from mpsfix.patching.patch_set import SharedPatches, patch
+
+#: Returns the advice for an error, or None.
+Explain = Callable[[BaseException], str | None]
+
+_explainers: list[tuple[Fix, Explain]] = []
 
 
-def add_note(error: BaseException, advice: str | None) -> None:
-    if advice is None or any(str(note).startswith("mpsfix:") for note in getattr(error, "__notes__", ())):
-        return
-    if hasattr(error, "add_note"):
-        error.add_note(f"mpsfix: {advice}")
-    else:  # Python 3.10 prints no notes
-        log.once(advice.partition("\n")[0], advice)
+def explain_errors(fix: Fix, explain: Explain) -> None:
+    _explainers.append((fix, explain))
+    fix.patcher.on_undo(lambda: _explainers.remove((fix, explain)))
+    fix.use(_PATCHES)
+    calls.MODEL_ERROR.listen(fix, explain)
 
 
-class ErrorNoteFix(ModelCallFix):
-    """Covers model calls, backward passes, Trainer, and whatever reaches the top of a script or notebook cell."""
+def with_notes(call: Call) -> object:
+    """A wrapper for any further function whose errors should get advice."""
+    try:
+        return call.proceed()
+    except Exception as error:
+        _add_notes(error)
+        raise
 
-    default_part = "advice"
-    order = Order.ERROR_NOTES
 
-    def explain(self, error: BaseException) -> str | None:
-        raise NotImplementedError
+def _add_notes(error: BaseException) -> None:
+    # An error in a program that has never used the device must not start Metal, so `attempt` would not do.
+    for fix, explain in tuple(_explainers):
+        if fix.is_on(ask_device=False):
+            with fix.contained():
+                log.add_note(error, explain(error))
 
-    def with_note(self, call: Call) -> object:
-        try:
-            return call.proceed()
-        except Exception as error:
-            add_note(error, self.explain(error))
-            raise
 
-    def on_model_call(self, call: ModelCall) -> object:
-        return self.with_note(call)
+def _before_display(call: Call) -> object:
+    if (error := call.get("value", sys.exc_info()[1])) is not None:
+        _add_notes(error)
+    return call.proceed()
 
-    def on_generate(self, call: GenerateCall) -> object:
-        return self.with_note(call)
 
-    @patch("torch.mps")
-    def patch_error_display(self, _: ModuleType) -> None:
-        self.patcher.wrap(sys, "excepthook", self._before_display, parameters=("type", "value"), ask_device=False)
+class _ErrorPatches(SharedPatches):
+    @patch("torch")
+    def wrap_error_display(self, _: ModuleType) -> None:
+        self.patcher.wrap(sys, "excepthook", _before_display, parameters=("type", "value"), ask_device=False)
         if shell := sys.modules.get("IPython.core.interactiveshell"):
-            self.patcher.wrap(shell, "InteractiveShell.showtraceback", self._before_display, ask_device=False)
+            self.patcher.wrap(shell, "InteractiveShell.showtraceback", _before_display, ask_device=False)
 
     @patch("torch.autograd")
-    def patch_backward(self, module: ModuleType) -> None:
+    def wrap_backward(self, module: ModuleType) -> None:
         if hasattr(module, "_engine_run_backward"):
-            self.patcher.wrap(module, "_engine_run_backward", self.with_note, ask_device=False)
+            self.patcher.wrap(module, "_engine_run_backward", with_notes, ask_device=False)
 
-    @patch("transformers.trainer", optional=True)
-    def patch_trainer_errors(self, module: ModuleType) -> None:
+    @patch("transformers.trainer")
+    def wrap_trainer(self, module: ModuleType) -> None:
         for method in ("train", "evaluation_loop"):
-            self.patcher.wrap(module.Trainer, method, self.with_note)
+            self.patcher.wrap(module.Trainer, method, with_notes)
 
-    def _before_display(self, call: Call) -> object:
-        if (error := call.get("value", sys.exc_info()[1])) is not None:
-            add_note(error, self.explain(error))
-        return call.proceed()
+
+_PATCHES = _ErrorPatches()

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from types import ModuleType
 
+import torch
+
+from mpsfix.patching.call import Call
+from mpsfix.patching.patch_set import SharedPatches, patch
 from mpsfix.sizes import describe
 
-if TYPE_CHECKING:
-    import torch
-
-#: Every optimizer that the program has made. The fixes that draw up accounts fill it.
+#: Every optimizer that the program has made while a fix used `REMEMBER_OPTIMIZERS`.
 optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 #: With a float32 scale for every 64.
@@ -23,6 +23,20 @@ BYTES_PER_FOUR_BIT_WEIGHT = 0.5 + 4 / 64
 _BYTES_PER_EIGHT_BIT_ENTRY = 1 + 4 / 256
 #: The entries of an optimizer's state for each of a weight, by a part of its name. Any other has one.
 _STATE_ENTRIES = {"adafactor": 0, "ademamix": 3, "adam": 2, "adadelta": 2, "lamb": 2}
+
+
+class _OptimizerPatch(SharedPatches):
+    @patch("torch.optim.optimizer")
+    def wrap_constructor(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "Optimizer.__init__", _remember_optimizer, ask_device=False)
+
+
+REMEMBER_OPTIMIZERS = _OptimizerPatch()
+
+
+def _remember_optimizer(call: Call) -> None:
+    call.proceed()
+    optimizers.add(call.instance)
 
 
 @dataclass(frozen=True)
@@ -39,7 +53,6 @@ class Weights:
 
     @classmethod
     def of(cls, model: torch.nn.Module) -> Weights:
-        import torch
 
         weights = [weight for weight in model.parameters() if weight.is_mps]
         trainable = [weight for weight in weights if weight.requires_grad]
@@ -64,8 +77,8 @@ class Weights:
 
 
 def size_of(tensors: Iterable[torch.Tensor]) -> int:
-    """As they are stored, whatever a subclass reports."""
-    with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
+    """Returns their bytes, without running any code of a tensor subclass."""
+    with torch._C.DisableTorchFunctionSubclass():
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
@@ -75,7 +88,7 @@ def own_weights(modules: Iterable[torch.nn.Module]) -> Iterator[torch.nn.Paramet
 
 
 def embedding_weights(model: torch.nn.Module) -> list[torch.Tensor]:
-    tables = (part for part in model.modules() if isinstance(part, sys.modules["torch"].nn.Embedding))
+    tables = (part for part in model.modules() if isinstance(part, torch.nn.Embedding))
     return _weights_of(tables)
 
 
@@ -85,7 +98,7 @@ def linear_weights(model: torch.nn.Module) -> list[torch.Tensor]:
     return _weights_of(
         part
         for name, part in model.named_modules()
-        if (isinstance(part, sys.modules["torch"].nn.Linear) or type(part).__name__ == "Conv1D")
+        if (isinstance(part, torch.nn.Linear) or type(part).__name__ == "Conv1D")
         and part is not head
         and "lora_" not in name
     )

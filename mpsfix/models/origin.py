@@ -6,15 +6,19 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from torch import nn
+import torch
+from torch import nn
+from torch.nn.modules import module as everywhere
 
 # transformers lets `kernels`, where it is installed, wrap the `forward` of its layers.
 _LIBRARIES = frozenset(
     ("accelerate", "bitsandbytes", "kernels", "mpsfix", "peft", "sentence_transformers", "torch", "transformers", "trl")
 )
+GLOBAL_HOOKS = [
+    vars(everywhere)[f"_global_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
 
 
 def is_library_code(function: object) -> bool:
@@ -30,7 +34,7 @@ def is_library_code(function: object) -> bool:
 
 def written_function(function: Any) -> Any:
     """A library's function without its wrappers. `kernels`, if installed, turns some into modules that call them."""
-    is_module = isinstance(function, sys.modules["torch"].nn.Module)
+    is_module = isinstance(function, torch.nn.Module)
     return inspect.unwrap(_function_called_by(type(function).forward) if is_module else function)
 
 
@@ -68,8 +72,6 @@ def is_adapted(module: nn.Module) -> bool:
 
 def has_hooks(module: nn.Module, on_inputs_too: bool = False) -> bool:
     """Whether a hook other than mpsfix's own sees its result, or the result's gradient."""
-    from torch.nn.modules import module as everywhere
-
     tables = [module._forward_hooks, module._backward_hooks, module._backward_pre_hooks]
     tables += [everywhere._global_forward_hooks, everywhere._global_backward_hooks]
     tables.append(everywhere._global_backward_pre_hooks)
@@ -95,12 +97,20 @@ def only_libraries_touch(modules: list[nn.Module]) -> bool:
     return only_libraries_see(modules) and not any(has_hooks(module, on_inputs_too=True) for module in modules)
 
 
-def why_not_stock(modules: Iterable[nn.Module]) -> str | None:
-    """Why the program might notice if their work were done without calling them."""
+def why_not_stock(modules: Iterable[nn.Module], stock_classes: dict[type, object]) -> str | None:
+    """Why the program might notice if the work of these modules were done without calling them.
+
+    `stock_classes` remembers the `forward` of each class that has passed, so that a class is examined only once.
+    """
+    has_global_hooks = any(GLOBAL_HOOKS)
     for module in modules:
-        names = getattr(module, "__dict__", {})
-        if "forward" in names or names.get("_compiled_call_impl") or not is_library_class(type(module)):
-            return f"a {type(module).__name__} is replaced or compiled"
-        if has_hooks(module, on_inputs_too=True):
-            return f"a {type(module).__name__} has a hook"
+        kind, state = type(module), module.__dict__
+        if stock_classes.get(kind) is not kind.forward and is_library_class(kind):
+            stock_classes[kind] = kind.forward
+        if "forward" in state or state.get("_compiled_call_impl") or stock_classes.get(kind) is not kind.forward:
+            return f"a {kind.__name__} is replaced or compiled"
+        has_own_hooks = state["_forward_hooks"] or state["_forward_pre_hooks"]
+        has_own_hooks = has_own_hooks or state["_backward_hooks"] or state["_backward_pre_hooks"]
+        if (has_own_hooks or has_global_hooks) and has_hooks(module, on_inputs_too=True):
+            return f"a {kind.__name__} has a hook"
     return None

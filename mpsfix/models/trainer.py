@@ -1,41 +1,84 @@
-"""transformers' Trainer: its settings, what it will do with a model's logits, and its own label smoothing."""
+"""What transformers' Trainer is about to do with a model, which its own methods announce before they call it."""
 
 from __future__ import annotations
 
+import enum
 import sys
 import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
-from mpsfix.features import state
-from mpsfix.features.fit.remedies import TrainerSettings
-from mpsfix.features.loss.compiler import with_plain_tensors
-from mpsfix.features.state import LogitsUse
 from mpsfix.models import origin
 from mpsfix.patching.call import Call
-from mpsfix.patching.patcher import Patcher
+from mpsfix.patching.patch_set import SharedPatches, patch
+from mpsfix.patching.thread_state import ThreadState
 
-#: In a second run they still have the optimizer that they made in the first.
+
+class LogitsUse(enum.Enum):
+    """What the caller of a model will do with the logits, once the loss is computed."""
+
+    DROPPED = enum.auto()
+    READ = enum.auto()
+    #: They may be read after the weights have changed, so what they are computed from must be copied.
+    UNKNOWN = enum.auto()
+    #: As UNKNOWN, but the caller is likely to take only their `argmax`.
+    REDUCED = enum.auto()
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    train_rows: int
+    accumulation: int
+    eval_rows: int
+    #: This is None where the trainer's arguments have no such setting.
+    max_length: int | None
+    #: This is false where the program gave the trainer an optimizer, so that `optim` has no effect.
+    makes_optimizer: bool
+
+
+class _Announcements(ThreadState):
+    #: The settings of the Trainer that is training or evaluating.
+    settings: TrainerSettings | None = None
+    #: The model that a trainer is about to call, and what it will do with that call's logits.
+    expected: tuple[object, LogitsUse] | None = None
+    #: Whether the trainer is evaluating for the loss alone.
+    loss_only = False
+    #: The model of a step in which the trainer runs none of the program's code, up to the end of the backward pass.
+    model_of_stock_step: object = None
+    #: The batch of that call, if only the model's own loss or Trainer's label smoothing will read the outputs.
+    batch: Mapping[str, Any] | None = None
+    #: The `id` of each model whose hidden states sentence-transformers is about to pool by their mask, and then drop.
+    pooled: frozenset[int] = frozenset()
+
+
+announced = _Announcements()
+
+#: These trainers made their own optimizer. In a second run they still have it.
 _making_optimizers: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def announce_calls(patcher: Patcher, module: ModuleType) -> None:
-    patcher.wrap(module, "Trainer.prediction_step", _prediction_step)
-    patcher.wrap(module, "Trainer.compute_loss", _compute_loss)
+class _SettingsPatches(SharedPatches):
+    @patch("transformers.trainer")
+    def wrap_loops(self, module: ModuleType) -> None:
+        for method in ("train", "evaluation_loop"):
+            self.patcher.wrap(module.Trainer, method, _with_settings)
 
 
-def announce_settings(patcher: Patcher, module: ModuleType) -> None:
-    for method in ("train", "evaluation_loop"):
-        patcher.wrap(module.Trainer, method, _with_settings)
+class _CallPatches(SharedPatches):
+    @patch("transformers.trainer")
+    def wrap_callers(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "Trainer.prediction_step", _prediction_step)
+        self.patcher.wrap(module, "Trainer.compute_loss", _compute_loss)
 
 
-def patch_for_deferred_logits(patcher: Patcher) -> None:
-    utilities = sys.modules["transformers.trainer_pt_utils"]
-    patcher.wrap(utilities, "LabelSmoother.__call__", _smooth_labels)
-    patcher.wrap(utilities, "nested_concat", _concatenate_plain_tensors)
+#: A fix uses the first to read `announced.settings`, and the second for what Trainer does with a model's outputs.
+ANNOUNCE_SETTINGS, ANNOUNCE_CALLS = _SettingsPatches(), _CallPatches()
 
 
 def checkpointing_off() -> str:
-    """The training argument, and its new name where it has one."""
+    """Returns the training argument that turns checkpointing off, with its new name where it has one."""
     arguments = getattr(sys.modules.get("transformers.training_args"), "TrainingArguments", None)
     renamed = " (or activation_checkpointing=False)" if hasattr(arguments, "activation_checkpointing") else ""
     return f"gradient_checkpointing=False{renamed}"
@@ -52,58 +95,31 @@ def _with_settings(call: Call) -> object:
         (arguments.max_length or sys.maxsize) if hasattr(arguments, "max_length") else None,
         makes_optimizer=trainer in _making_optimizers,
     )
-    with state.within(trainer=settings):
+    with announced.within(settings=settings):
         return call.proceed()
 
 
 def _prediction_step(call: Call) -> object:
-    if not call.get("prediction_loss_only") and call.instance.preprocess_logits_for_metrics is not None:
-        with state.within(expected=(call.get("model"), LogitsUse.REDUCED), loss_only=False):
-            return call.proceed()
-    if not call.get("prediction_loss_only"):
-        with state.within(expected=(call.get("model"), LogitsUse.READ), loss_only=False):
-            return with_plain_tensors(call.proceed())
-    with state.within(expected=None, loss_only=origin.is_library_code(call.instance.compute_loss)):
+    if call.get("prediction_loss_only"):
+        expected, loss_only = None, origin.is_library_code(call.instance.compute_loss)
+    else:
+        use = LogitsUse.READ if call.instance.preprocess_logits_for_metrics is None else LogitsUse.REDUCED
+        expected, loss_only = (call.get("model"), use), False
+    with announced.within(expected=expected, loss_only=loss_only):
         return call.proceed()
 
 
 def _compute_loss(call: Call) -> object:
-    readers = (getattr(call.instance, "compute_loss_func", None), call.instance.label_smoother)
-    if (call.get("return_outputs") and not state.thread.loss_only) or not all(map(origin.is_library_code, readers)):
+    trainer = call.instance
+    own_loss = getattr(trainer, "compute_loss_func", None)
+    if not all(map(origin.is_library_code, (own_loss, trainer.label_smoother))):
         return call.proceed()
-    has_other_reader = readers[0] is not None or getattr(call.instance.args, "past_index", -1) >= 0
-    batch = None if has_other_reader else dict(call.get("inputs"))  # a copy, since label smoothing takes the labels out
-    is_whole = all(map(origin.is_library_code, (call.instance.compute_loss, call.instance.training_step)))
-    with state.within(
-        expected=(call.get("model"), LogitsUse.DROPPED), loss_only=False, batch=batch, is_whole_loss=is_whole
-    ):
+    is_stock_step = all(map(origin.is_library_code, (trainer.compute_loss, trainer.training_step)))
+    facts: dict[str, object] = {"model_of_stock_step": call.get("model") if is_stock_step else None}
+    if announced.loss_only or not call.get("return_outputs"):
+        has_other_reader = own_loss is not None or getattr(trainer.args, "past_index", -1) >= 0
+        # The batch is copied, since label smoothing takes the labels out of it.
+        batch = None if has_other_reader else dict(call.get("inputs"))
+        facts |= {"expected": (call.get("model"), LogitsUse.DROPPED), "loss_only": False, "batch": batch}
+    with announced.within(**facts):
         return call.proceed()
-
-
-def _concatenate_plain_tensors(call: Call) -> object:
-    """Before transformers 4.44 it asserts that both have one type. A subclass's `prediction_step` may give ours."""
-    for name in ("tensors", "new_tensors"):
-        call.set(name, with_plain_tensors(call.get(name)))
-    return call.proceed()
-
-
-def _smooth_labels(call: Call) -> object:
-    import torch
-
-    from mpsfix.features.loss.tensor import scorer_of
-
-    output, labels, smoother = call.get("model_output"), call.get("labels"), call.instance
-    logits = next(iter([output.get("logits")] if isinstance(output, dict) else output), None)
-    if logits is None or (scorer := scorer_of(logits)) is None:
-        return call.proceed()
-    if call.get("shift_labels"):
-        logits, labels = logits[..., :-1, :], labels[..., 1:]
-    if (labels.shape, labels.dtype, labels.device) != (logits.shape[:-1], torch.int64, logits.device):
-        return call.proceed()
-    targets, count = labels.cpu().flatten(), call.get("num_items_in_batch")
-    labelled = targets != smoother.ignore_index
-    results = scorer.score(logits, targets.clamp(min=0), labelled, summed=True, smoothing=smoother.epsilon)
-    if results is None:
-        return call.proceed()
-    count = int(labelled.sum()) if count is None else count
-    return results[0] / (count.to(logits.device) if isinstance(count, torch.Tensor) else count)

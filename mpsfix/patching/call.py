@@ -15,10 +15,8 @@ _CHECKPOINT_SIGNALS = ("_StopRecomputationError", "CheckpointError")
 
 
 class Owner(Protocol):
-    """The fix that a wrapper belongs to."""
+    """The fix, or the shared patches, that a wrapper belongs to."""
 
-    @property
-    def order(self) -> int: ...
     def is_on(self, ask_device: bool = True) -> bool: ...
     def turn_off(self, error: Exception) -> None: ...
     def undo(self) -> None: ...
@@ -29,6 +27,8 @@ class Handler:
     wrapper: Callable[[Any], object]
     owner: Owner
     ask_device: bool = True
+    #: False for a wrapper whose errors an enclosing `or_stock` deals with.
+    is_contained: bool = True
 
 
 class Call:
@@ -74,43 +74,55 @@ class Call:
         names = dict(enumerate(self._positions))
         return {names.get(position, str(position)): value for position, value in enumerate(self.args)} | self.kwargs
 
-    def start(self) -> object:
-        try:
-            return self.proceed()
-        finally:
-            # An error's traceback holds this call, and a cycle would keep the failed step's tensors alive.
-            self._result = self._error = None
+    def add_handler(self, handler: Handler) -> None:
+        """Passes this call through one more wrapper, which comes last."""
+        self._handlers = (*self._handlers, handler)
+
+    def entry_point(self) -> Callable[[], object]:
+        """Returns the function that runs this call. A subclass may let some calls skip the wrappers."""
+        return self.proceed
 
     def proceed(self) -> Any:
+        """Runs the next wrapper whose fix is on, or else the original.
+
+        A wrapper's own error turns its fix off. The original then runs, unless the wrapper had already called it.
+        """
         first = self._next
         try:
-            while self._next < len(self._handlers):
-                handler = self._handlers[self._next]
-                self._next += 1
-                if handler.owner.is_on(handler.ask_device):
-                    self._result = self._run_contained(handler)
-                    break
-            else:
+            if (handler := self._take_handler()) is None:
                 self._result = self.function(*self.args, **self.kwargs)
+                return self._result
+            args, kwargs = self.args, self.kwargs
+            self._result, self._error = _NOT_CALLED, None
+            try:
+                self._result = handler.wrapper(self)
+                return self._result
+            except Exception as error:
+                if error is self._error or not handler.is_contained or passes_through(error):
+                    raise
+                handler.owner.turn_off(error)
+            # This is outside the `except` block, whose error holds the wrapper's tensors.
+            self._result = self._finish_without(handler, args, kwargs)
             return self._result
         except Exception as error:
             self._error = error
             raise
         finally:
             self._next = first
+            if first == 0:
+                # An error's traceback holds this call, and a cycle would keep the failed step's tensors alive.
+                self._result = self._error = None
 
-    def _run_contained(self, handler: Handler) -> object:
-        """The wrapper's own error turns its fix off. The original then runs, unless the wrapper had called it."""
-        args, kwargs = self.args, self.kwargs
-        self._result, self._error = _NOT_CALLED, None
-        try:
-            return handler.wrapper(self)
-        except Exception as error:
-            if error is self._error or passes_through(error):
-                raise
-            handler.owner.turn_off(error)
-        # Outside the `except`, whose error holds the wrapper's tensors. The undo waits, since the original may
-        # need other patches of the fix while it runs below this wrapper's frames.
+    def _take_handler(self) -> Handler | None:
+        while self._next < len(self._handlers):
+            handler = self._handlers[self._next]
+            self._next += 1
+            if handler.owner.is_on(handler.ask_device):
+                return handler
+        return None
+
+    def _finish_without(self, failed: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """The fix is undone only afterwards, since the original may need its other patches while it runs."""
         try:
             if self._error is not None:
                 raise self._error
@@ -119,7 +131,7 @@ class Call:
             self.args, self.kwargs = args, kwargs
             return self.proceed()
         finally:
-            handler.owner.undo()
+            failed.owner.undo()
 
 
 def passes_through(error: BaseException) -> bool:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from types import FrameType
 
+from mpsfix.settings import Settings
+
 # These count as libraries wherever they are installed. The last holds models' remote code.
 _LIBRARIES = (
     *("accelerate", "bitsandbytes", "diffusers", "lightning", "lightning_fabric", "peft", "pytorch_lightning"),
@@ -17,8 +19,6 @@ _LIBRARIES = (
 )
 _FORWARDING_MODULES = ("torch.nn.modules.module", "torch.overrides", "typing_extensions", "warnings")
 _FORWARDING_FUNCTIONS = ("__torch_function__", "cuda", "double", "to", "type")
-#: In statements. Longer code is the program's own work, if its handler names the error and sets nothing.
-_LONGEST_PROBE = 3
 
 
 @dataclass(frozen=True)
@@ -57,34 +57,34 @@ def direct_caller() -> Caller:
     return _caller_at(frame)
 
 
-def is_probing_for(error: type[BaseException], past_libraries: bool = False) -> bool:
-    """Whether the request is tried to learn what the machine can do, and so needs the error.
+def is_probing_for(error: type[BaseException], settings: Settings, past_libraries: bool = False) -> bool:
+    """Whether the calling function has a handler for this error around the request, and so must get the error.
 
-    The `try` may be around a short function of the script's that makes the request.
+    Under MPSFIX_DEVICE=cuda a script is promised that its requests work, so it never gets one. With `past_libraries`
+    the calling function is the script's, where a library makes the request on its behalf.
     """
     frame: FrameType | None = _asking_frame()
-    while frame is not None:
-        caller = _caller_at(frame)
-        if not past_libraries or (caller.is_script and not _only_forwards(frame)):
-            if any(kind.__name__ in _errors_handled_at(caller.file, caller.line) for kind in error.__mro__):
-                return True
-            lines = {line for _, _, line in frame.f_code.co_lines()} - {None, frame.f_code.co_firstlineno}
-            if not caller.is_script or len(lines) > _LONGEST_PROBE:
-                return False
+    while frame is not None and past_libraries and (_only_forwards(frame) or not _caller_at(frame).is_script):
         frame = frame.f_back
-    return False
+    if frame is None or (settings.device == "cuda" and _caller_at(frame).is_script):
+        return False
+    return _is_handled_in(frame, error)
 
 
 def is_import_guarded() -> bool:
     """Whether a `try` would catch the failure of this import, here or in a module that is importing this one."""
     frame: FrameType | None = _asking_frame()
     while frame is not None:
-        caught = _errors_handled_at(frame.f_code.co_filename, frame.f_lineno) if _caller_at(frame).is_script else ()
-        if any(kind.__name__ in caught for kind in ModuleNotFoundError.__mro__):
+        if _caller_at(frame).is_script and _is_handled_in(frame, ModuleNotFoundError):
             return True
         passes_on = frame.f_code.co_name == "<module>" or _only_forwards(frame) or "importlib" in _module_of(frame)
         frame = frame.f_back if passes_on else None
-    return is_probing_for(ModuleNotFoundError)
+    return False
+
+
+def _is_handled_in(frame: FrameType, error: type[BaseException]) -> bool:
+    handled = _errors_handled_at(frame.f_code.co_filename, frame.f_lineno)
+    return any(kind.__name__ in handled for kind in error.__mro__)
 
 
 def _asking_frame(past_torch: bool = False) -> FrameType:
@@ -130,8 +130,6 @@ def _caught_by(probe: ast.Try | ast.With) -> list[ast.expr]:
         calls = [item.context_expr for item in probe.items if isinstance(item.context_expr, ast.Call)]
         return [kind for call in calls if ast.unparse(call.func).endswith("suppress") for kind in call.args]
     handlers = [one for one in probe.handlers if not any(map(_gives_up, ast.walk(one)))]
-    if len(probe.body) > _LONGEST_PROBE:
-        handlers = [one for one in handlers if not one.name or any(isinstance(part, ast.Assign) for part in one.body)]
     return [handler.type or ast.Name("Exception") for handler in handlers]
 
 

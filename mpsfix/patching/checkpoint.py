@@ -1,44 +1,38 @@
-"""torch.utils.checkpoint: the function that it calls again in backward."""
+"""torch.utils.checkpoint, which calls a function again in the backward pass. That second call is its *replay*."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 
-from mpsfix.features import guards
 from mpsfix.patching.call import Call
-from mpsfix.patching.patcher import Patcher
+from mpsfix.patching.events import Event
+from mpsfix.patching.patch_set import SharedPatches, patch
 
-# torch 2.16 moved the work into the first. `checkpoint` itself stays unwrapped: torch.compile knows it by
-# identity, and every alias of it reaches these.
+# torch 2.16 moved the work into the first of these. `checkpoint` itself stays unwrapped, since torch.compile knows
+# it by identity, and every alias of it reaches these functions.
 _NON_REENTRANT = ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
 
-#: Makes the context of one replay.
-Surroundings = Callable[[], AbstractContextManager[object]]
+#: Makes the context manager in which one replay runs.
+ReplayContext = Callable[[], AbstractContextManager[object]]
 
 
-def surround_replays(patcher: Patcher, module: ModuleType, prepare: Callable[[Call], Surroundings]) -> None:
-    """`prepare` is called just before each first pass."""
+class _Checkpoints(SharedPatches):
+    @patch("torch.utils.checkpoint")
+    def wrap_both_kinds(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, next(name for name in _NON_REENTRANT if hasattr(module, name)), _non_reentrant)
+        self.patcher.wrap(module, "CheckpointFunction.forward", _reentrant)
 
-    def non_reentrant(call: Call) -> object:
-        # This function keeps its first argument for the replay alone.
-        call.args = (functools.partial(_replay, prepare(call), call.args[0]), *call.args[1:])
-        return call.proceed()
 
-    def reentrant(call: Call) -> object:
-        context, surroundings = call.args[0], prepare(call)
-        result = call.proceed()
-        context.run_function = functools.partial(_replay, surroundings, context.run_function)
-        return result
-
-    patcher.wrap(module, next(name for name in _NON_REENTRANT if hasattr(module, name)), non_reentrant)
-    patcher.wrap(module, "CheckpointFunction.forward", reentrant)
+#: Comes just before a checkpoint's first pass. A listener answers with the context for the replays.
+CHECKPOINT: Event[Call, ReplayContext] = Event(_Checkpoints())
 
 
 def after_first_pass(call: Call, action: Callable[[], None]) -> None:
-    """For a `prepare` that has something to do once the first pass of its call has ended."""
+    """Lets a listener of `CHECKPOINT` do something once the first pass has ended."""
     stock = call.function
 
     def then(steps: Generator[None, None, None]) -> Generator[None, None, None]:
@@ -47,7 +41,7 @@ def after_first_pass(call: Call, action: Callable[[], None]) -> None:
 
     def function(*args: object, **kwargs: object) -> object:
         result = stock(*args, **kwargs)
-        if isinstance(result, Generator):  # the non-reentrant kind's first pass runs while this is paused
+        if isinstance(result, Generator):  # The non-reentrant kind runs its first pass while this generator is paused.
             return then(result)
         action()
         return result
@@ -55,15 +49,23 @@ def after_first_pass(call: Call, action: Callable[[], None]) -> None:
     call.function = function
 
 
-def keep_guards_answers(patcher: Patcher, module: ModuleType) -> None:
-    def prepare(call: Call) -> Surroundings:
-        debugs = call.get("debug") or getattr(module, "_checkpoint_debug_enabled", False)
-        brings_modes = debugs or call.get("context_fn", module.noop_context_fn) is not module.noop_context_fn
-        return functools.partial(guards.replaying, guards.answers(), brings_modes)
-
-    surround_replays(patcher, module, prepare)
+def _non_reentrant(call: Call) -> object:
+    # This function uses its first argument only for the replay.
+    call.args = (functools.partial(_replay, CHECKPOINT.emit(call), call.args[0]), *call.args[1:])
+    return call.proceed()
 
 
-def _replay(surroundings: Surroundings, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    with surroundings():
+def _reentrant(call: Call) -> object:
+    context, replay_contexts = call.args[0], CHECKPOINT.emit(call)
+    result = call.proceed()
+    context.run_function = functools.partial(_replay, replay_contexts, context.run_function)
+    return result
+
+
+def _replay(
+    contexts: Sequence[ReplayContext], function: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    with contextlib.ExitStack() as stack:
+        for make_context in contexts:
+            stack.enter_context(make_context())
         return function(*args, **kwargs)

@@ -1,40 +1,28 @@
-"""The step of any torch optimizer, which reaches models that are not from transformers too."""
+"""The step of any torch optimizer, through which fixes also reach models that are not from transformers."""
 
 from __future__ import annotations
 
 from types import ModuleType
-from typing import TYPE_CHECKING
+
+import torch
 
 from mpsfix.device import execution, mps
-from mpsfix.patching.fix import Fix, patch
-from mpsfix.settings import Settings
-
-if TYPE_CHECKING:
-    import torch
+from mpsfix.patching.events import Event
+from mpsfix.patching.patch_set import SharedPatches, patch
 
 
-class OptimizerStepFix(Fix):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+class _OptimizerHook(SharedPatches):
+    _is_in_hook = False
+
+    def forget_optimizers(self) -> None:
+        #: The `id` of each optimizer that has taken part in the current step.
         self._stepped: set[int] = set()
-        self._is_in_hook = False
 
-    def check_optimizer_steps_needed(self) -> None:
-        """May raise NotNeeded."""
-
-    def begin_run(self) -> None:
-        super().begin_run()
-        self._stepped = set()  # the new run's optimizer is not a second one of the last step
-
-    def on_optimizer_step(self, on_mps: bool) -> None:
-        """After each training step: once, however many optimizers take part in it."""
-        raise NotImplementedError
-
-    @patch("torch.optim.optimizer", "optimizer")
-    def patch_optimizers(self, module: ModuleType) -> None:
-        self.check_optimizer_steps_needed()
+    @patch("torch.optim.optimizer")
+    def register_hook(self, module: ModuleType) -> None:
+        self.forget_optimizers()
         handle = module.register_optimizer_step_post_hook(self._after_step)
-        # A fix that fails in its hook is undone while torch loops over the hooks, so that one stays, idle, until later.
+        # If a fix fails inside the hook, torch is looping over its hooks. The hook then stays, idle, until later.
         self.patcher.on_undo(lambda: self.patcher.on_undo(handle.remove) if self._is_in_hook else handle.remove())
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -48,10 +36,20 @@ class OptimizerStepFix(Fix):
             self._is_in_hook = False
 
     def _count_step(self, optimizer: torch.optim.Optimizer) -> None:
-        on_mps = mps.holds_weights_of(optimizer)
-        if not (on_mps or self.runs_without_mps()):
+        if not OPTIMIZER_STEP.has_listeners(on_mps := mps.holds_weights_of(optimizer)):
             return
         begins_step = id(optimizer) in self._stepped or not self._stepped
         self._stepped = {id(optimizer)} if begins_step else {*self._stepped, id(optimizer)}
-        if begins_step and self.is_on():
-            self.on_optimizer_step(on_mps)
+        if begins_step:
+            OPTIMIZER_STEP.emit(on_mps, on_mps)
+
+
+_HOOK = _OptimizerHook()
+
+#: Comes once after each training step, however many optimizers take part. It tells whether the weights are on MPS.
+OPTIMIZER_STEP: Event[bool, None] = Event(_HOOK)
+
+
+def begin_run() -> None:
+    """A new run's optimizer must not be taken for a second optimizer of the last run's step."""
+    _HOOK.forget_optimizers()

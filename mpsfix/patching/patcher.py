@@ -1,19 +1,25 @@
-"""Makes one fix's changes, and remembers how to undo them."""
+"""The three ways to patch, which are `wrap`, `replace` and `kernel`. A patcher remembers how to undo its changes."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any, Literal, TypeVar
 
 import wrapt
 
-from mpsfix.patching import wrapped
+from mpsfix.patching import imports, wrapped
 from mpsfix.patching.call import Call, Handler, Owner
+from mpsfix.patching.equal_proxy import EqualProxy
 
 CallT = TypeVar("CallT", bound=Call)
+
+#: Where in torch's dispatcher a call is met. `patching/kernels.py` describes each place.
+KernelPlace = Literal["before autograd", "before the device", "on the device"]
 
 
 class Patcher:
@@ -22,8 +28,8 @@ class Patcher:
         self._undo: list[Callable[[], object]] = []
         self._postponed: list[Callable[[], object]] = []
         self._postponements = 0
-        self._wrapped: set[tuple[type, str]] = set()
-        self._lock = threading.Lock()
+        self._done: set[Hashable] = set()
+        self._lock = threading.RLock()
 
     def wrap(
         self,
@@ -35,32 +41,70 @@ class Patcher:
         parameters: Sequence[str] | None = None,
         only_if: wrapped.ArgumentTest | None = None,
         ask_device: bool = True,
+        is_contained: bool = True,
+        as_proxy: bool = False,
     ) -> None:
-        """Pass the calls of a function, method or property to `wrapper`. Compiled code gets the original.
+        """Passes the calls of a function, method or property to `wrapper`. Compiled code gets the original.
 
-        `parameters` names those of a builtin that has no signature. `only_if(args, kwargs)` is a quick test for
-        a function that is called very often. Those two and `call_type` belong to the function, so all who wrap
-        it give the same. Without `ask_device` the wrapper also runs where MPS is built in and not available,
-        and so never starts Metal.
+        `parameters` names those of a builtin that has no signature. `only_if(args, kwargs)` is a quick test for a
+        function that is called very often. Those two and `call_type` belong to the function, so all fixes that wrap
+        it must give the same.
+
+        Without `ask_device`, the wrapper also runs where MPS is built in but not available, and never starts Metal.
+
+        `as_proxy` is for a function of torch's that is always called through its module. It is replaced by an object
+        that equals it, so that torch's own tables of functions still find it.
         """
-        parent, name, _ = wrapt.resolve_path(root, path)
-        function = wrapped.WrappedFunction.at(parent, name, call_type or Call, parameters, only_if)
-        handler = Handler(wrapper, self._owner, ask_device)
+        parent, name, original = wrapt.resolve_path(root, path)
+        holder = SimpleNamespace(**{name: original}) if as_proxy else parent
+        function = wrapped.WrappedFunction.at(holder, name, call_type or Call, parameters, only_if)
+        handler = Handler(wrapper, self._owner, ask_device, is_contained)
         function.add(handler)
         self.on_undo(lambda: function.remove(handler))
+        if as_proxy:
+            proxy = EqualProxy(original, getattr(holder, name))
+            # pickle looks for a function in the module that defines it.
+            for home in {parent, sys.modules[original.__module__]}:
+                self.replace(home, name, proxy)
 
-    def wrap_once(
-        self, owner: type, name: str, wrapper: Callable[[CallT], object], call_type: type[CallT] | None = None
-    ) -> None:
-        """For a class that is met while the program runs, in any of its threads."""
+    def wrap_once(self, owner: type, name: str, wrapper: Callable[[CallT], object], **options: Any) -> None:
+        """Wraps a method of a class that is met while the program runs, unless this patcher has done so already."""
         with self._lock:
-            if (owner, name) not in self._wrapped:
-                self.wrap(owner, name, wrapper, call_type=call_type)
-                self._wrapped.add((owner, name))
-                self.on_undo(self._wrapped.clear)
+            if self.is_first_time((owner, name)):
+                self.wrap(owner, name, wrapper, **options)
 
-    def replace(self, parent: object, name: str, value: object) -> None:
+    def replace(self, parent: object, name: str, value: Any, *, with_aliases: bool = False) -> None:
+        """Sets an attribute, so compiled code gets the change too, and a call costs no more than `value` does.
+
+        `with_aliases` also reaches the copies of a function that `from module import name` has made.
+        """
+        if with_aliases:
+            original = getattr(parent, name)
+            self.on_undo(lambda: wrapped.rebind_aliases(parent, value, original))
         self.on_undo(wrapped.replace(parent, name, value))
+        if with_aliases:
+            wrapped.rebind_aliases(parent, original, value)
+
+    def kernel(
+        self, name: str, wrapper: Callable[[Call], object], only_if: Callable[..., bool], place: KernelPlace
+    ) -> None:
+        """Passes to `wrapper` the calls on MPS of an operator, such as "mm.out", whose arguments `only_if` accepts."""
+        from mpsfix.patching import kernels  # It imports torch, which may not have been loaded with this module.
+
+        self.on_undo(kernels.register(name, Handler(wrapper, self._owner), only_if, place))
+
+    def when_imported(self, name: str, callback: Callable[[ModuleType], object]) -> None:
+        self.on_undo(imports.when_imported(name, callback))
+
+    def is_first_time(self, key: Hashable) -> bool:
+        """True once for each key, and once more after each undo. It guards a patch that is made at its first need."""
+        if key in self._done:
+            return False
+        with self._lock:
+            is_first = key not in self._done
+            self._done.add(key)
+            self.on_undo(lambda: self._done.discard(key))
+        return is_first
 
     def set_variable(self, name: str, value: str) -> Callable[[], None]:
         """Set an environment variable. Returns what takes it back early."""

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import inspect
-import re
 import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from packaging.version import Version
 
-def with_stand_ins(function: Callable[..., object], **stand_ins: object) -> Callable[..., Any]:
-    """A twin of the function that sees these objects in place of its module's."""
+
+def with_globals(function: Callable[..., object], **replacements: object) -> Callable[..., Any]:
+    """Returns a copy of the function that sees these objects in place of its module's globals."""
     plain = inspect.unwrap(function)
-    twin = FunctionType(plain.__code__, {**plain.__globals__, **stand_ins}, None, plain.__defaults__, plain.__closure__)
+    twin = FunctionType(
+        plain.__code__, {**plain.__globals__, **replacements}, None, plain.__defaults__, plain.__closure__
+    )
     twin.__kwdefaults__ = plain.__kwdefaults__
     return twin
 
@@ -27,4 +30,4 @@ def holds(question: Callable[[], object]) -> bool:
 
 def version_of(library: str) -> tuple[int, ...]:
     """The first two numbers of an imported library's version."""
-    return tuple(map(int, re.findall(r"\d+", sys.modules[library].__version__)[:2]))
+    return Version(sys.modules[library].__version__).release[:2]

@@ -17,8 +17,6 @@ def follow(fix: Fix, torch: ModuleType) -> bool:
     def patch_anew() -> None:
         fix.undo()
         fix.start()
-        for one in fix.patches():
-            fix.install(one, torch)
 
     listeners.append(patch_anew)
     fix.patcher.on_undo(functools.partial(listeners.remove, patch_anew))

@@ -1,9 +1,10 @@
-"""What `mpsfix.status()` returns."""
+"""What fixes report, in `mpsfix.status()` and in the summary after training."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 ACTIVE, WAITING, NOT_NEEDED, SKIPPED, FAILED = "active", "waiting", "not needed", "skipped", "failed"
 
@@ -15,8 +16,6 @@ class FixStatus:
     reason: str
     #: What the fix has decided so far, such as which inputs it pads.
     notes: tuple[str, ...] = ()
-    #: The state of each patch of the fix, by name.
-    parts: Mapping[str, FixStatus] = field(default_factory=dict)
     #: What the fix has counted so far, by name. Sizes are in bytes.
     figures: Mapping[str, int] = field(default_factory=dict)
 
@@ -43,3 +42,28 @@ class Status(Mapping[str, FixStatus]):
             rows.extend(("", "", f"- {note}") for note in fix.notes)
         width = max(len(name) for name, _, _ in rows)
         return "\n".join(f"{name:{width}}  {state:{len(NOT_NEEDED)}}  {why}" for name, state, why in rows)
+
+
+class Figures(dict[str, int]):
+    """What a fix has counted so far, by name. Sizes are in bytes."""
+
+    def add(self, name: str, count: int = 1) -> None:
+        self[name] = self.get(name, 0) + count
+
+    def keep_largest(self, name: str, size: int) -> None:
+        self[name] = max(self.get(name, 0), size)
+
+
+class Outcome(NamedTuple):
+    """What a fix adds to the summary. The first two are clauses that start with a verb: "computed the loss twice"."""
+
+    saved: str | None = None
+    added_work: str | None = None
+    #: A feature and a reason: "the chunked loss, because the head has a hook".
+    not_used: str | None = None
+    #: A sentence on what the user should change.
+    advice: str | None = None
+
+
+def percent(part: int, whole: int) -> str:
+    return f"{part / whole:.0%}" if part >= whole / 100 else "under 1%"

@@ -1,4 +1,4 @@
-"""Stand-ins for the builtins of torch that place a tensor, such as `Tensor.to` and `torch.zeros`.
+"""Replaces the builtins of torch that place a tensor, such as `Tensor.to` and `torch.zeros`.
 
 Decoding calls these hundreds of times for each token. So, unlike under `Patcher.wrap`, the original runs first, and
 a fix is asked only after it has raised.
@@ -9,14 +9,17 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from types import CodeType, MethodType
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from mpsfix.patching import wrapped
+from mpsfix.device import mps
+from mpsfix.patching.callers import is_probing_for
 from mpsfix.patching.equal_proxy import EqualProxy
+from mpsfix.patching.fix import Fix
+from mpsfix.patching.patch_set import SharedPatches, patch
 
 _FACTORIES = """
     tensor as_tensor asarray scalar_tensor empty empty_strided zeros ones full eye arange linspace logspace
@@ -42,9 +45,9 @@ class Operation(NamedTuple):
         return self._replace(kwargs=self.kwargs | changed)
 
     def run(self) -> Any:
-        """Through the stand-in, so that another fix can have its turn."""
-        stand_in = make_generator if self.name == "Generator" else _stand_ins()[self.name]
-        return stand_in(*self.args, **self.kwargs)
+        """Runs it through the replacement, so that another fix can have its turn."""
+        replacement = make_generator if self.name == "Generator" else _replacements()[self.name]
+        return replacement(*self.args, **self.kwargs)
 
 
 #: What is to run in place of an operation.
@@ -54,34 +57,48 @@ Redirect = Callable[[Operation], Substitute | None]
 
 _repairs: list[Repair] = []
 _redirects: list[Redirect] = []
-_restore: list[Callable[[], object]] = []
 
 
-def add_repair(repair: Repair) -> Callable[[], None]:
-    """It is asked about each operation that raises. Returns the undo."""
-    if not _repairs:
-        for name, stand_in in _stand_ins().items():
-            _restore.append(wrapped.replace(*_place_of(name), stand_in))
+class _Replacements(SharedPatches):
+    @patch("torch")
+    def replace_builtins(self, _: ModuleType) -> None:
+        for name, replacement in _replacements().items():
+            self.patcher.replace(*_place_of(name), replacement)
+
+    @patch("torch._dynamo.eval_frame")
+    def hide_from_the_compiler(self, module: ModuleType) -> None:
+        """torch.compile would otherwise take each for a function to compile, when uncompiled code calls it."""
+        for function in (EqualProxy.__call__, _Function.__call__, _Method.__get__, _new_generator, make_generator):
+            module.skip_code(function.__code__)
+
+
+_REPLACEMENTS = _Replacements()
+
+
+def repair_refusals(fix: Fix, concerns: Callable[[Operation, Exception], bool], substitute_for: Repair) -> None:
+    """Asks the fix about each operation that torch refuses, until the fix is undone.
+
+    `concerns` must not ask for the device, since most errors have nothing to do with it. If `substitute_for` gives
+    None, the error stands.
+    """
+
+    def repair(operation: Operation, error: Exception) -> Substitute | None:
+        if mps.is_device_error(error):
+            return None
+        with fix.contained():
+            if concerns(operation, error) and not is_probing_for(type(error), fix.settings) and fix.is_on():
+                return substitute_for(operation, error)
+        return None
+
     _repairs.append(repair)
-
-    def undo() -> None:
-        _repairs.remove(repair)
-        while _restore and not _repairs:
-            _restore.pop()()
-
-    return undo
+    fix.patcher.on_undo(lambda: _repairs.remove(repair))
+    fix.use(_REPLACEMENTS)
 
 
-def add_redirect(redirect: Redirect) -> Callable[[], None]:
-    """It is asked before each operation, also while torch.compile traces, when nothing raises. Returns the undo."""
+def redirect_operations(fix: Fix, redirect: Redirect) -> None:
+    """Asks the fix before each operation. That also works while torch.compile traces, when nothing raises."""
     _redirects.append(redirect)
-    return lambda: _redirects.remove(redirect)
-
-
-def code_objects() -> list[CodeType]:
-    """torch.compile would otherwise take each for a function to compile, when uncompiled code calls it."""
-    functions = _StandIn.__call__, _Function.__call__, _Method.__get__, _repairing("", print), _new_generator
-    return [function.__code__ for function in functions]
+    fix.patcher.on_undo(lambda: _redirects.remove(redirect))
 
 
 def _repairing(name: str, original: Callable[..., object]) -> Callable[..., object]:
@@ -114,17 +131,17 @@ def _first(handlers: Sequence[Callable[..., Substitute | None]], *arguments: obj
     return None
 
 
-class _StandIn(EqualProxy):
+class _Replacement(EqualProxy):
     def __init__(self, name: str, original: Callable[..., object]) -> None:
         super().__init__(original, _repairing(name, original))
 
 
-class _Method(_StandIn):
+class _Method(_Replacement):
     def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else MethodType(self._self_call, instance)
 
 
-class _Function(_StandIn):
+class _Function(_Replacement):
     def __init__(self, name: str, original: Callable[..., object], takes_tensor: bool) -> None:
         super().__init__(name, original)
         self._self_takes_tensor = takes_tensor
@@ -147,9 +164,9 @@ def _place_of(name: str) -> tuple[object, str]:
 
 
 @functools.cache
-def _stand_ins() -> dict[str, _StandIn]:
+def _replacements() -> dict[str, _Replacement]:
     """Made once, since programs and TorchScript may keep them past `disable`."""
-    kinds: dict[str, Callable[[str, Any], _StandIn]] = {
+    kinds: dict[str, Callable[[str, Any], _Replacement]] = {
         **dict.fromkeys(_FACTORIES.split(), functools.partial(_Function, takes_tensor=False)),
         **dict.fromkeys(_FUNCTIONS_OF_A_TENSOR.split(), functools.partial(_Function, takes_tensor=True)),
         **{f"Tensor.{name}": _Method for name in _METHODS.split()},

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import functools
 import inspect
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from types import ClassMethodDescriptorType, FunctionType, MethodType, ModuleType
@@ -13,15 +12,27 @@ from typing import Any, ClassVar
 
 import wrapt
 
-from mpsfix.device.execution import is_compiling
 from mpsfix.patching.call import Call, Handler
 
 Function = Callable[..., Any]
 ArgumentTest = Callable[[tuple[Any, ...], dict[str, Any]], object]
 _ABSENT = object()
+
+
+def _torch_is_compiling() -> bool:
+    """Whether torch.compile is tracing the caller. Some wrapped functions run before torch has loaded."""
+    if "torch.compiler" not in sys.modules:
+        return False
+    import torch
+
+    # torch 2.1 and 2.2 have only the second function, and neither is there while `import torch` is under way.
+    ask = getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
+    return ask()
+
+
 # A class from a script or notebook is pickled with its wrappers' code and globals, and must load without mpsfix. So
 # this copy is one that pickle cannot find by its name, and stores whole.
-_is_compiling = FunctionType(is_compiling.__code__, {"sys": sys, "__builtins__": vars(builtins)})
+_is_compiling = FunctionType(_torch_is_compiling.__code__, {"sys": sys, "__builtins__": vars(builtins)})
 
 
 class WrappedFunction:
@@ -49,7 +60,8 @@ class WrappedFunction:
         only_if: ArgumentTest | None,
     ) -> None:
         self._key = id(parent), name
-        self._parent, self._call_type = parent, call_type
+        self._parent: Any = parent
+        self._name, self._call_type = name, call_type
         self._handlers: tuple[Handler, ...] = ()
         target = inspect.getattr_static(parent, name) if isinstance(parent, type) else getattr(parent, name)
         self._is_method = isinstance(parent, type) and not isinstance(target, staticmethod)
@@ -60,14 +72,9 @@ class WrappedFunction:
         function = target.fget if isinstance(target, property) else function
         names = positional_parameters(function)[self._is_method :] if parameters is None else parameters
         self._positions = {parameter: position for position, parameter in enumerate(names)}
-        self._function: Function = function
-        if (
-            isinstance(parent, type)
-            and name not in vars(parent)
-            and (inspect.isfunction(target) or name == "__init_subclass__")
-        ):
-            self._function = _inherited(parent, name)
-
+        is_missing_here = isinstance(parent, type) and name not in vars(parent)
+        self._is_inherited = is_missing_here and (inspect.isfunction(target) or name == "__init_subclass__")
+        self._function: Function = _inherited(parent, name) if self._is_inherited else function
         self._wrapper = functools.wraps(function)(_plain_function(self._function, self, only_if))
         replacement: object = self._wrapper
         if isinstance(target, property):
@@ -78,7 +85,8 @@ class WrappedFunction:
         rebind_aliases(parent, function, self._wrapper)
 
     def add(self, handler: Handler) -> None:
-        self._handlers = tuple(sorted((*self._handlers, handler), key=lambda handler: handler.owner.order))
+        """The first handler to be added is nearest to the caller."""
+        self._handlers += (handler,)
 
     def remove(self, handler: Handler) -> None:
         """The last to go restores the original. Under another library's wrapper ours stays, and only calls it."""
@@ -88,34 +96,40 @@ class WrappedFunction:
             self._restore()
             rebind_aliases(self._parent, self._wrapper, self._function)
 
-    def __call__(self, /, *args: object, **kwargs: object) -> object:
+    def __call__(self, /, *args: object, **kwargs: object) -> Callable[[], object]:
+        """Returns the function that runs this call, so that the preparation leaves no frame on the stack."""
         function, instance = self._function, None
         if not self._handlers or (self._is_method and not args):
-            return function(*args, **kwargs)
+            return functools.partial(function, *args, **kwargs)
         if self._is_method:
-            function, instance, args = MethodType(function, args[0]), args[0], args[1:]
-        return self._call_type(function, instance, args, kwargs, self._positions, self._handlers).start()
+            instance, args = args[0], args[1:]
+            if self._is_inherited:
+                function = getattr(super(self._parent, instance), self._name)
+            else:
+                function = MethodType(function, instance)
+        return self._call_type(function, instance, args, kwargs, self._positions, self._handlers).entry_point()
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A class from a script or notebook is pickled with its methods' code, and gets the original."""
-        return operator.getitem, ((self._function,), 0)
+        """A class from a script or notebook is pickled with its methods' code. That code then calls the original."""
+        return functools.partial, (functools.partial, self._function)
 
 
 def _plain_function(function: Function, wrapped: WrappedFunction, only_if: ArgumentTest | None) -> Function:
-    """torch.compile traces through this to the original, which it cannot do through a proxy object."""
+    """torch.compile traces through a plain function to the original, which it cannot do through a proxy object."""
 
-    def handle(*args: object, **kwargs: object) -> object:  # nor can it take one in the wrapper's own closure
+    # torch.compile also refuses such an object in the wrapper's own closure, so another function holds it.
+    def prepare(*args: object, **kwargs: object) -> Callable[[], object]:
         return wrapped(*args, **kwargs)
 
     def wrapper(*args: object, **kwargs: object) -> object:
         if (only_if is not None and not only_if(args, kwargs)) or _is_compiling():
             return function(*args, **kwargs)
-        return handle(*args, **kwargs)
+        return prepare(*args, **kwargs)()
 
     return wrapper
 
 
-def _inherited(owner: type, name: str) -> Function:
+def _inherited(owner: Any, name: str) -> Function:
     """Looks the method up at each call, so that the parent class can still be patched by others."""
 
     def method(instance: Any, /, *args: object, **kwargs: object) -> object:

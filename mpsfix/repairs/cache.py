@@ -8,8 +8,11 @@ import traceback
 import weakref
 from types import ModuleType, SimpleNamespace
 
+import torch
+
 from mpsfix import log
 from mpsfix.device import mps
+from mpsfix.errors import causes_of
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, NotNeeded, patch
@@ -18,11 +21,7 @@ _HELD_BY_THE_ACCELERATOR = ("_schedulers", "_optimizers", "_models", "_dataloade
 
 
 class Cache(Fix):
-    name = "cache"
-    purpose = "makes accelerate's release_memory, free_memory and find_executable_batch_size free MPS memory"
-    reports = ("huggingface/transformers#27181",)
-
-    @patch("accelerate.utils.memory", "release_memory", diffs=("accelerate-0.23.0-cache-release",))
+    @patch("accelerate.utils.memory", diffs=("accelerate-0.23.0-cache-release",))
     def empty_cache_after_collecting(self, module: ModuleType) -> None:
         if hasattr(module, "clear_device_cache"):
             raise NotNeeded("this accelerate already empties the MPS cache")
@@ -30,30 +29,30 @@ class Cache(Fix):
         # keep their arguments alive.
         self.patcher.replace(module, "gc", SimpleNamespace(collect=self._collect))
 
-    @patch("accelerate.utils.memory", "out_of_memory", diffs=("accelerate-out-of-memory-error",))
+    @patch("accelerate.utils.memory", diffs=("accelerate-out-of-memory-error",))
     def recognise_out_of_memory(self, module: ModuleType) -> None:
         if all(map(module.should_reduce_batch_size, _out_of_memory_errors())):
             raise NotNeeded("this accelerate already recognizes MPS's out-of-memory errors")
         self.patcher.wrap(module, "should_reduce_batch_size", _reduce_when_out_of_memory)
 
-    @patch("accelerate.utils.memory", "retry", diffs=("accelerate-retry-traceback",))
+    @patch("accelerate.utils.memory", diffs=("accelerate-retry-traceback",))
     def free_the_failed_attempt(self, module: ModuleType) -> None:
         if hasattr(module, "clear_device_cache") and probes.holds(lambda: _retry_frees_the_attempt(module)):
             raise NotNeeded("this accelerate frees a failed attempt's tensors before it empties the cache")
         self.patcher.wrap(module, "should_reduce_batch_size", _clear_frames_when_reducing)
 
-    @patch("accelerate.accelerator", "free_memory", diffs=("accelerate-free-memory-order",))
+    @patch("accelerate.accelerator", diffs=("accelerate-free-memory-order",))
     def drop_references_first(self, module: ModuleType) -> None:
         if probes.holds(lambda: _drops_references_first(module)):
             raise NotNeeded("this accelerate drops its references before it empties the cache")
         self.patcher.wrap(module, "Accelerator.free_memory", _free_memory)
 
-    @patch("accelerate.utils.memory", "failed_cell")
+    @patch("accelerate.utils.memory")
     def free_a_failed_cell_on_request(self, module: ModuleType) -> None:
         if hasattr(module, "clear_device_cache"):  # else `_collect` does it
             self.patcher.wrap(module, "clear_device_cache", _after_freeing_the_failed_cell)
 
-    @patch("transformers.trainer", "failed_cell", optional=True)
+    @patch("transformers.trainer", optional=True)
     def free_a_failed_cell_before_training(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "Trainer.train", _after_freeing_the_failed_cell)
 
@@ -84,17 +83,8 @@ def _clear_frames_when_reducing(call: Call) -> bool:
     error = call.get("exception")
     reduce = _reduce_when_out_of_memory(call)
     if reduce:
-        _clear_frames(_chain(error))
+        _clear_frames(causes_of(error))
     return reduce
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    """The error, and those that led to it."""
-    chain: list[BaseException] = []
-    while error is not None and error not in chain:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain
 
 
 def _clear_frames(errors: list[BaseException]) -> None:
@@ -112,7 +102,7 @@ def _ran_out_of_memory(error: BaseException) -> bool:
 
 def _free_the_failed_cell() -> None:
     """A notebook or prompt keeps the last error for its debugger, and with it the tensors of the failed step."""
-    errors = _chain(getattr(sys, "last_value", None))
+    errors = causes_of(getattr(sys, "last_value", None))
     if not any(_ran_out_of_memory(error) and error.__traceback__ for error in errors):
         return
     _clear_frames(errors)
@@ -141,7 +131,6 @@ def _free_memory(call: Call) -> object:
 
 
 def _out_of_memory_errors() -> list[Exception]:
-    import torch
 
     return [
         RuntimeError(f"{mps.OUT_OF_MEMORY} (MPS allocated: 1 GiB)"),
@@ -153,7 +142,7 @@ def _out_of_memory_errors() -> list[Exception]:
 def _drops_references_first(module: ModuleType) -> bool:
     accelerator = SimpleNamespace(_models=[object()])
     held_at_release: list[bool] = []
-    probes.with_stand_ins(
+    probes.with_globals(
         module.Accelerator.free_memory, release_memory=lambda: held_at_release.append(bool(accelerator._models))
     )(accelerator)
     return held_at_release == [False]
@@ -172,7 +161,7 @@ def _retry_frees_the_attempt(module: ModuleType) -> bool:
             held.append(weakref.ref(tensor))
             raise RuntimeError
 
-    retrying = probes.with_stand_ins(
+    retrying = probes.with_globals(
         module.find_executable_batch_size,
         should_reduce_batch_size=lambda error: True,
         clear_device_cache=lambda **_: freed.extend(ref() is None for ref in held),

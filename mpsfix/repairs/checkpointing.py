@@ -8,45 +8,38 @@ import threading
 from types import ModuleType
 
 from mpsfix.device import execution, mps
-from mpsfix.models.error_notes import add_note
+from mpsfix.log import add_note
 from mpsfix.patching import checkpoint
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, NotNeeded, patch
 
 
-class _Thread(threading.local):
+class _CheckpointThread(threading.local):
     in_compiled_checkpoint = False
     #: How often Python code has asked for the device's generator, as it must to save, restore or seed it.
     generator_uses = 0
 
 
-_thread = _Thread()
+_thread = _CheckpointThread()
 
 
 class Checkpointing(Fix):
-    name = "checkpointing"
-    purpose = "makes gradient checkpointing reuse the same dropout masks, so that gradients are right"
+    def check_needed(self) -> None:
+        if mps.checkpoint_saves_generator():
+            raise NotNeeded("this torch already saves the MPS random generator")
 
-    @patch("torch.utils.checkpoint", "generator", diffs=("torch-checkpoint-generator",))
+    @patch("torch.utils.checkpoint", diffs=("torch-checkpoint-generator",))
     def replay_the_generator(self, module: ModuleType) -> None:
-        _require_unsaved_generator()
-        checkpoint.surround_replays(self.patcher, module, _with_generator_as_now)
+        checkpoint.CHECKPOINT.listen(self, _with_generator_as_now)
         self.patcher.wrap(sys.modules["torch.mps"], "_get_default_mps_generator", _count_use, ask_device=False)
 
-    @patch("torch._higher_order_ops.wrap", "compiled", optional=True)
+    @patch("torch._higher_order_ops.wrap", optional=True)
     def replay_in_compiled_code(self, module: ModuleType) -> None:
-        _require_unsaved_generator()
         self.patcher.wrap(module, "TagActivationCheckpoint.__call__", _as_compiled_checkpoint)
 
-    @patch("torch._prims.rng_prims", "compiled", optional=True)
+    @patch("torch._prims.rng_prims", optional=True)
     def explain_the_compilers_refusal(self, module: ModuleType) -> None:
-        _require_unsaved_generator()
         self.patcher.wrap(type(module.run_and_save_rng_state), "__call__", _with_advice)
-
-
-def _require_unsaved_generator() -> None:
-    if mps.checkpoint_saves_generator():
-        raise NotNeeded("this torch already saves the MPS random generator")
 
 
 def _count_use(call: Call) -> object:
@@ -54,7 +47,7 @@ def _count_use(call: Call) -> object:
     return call.proceed()
 
 
-def _with_generator_as_now(call: Call) -> checkpoint.Surroundings:
+def _with_generator_as_now(call: Call) -> checkpoint.ReplayContext:
     if not (call.get("preserve_rng_state", True) or _thread.in_compiled_checkpoint):
         return contextlib.nullcontext
     state, has_drawn = mps.generator_state(), True

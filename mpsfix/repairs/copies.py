@@ -11,39 +11,34 @@ from mpsfix.device import mps
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, NotNeeded, patch
 from mpsfix.repairs import transfer
-from mpsfix.settings import Settings
+from mpsfix.repairs.operation_modes import BlockingCopies
 
 
 class Copies(Fix):
-    name = "copies"
-    purpose = "avoids crashes from loader threads and non-blocking copies on MPS"
-    reports = ("huggingface/transformers#48029", "pytorch/pytorch#189690")
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def set_up(self) -> None:
         self._modules_seen: set[str] = set()
 
-    @patch("transformers.core_model_loading", "loader_threads", optional=True)
+    @patch("transformers.core_model_loading", optional=True)
     def load_on_this_thread(self, module: ModuleType) -> None:
         if not {"thread_pool", "device"} <= inspect.signature(module.spawn_materialize).parameters.keys():
             raise NotNeeded("this transformers does not use the device in its loader threads")
         self.patcher.wrap(module, "spawn_materialize", _without_threads)
 
-    @patch("accelerate.utils.operations", "batches")
+    @patch("accelerate.utils.operations")
     def block_for_batches(self, module: ModuleType) -> None:
         self._block(module, "send_to_device")
 
-    @patch("accelerate.utils.modeling", "weights")
+    @patch("accelerate.utils.modeling")
     def block_for_weights(self, module: ModuleType) -> None:
         self._block(module, "set_module_tensor_to_device")
 
-    @patch(transfer.TOKENIZER_BATCHES, "batches", optional=True)
-    @patch(transfer.PROCESSOR_BATCHES, "batches", optional=True)
+    @patch(transfer.TOKENIZER_BATCHES, optional=True)
+    @patch(transfer.PROCESSOR_BATCHES, optional=True)
     def block_for_batch_classes(self, module: ModuleType) -> None:
         _check_blocking_needed()
         self.patcher.wrap(transfer.batch_class(module), "to", _blocking_to)
 
-    @patch("transformers.cache_utils", "models", optional=True)
+    @patch("transformers.cache_utils", optional=True)
     def block_in_module(self, module: ModuleType) -> None:
         """Some caches and models pass `non_blocking=True` whatever the device."""
         if module.__name__ not in self._modules_seen:
@@ -52,7 +47,7 @@ class Copies(Fix):
             for owner, name in _functions_that_pass_the_flag(module):
                 self.patcher.wrap(owner, name, _with_blocking_copies)
 
-    @patch("transformers.modeling_utils", "models")
+    @patch("transformers.modeling_utils")
     def block_in_models(self, module: ModuleType) -> None:
         self._block_in_package("transformers.models.")
         self.patcher.wrap(module, "PreTrainedModel.post_init", self._post_init)
@@ -99,7 +94,6 @@ def _blocking_to(call: Call) -> object:
 
 
 def _with_blocking_copies(call: Call) -> object:
-    from mpsfix.repairs.operation_modes import BlockingCopies
 
     with BlockingCopies(only_from_mps=mps.release().keeps_copy_source):
         return call.proceed()

@@ -2,46 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import sys
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from mpsfix import log, tree
 from mpsfix.device import mps
 from mpsfix.errors import DeviceError
-from mpsfix.models import origin
-from mpsfix.models.calls import GenerateCall, ModelCall, ModelCallFix, Order
+from mpsfix.models import calls, origin
+from mpsfix.models.calls import ModelCall
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import NotNeeded, patch
-
-if TYPE_CHECKING:
-    import torch
+from mpsfix.patching.fix import Fix, NotNeeded, patch
+from mpsfix.repairs.operation_modes import MoveWhereRefused
 
 # Beside a main input that is on MPS already, other tensors may be on the CPU on purpose.
 _ALWAYS_WITH_THE_MODEL = ("_ids", "mask", "labels", "_embeds", "_values", "_features", "_positions")
 
 
-class Device(ModelCallFix):
-    name = "device"
-    purpose = "keeps Trainer, accelerate, pipelines, the model and its batches on one device"
-    reports = ("huggingface/transformers#24697",)
-    default_part = "batches"
+class Device(Fix):
     patches_depend_on = ("device",)
-    order = Order.DEVICE
 
     def runs_without_mps(self) -> bool:
         return self.settings.device in ("mps", "cpu")
 
-    @patch("accelerate.state", "accelerator")
+    @patch("accelerate.state")
     def steer_accelerate(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "PartialState.__init__", self._set_up_state)
 
     @patch(
         "transformers.training_args",
-        "arguments",
         diffs=("transformers-accelerate-use-cpu", "transformers-4.30.2-device-dispatch"),
     )
     def align_arguments(self, module: ModuleType) -> None:
@@ -49,27 +44,27 @@ class Device(ModelCallFix):
             raise NotNeeded("this TrainingArguments already uses accelerate's device")
         self.patcher.wrap(module, "TrainingArguments._setup_devices", _with_accelerates_device)
 
-    @patch("transformers.trainer", "trainer")
+    @patch("transformers.trainer")
     def align_trainer(self, module: ModuleType) -> None:
         for method in ("create_accelerator_and_postprocess", "train", "evaluate", "predict"):
             self.patcher.wrap(module.Trainer, method, _with_own_device)
 
-    @patch("transformers.pipelines.base", "pipelines", optional=True)
+    @patch("transformers.pipelines.base", optional=True)
     def steer_pipelines(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "Pipeline.__init__", self._set_up_pipeline)
 
-    @patch("transformers.modeling_utils", "loading")
+    @patch("transformers.modeling_utils")
     def steer_loading(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "PreTrainedModel.from_pretrained", self._from_pretrained)
 
-    def on_model_call(self, call: ModelCall) -> object:
-        return _with_batch_moved(call, "forward")
-
-    def on_inner_model_call(self, call: ModelCall) -> object:
-        return _with_batch_moved(call, "forward")
-
-    def on_generate(self, call: GenerateCall) -> object:
-        return _with_batch_moved(call, "generate")
+    @patch("transformers.modeling_utils")
+    def move_batches(self, _: ModuleType) -> None:
+        for event, method in {
+            calls.MODEL_CALL: "forward",
+            calls.INNER_MODEL_CALL: "forward",
+            calls.GENERATE: "generate",
+        }.items():
+            event.listen(self, functools.partial(_move_batch, method))
 
     def _forced(self) -> str | None:
         """The device that a variable demands, if one does."""
@@ -94,7 +89,7 @@ class Device(ModelCallFix):
 
     def _set_up_pipeline(self, call: Call) -> None:
         model, asked = call.get("model"), call.get("device")
-        if isinstance(model, sys.modules["torch"].nn.Module) and getattr(model, "hf_device_map", None) is None:
+        if issubclass(type(model), torch.nn.Module) and getattr(model, "hf_device_map", None) is None:
             device = self._forced()
             if device is None and asked is None and any(state.get("_cpu") for state in _shared_states()):
                 device = "cpu"
@@ -112,25 +107,23 @@ class Device(ModelCallFix):
         return call.proceed()
 
 
-def _with_batch_moved(call: ModelCall, method: str) -> object:
+def _move_batch(method: str, call: ModelCall) -> MoveWhereRefused | None:
+    is_library_code = origin.is_library_code(getattr(type(origin.without_adapters(call.model)), method, None))
+    call.reports_inner_calls |= not is_library_code  # The program's own code may give them tensors on the CPU.
     on_cpu = [tensor.is_cpu for tensor in tree.tensors((call.args, call.kwargs)) if tensor.ndim]
     # A model that is split between devices has a plan of its own.
     if not any(on_cpu) or any(weight.is_cpu for weight in call.model.parameters()):
-        return call.proceed()
-    if origin.is_library_code(getattr(type(origin.without_adapters(call.model)), method, None)):
+        return None
+    if is_library_code:
         call.args = tree.map_tensors(call.args, _to_mps) if on_cpu[0] else call.args
         for name, value in call.kwargs.items():
             if on_cpu[0] or name.endswith(_ALWAYS_WITH_THE_MODEL):
                 call.set(name, tree.map_tensors(value, _to_mps))
-        return call.proceed()
-
-    # Only the user's own code knows which tensors it wants on the CPU, such as an RNN's lengths.
-    from mpsfix.repairs.operation_modes import MoveWhereRefused
-
-    if method == "generate":  # the prompt is joined to what the model gives
+        return None
+    # Only the program's own code knows which tensors it wants on the CPU, such as an RNN's lengths.
+    if method == "generate":  # The prompt is joined to what the model gives, so it must move.
         call.args = (*tree.map_tensors(call.args[:1], _to_mps), *call.args[1:])
-    with MoveWhereRefused(_to_mps):
-        return call.proceed()
+    return MoveWhereRefused(_to_mps)
 
 
 def _to_mps(tensor: torch.Tensor) -> torch.Tensor:
@@ -174,8 +167,8 @@ def _arguments_follow_accelerate(module: ModuleType) -> bool:
     descriptor = vars(module.TrainingArguments)["_setup_devices"]
 
     def chosen(device: str) -> object:
-        state = Defaults(device=sys.modules["torch"].device(device), distributed_type=module.DistributedType.NO)
-        set_up = probes.with_stand_ins(
+        state = Defaults(device=torch.device(device), distributed_type=module.DistributedType.NO)
+        set_up = probes.with_globals(
             getattr(descriptor, "func", None) or descriptor.fget,
             PartialState=lambda **_: state,
             AcceleratorState=Defaults(_reset_state=lambda **_: None),

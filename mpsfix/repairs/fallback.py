@@ -8,15 +8,11 @@ from types import ModuleType
 import wrapt
 
 from mpsfix.device import mps
-from mpsfix.models.error_notes import ErrorNoteFix
-from mpsfix.patching.fix import AT_ONCE, NotNeeded, patch
+from mpsfix.patching.fix import AT_ONCE, Fix, NotNeeded, patch
 
 
-class Fallback(ErrorNoteFix):
-    name = "fallback"
-    purpose = "falls back to the CPU for operators that MPS lacks"
-
-    @patch(AT_ONCE, "variable")
+class Fallback(Fix):
+    @patch(AT_ONCE)
     def set_before_torch_loads(self, _: ModuleType) -> None:
         if mps.FALLBACK in os.environ:
             raise NotNeeded(f"{mps.FALLBACK} is set already")
@@ -24,6 +20,12 @@ class Fallback(ErrorNoteFix):
             take_back = self.patcher.set_variable(mps.FALLBACK, "1")
             # Whether there is a device can be known only after torch has read the variable.
             wrapt.register_post_import_hook(lambda _: mps.built() or take_back(), "torch.mps")
+
+    @patch("torch")
+    def explain_errors(self, _: ModuleType) -> None:
+        from mpsfix.models import error_notes  # It imports torch, and this module is loaded before torch is.
+
+        error_notes.explain_errors(self, self.explain)
 
     def explain(self, error: BaseException) -> str | None:
         if not isinstance(error, NotImplementedError) or "implemented for the MPS device" not in str(error):

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from mpsfix import log, tree
 from mpsfix.device import mps
 from mpsfix.errors import MpsfixError
-from mpsfix.models.calls import Order
-from mpsfix.models.error_notes import ErrorNoteFix, add_note
+from mpsfix.log import add_note
+from mpsfix.models import error_notes
+from mpsfix.patching import tensor_functions
 from mpsfix.patching.call import Call
 from mpsfix.patching.callers import find_caller
-from mpsfix.patching.failed_operation import FailedOperationFix
-from mpsfix.patching.fix import patch
-from mpsfix.patching.module_functions import wrap_without_aliases
+from mpsfix.patching.fix import Fix, patch
+from mpsfix.patching.tensor_functions import Operation, Substitute
 from mpsfix.repairs import transfer
-
-if TYPE_CHECKING:
-    import torch
-
-    from mpsfix.patching.tensor_functions import Operation, Substitute
 
 ADVICE = (
     "MPS has no float64. Use torch.float32, or move the tensor to the CPU first, as in `tensor.cpu().double()`. "
@@ -52,40 +48,40 @@ class _Loading(threading.local):
     in_float64 = False
 
 
-class Float64(ErrorNoteFix, FailedOperationFix):
-    name = "float64"
-    purpose = "converts float64 to float32 when it moves to MPS, or when a library creates it there"
-    default_part = "model_calls"
-    order = Order.FLOAT64
-
+class Float64(Fix):
     _loading = _Loading()
 
-    @patch("accelerate.utils.operations", "send_to_device", diffs=("accelerate-float64-batches",))
+    @patch("torch")
+    def repair_refusals(self, _: ModuleType) -> None:
+        tensor_functions.repair_refusals(self, self.concerns, self.substitute_for)
+        error_notes.explain_errors(self, self.explain)
+
+    @patch("accelerate.utils.operations", diffs=("accelerate-float64-batches",))
     def narrow_in_accelerate(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "send_to_device", lambda call: _narrowed(call, "tensor", call.get("device")))
 
-    @patch("transformers.trainer", "trainer")
+    @patch("transformers.trainer")
     def narrow_in_trainer(self, module: ModuleType) -> None:
         self.patcher.wrap(
             module, "Trainer._prepare_input", lambda call: _narrowed(call, "data", call.instance.args.device)
         )
 
-    @patch("transformers.pipelines.base", "pipelines", optional=True)
+    @patch("transformers.pipelines.base", optional=True)
     def narrow_in_pipelines(self, module: ModuleType) -> None:
         self.patcher.wrap(
             module, "Pipeline._ensure_tensor_on_device", lambda call: _narrowed(call, "inputs", call.get("device"))
         )
 
-    @patch(transfer.TOKENIZER_BATCHES, "batch_classes", optional=True)
-    @patch(transfer.PROCESSOR_BATCHES, "batch_classes", optional=True)
+    @patch(transfer.TOKENIZER_BATCHES, optional=True)
+    @patch(transfer.PROCESSOR_BATCHES, optional=True)
     def narrow_in_batch_classes(self, module: ModuleType) -> None:
         self.patcher.wrap(transfer.batch_class(module), "to", _batch_to)
 
-    @patch("torch._utils", "files")
+    @patch("torch._utils")
     def narrow_in_torch_load(self, module: ModuleType) -> None:
-        wrap_without_aliases(self.patcher, module, "_rebuild_tensor", _rebuild_tensor)
+        self.patcher.wrap(module, "_rebuild_tensor", _rebuild_tensor, ask_device=False, as_proxy=True)
 
-    @patch("transformers.modeling_utils", "loading", diffs=("transformers-ergo-rotary-angles",))
+    @patch("transformers.modeling_utils", diffs=("transformers-ergo-rotary-angles",))
     def tell_requests_of_models_from_those_of_scripts(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "PreTrainedModel.from_pretrained", self._from_pretrained)
 
@@ -111,7 +107,7 @@ class Float64(ErrorNoteFix, FailedOperationFix):
         asked = call.get("dtype") or call.get("torch_dtype")
         self._loading.in_float64 = _is_wide(asked) or asked == "float64"
         try:
-            return self.with_note(call)
+            return error_notes.with_notes(call)
         finally:
             self._loading.in_float64 = before
 
@@ -123,7 +119,6 @@ def _asked_by_library() -> bool:
 
 
 def _is_wide(value: object) -> bool:
-    torch = sys.modules["torch"]
     return value is torch.float64 or value is torch.complex128 or value is float
 
 
@@ -136,13 +131,12 @@ def _destination(operation: Operation) -> torch.device:
     """Of `Tensor.to`."""
     tensor, *rest = operation.args
     named = {key: value for key, value in operation.kwargs.items() if key != "copy"}
-    device: torch.device = sys.modules["torch"]._C._nn._parse_to(*rest[:2], **named)[0] or tensor.device
+    device: torch.device = torch._C._nn._parse_to(*rest[:2], **named)[0] or tensor.device
     return device
 
 
 def _in_float32(operation: Operation, narrower: str | None) -> Substitute | None:
     """`narrower` stands for the wide dtype that the operation names, if it names one."""
-    import torch
 
     name, args, kwargs = operation
     if narrower or name == "Tensor.double":
@@ -187,7 +181,6 @@ def _check_result(operation: Operation) -> None:
 
 
 def _holds_wide_integers(value: object) -> bool:
-    torch = sys.modules["torch"]
     return getattr(value, "dtype", None) in (torch.int32, torch.int64)
 
 
@@ -223,7 +216,6 @@ def _announce() -> None:
 
 
 def _narrow(tensor: torch.Tensor) -> torch.Tensor:
-    import torch
 
     if not _is_wide(tensor.dtype):
         return tensor
@@ -243,7 +235,6 @@ def _lost_values(tensor: torch.Tensor) -> torch.Tensor:
 
     A tiny value beside ordinary ones, as in the tail of a distribution, changes by less than they do.
     """
-    import torch
 
     values = torch.stack([tensor.real, tensor.imag]) if tensor.is_complex() else tensor
     values = values if values.layout == torch.strided else values.to_sparse().coalesce().values()
@@ -260,7 +251,6 @@ def _lost_values(tensor: torch.Tensor) -> torch.Tensor:
 
 def _are_counts(large: torch.Tensor, is_alone: bool) -> bool:
     """Whether their last digits may matter. Those of measurements, and of a round number like -1e12, do not."""
-    import torch
 
     if len(torch.unique(large.float())) < _SHARE_KEPT_DISTINCT * len(torch.unique(large)):
         return True

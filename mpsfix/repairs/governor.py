@@ -2,61 +2,49 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable, Iterator
 from types import ModuleType
 
 from mpsfix import sizes, tree
 from mpsfix.device import execution, mps, system
-from mpsfix.models.calls import ModelCall, ModelCallFix, Order
+from mpsfix.models import calls
+from mpsfix.models.calls import ModelCall
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import patch
-from mpsfix.patching.optimizer_step import OptimizerStepFix
-from mpsfix.patching.outcome import Outcome
-from mpsfix.patching.status import FixStatus
-from mpsfix.repairs.memory_limit import MemoryLimit
+from mpsfix.patching.fix import Fix, patch
+from mpsfix.patching.optimizer_step import OPTIMIZER_STEP
+from mpsfix.patching.status import Outcome
 from mpsfix.repairs.release_policy import ReleasePolicy
-from mpsfix.settings import Settings
 
 
-class Governor(ModelCallFix, OptimizerStepFix):
-    name = "governor"
-    purpose = "frees torch's cache between steps when varying batch shapes have made it grow"
-    reports = ("huggingface/transformers#33717", "huggingface/transformers#30119", "huggingface/transformers#27181")
-    order = Order.GOVERNOR
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+class Governor(Fix):
+    def set_up(self) -> None:
         self._policy = ReleasePolicy(mps, system)
         self._calls_at_last_step = 0
 
-    def on_model_call(self, call: ModelCall) -> object:
+    @patch("torch")
+    def follow_steps(self, _: ModuleType) -> None:
+        calls.MODEL_CALL.listen(self, self._before_model_call)
+        OPTIMIZER_STEP.listen(self, self._after_optimizer_step)
+
+    def _before_model_call(self, call: ModelCall) -> None:
         if not (execution.in_backward() or execution.is_transformed()):
             shapes = None if call.generating else tree.shapes(call.inputs)
             self._before_call(shapes, (id(call.model), call.model.training))
-        return call.proceed()
 
     def before_unpadded_layers(self, tokens: int) -> None:
         self._count(self._policy.before_unpadded_layers(tokens))
 
-    def on_optimizer_step(self, on_mps: bool) -> None:
+    def _after_optimizer_step(self, on_mps: bool) -> None:
         """For loops that have neither a transformers model nor a loader from accelerate."""
         if self._policy.calls == self._calls_at_last_step:
             self._before_call(None, None)
         self._calls_at_last_step = self._policy.calls
 
-    @patch("accelerate.data_loader", "batches", optional=True)
+    @patch("accelerate.data_loader", optional=True)
     def patch_loaders(self, module: ModuleType) -> None:
         """For loops whose model is no transformers model, which may have no optimizer either."""
         for loader_class in ("DataLoaderShard", "DataLoaderDispatcher"):
             self.patcher.wrap(module, f"{loader_class}.__iter__", self._iterate)
-
-    def status(self) -> FixStatus:
-        """With the hard limit, which earlier releases showed here."""
-        own, limit = super().status(), self.peer(MemoryLimit).status()
-        if not own.parts:
-            return own
-        return dataclasses.replace(own, notes=own.notes + limit.notes, parts={**own.parts, "limit": limit})
 
     def outcome(self) -> Outcome:
         if not (freed := self.figures.get("largest_release")):
@@ -79,12 +67,12 @@ class Governor(ModelCallFix, OptimizerStepFix):
         return self._governed(id(call.instance), call.proceed())
 
     def _governed(self, loader: int, batches: Iterator[object]) -> Iterator[object]:
-        calls = None
+        calls_before = None
         for batch in batches:
-            if calls == self._policy.calls and self.is_on():
+            if calls_before == self._policy.calls and self.is_on():
                 with self.contained():
                     self._before_batch(loader, batch)
-            calls = self._policy.calls
+            calls_before = self._policy.calls
             yield batch
 
     def _before_batch(self, loader: int, batch: object) -> None:

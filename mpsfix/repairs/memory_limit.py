@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
-import sys
 from types import ModuleType
 from typing import ClassVar
+
+import torch
 
 from mpsfix import log, sizes
 from mpsfix.device import mps, system, watermarks
@@ -15,15 +17,13 @@ _SMALLEST_HEAP = 8 * sizes.MIB
 
 
 class MemoryLimit(Fix):
-    name = "memory_limit"
-    purpose = "keeps GPU memory under MPSFIX_MEMORY_LIMIT"
     patches_depend_on = ("memory_limit",)
 
     # torch reads the low watermark once, so the one that it was given outlives `disable`.
     _limits_given_in_time: ClassVar[list[int]] = []
     _watermarks_are_set = False
 
-    @patch("torch.mps", "limit")
+    @patch("torch.mps")
     def set_watermarks(self, _: ModuleType) -> None:
         if self._watermarks_are_set:
             return
@@ -54,16 +54,15 @@ class MemoryLimit(Fix):
                 "before moving anything to the GPU.",
             )
 
-    @patch("transformers.modeling_utils", "limit", optional=True)
-    @patch("diffusers.models.modeling_utils", "limit", optional=True)
-    @patch("accelerate.state", "limit", optional=True)
+    @patch("transformers.modeling_utils", optional=True)
+    @patch("diffusers.models.modeling_utils", optional=True)
+    @patch("accelerate.state", optional=True)
     def keep_a_tensor(self, module: ModuleType) -> None:
         """An empty allocator is under every low watermark, and would give the first large tensor a whole GiB."""
-        import multiprocessing
 
         self.set_watermarks(module)  # first, also where the libraries were imported before mpsfix
         if self._limit() < 2 * mps.LARGEST_HEAP and multiprocessing.parent_process() is None:
-            self.patcher.on_undo([sys.modules["torch"].empty(1, device="mps")].clear)
+            self.patcher.on_undo([torch.empty(1, device="mps")].clear)
 
     def _limit(self) -> int:
         if self.settings.memory_limit is None:

@@ -8,15 +8,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from mpsfix.device import faults
-from mpsfix.patching import kernel_call, simulated_change
+from mpsfix.patching import simulated_change
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, NotNeeded, patch
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _FAULTS = [fault for fault in faults.FAULTS if fault.fix == "metal"]
 #: A Mac errs in about one draw of 220, so this many in a row mean that the weights allow no pick.
@@ -24,11 +24,7 @@ _MOST_REDRAWS = 8
 
 
 class Metal(Fix):
-    name = "metal"
-    purpose = "works around GPU kernels that give wrong results in torch 2.13 and older"
-    reports = tuple(f"pytorch/pytorch#{fault.report}" for fault in _FAULTS)
-
-    @patch("torch", "kernels")
+    @patch("torch")
     def patch_kernels(self, torch: ModuleType) -> None:
         # A program may rename the simulated chip at any time, so there each call asks for it.
         chip_may_change = simulated_change.follow(self, torch)
@@ -40,14 +36,16 @@ class Metal(Fix):
                 if fault.chips and chip_may_change:
                     only_if = functools.partial(_on_its_chip, fault, only_if)
                 for overload in overloads:
-                    kernel_call.wrap(self, overload, functools.partial(self._repair, fault, repair), only_if)
+                    self.patcher.kernel(
+                        overload, functools.partial(self._repair, fault, repair), only_if, "before the device"
+                    )
 
     def _repair(self, fault: faults.Fault, repair: Callable[[Call], object], call: Call) -> object:
         self.figures.add(f"{fault.name}_calls")
         return repair(call)
 
 
-def _on_its_chip(fault: faults.Fault, only_if: kernel_call.Test, /, *args: object, **kwargs: object) -> bool:
+def _on_its_chip(fault: faults.Fault, only_if: Callable[..., bool], /, *args: object, **kwargs: object) -> bool:
     return only_if(*args, **kwargs) and fault.is_on_this_chip()
 
 
@@ -64,7 +62,6 @@ def _is_causal_in_half(
 
 def _attend_with_explicit_mask(call: Call) -> object:
     """The mask is additive, since this kernel adds whatever it is given to the scores."""
-    import torch
 
     query, key = call.args[:2]
     queries, keys = (torch.arange(tensor.shape[-2], device=query.device) for tensor in (query, key))
@@ -97,7 +94,6 @@ def _has_scaler(*_: object, grad_scale: object = None, found_inf: object = None,
 
 def _unscale_or_skip(call: Call) -> object:
     """As on CUDA, the gradients are left unscaled. The optimizer itself takes back the count of a skipped step."""
-    import torch
 
     scale, overflowed = call.get("grad_scale"), call.get("found_inf")
     if overflowed is not None and overflowed.item():
@@ -186,7 +182,7 @@ def _with_contiguous_input(call: Call) -> object:
 
 class _Repair(NamedTuple):
     overloads: Sequence[str]
-    only_if: kernel_call.Test
+    only_if: Callable[..., bool]
     repair: Callable[[Call], object]
 
 

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
 import weakref
 from collections.abc import Container
 from dataclasses import dataclass, field
 from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mpsfix.device import mps, system
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from mpsfix import tree
+from mpsfix.device import execution, mps, system
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, patch
-from mpsfix.settings import Settings
-
-if TYPE_CHECKING:
-    from mpsfix.repairs.peak import PeakMeter
 
 
 @dataclass
@@ -29,17 +30,10 @@ class _Readings:
 
 
 class Metrics(Fix):
-    name = "metrics"
-    purpose = "makes skip_memory_metrics=False report MPS memory"
-    reports = ("huggingface/transformers#27181",)
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def set_up(self) -> None:
         self._readings: weakref.WeakKeyDictionary[object, _Readings] = weakref.WeakKeyDictionary()
 
-    @patch(
-        "transformers.trainer", "tracker", diffs=("transformers-memory-tracker", "transformers-4.34.0-memory-tracker")
-    )
+    @patch("transformers.trainer", diffs=("transformers-memory-tracker", "transformers-4.34.0-memory-tracker"))
     def measure_stages(self, module: ModuleType) -> None:
         stock_derive_stage = module.TrainerMemoryTracker.derive_stage
 
@@ -53,7 +47,7 @@ class Metrics(Fix):
         self.patcher.wrap(module, "TrainerMemoryTracker.stop", self._stop)
         self.patcher.on_undo(lambda: [one.meter.stop() for one in self._readings.values() if one.meter])
 
-    @patch("transformers.trainer", "footprint")
+    @patch("transformers.trainer")
     def report_figures(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "TrainerMemoryTracker.update_metrics", self._update_metrics)
 
@@ -67,8 +61,6 @@ class Metrics(Fix):
         tracker.torch = None  # upstream then keeps to the CPU's figures
         call.proceed()
         if mps.is_device(getattr(trainer_arguments, "device", "mps")):
-            from mpsfix.repairs.peak import PeakMeter
-
             readings = self._readings.setdefault(tracker, _Readings())
             if readings.meter:  # the last stage ended in an error
                 readings.meter.stop()
@@ -106,3 +98,40 @@ def _stage_frame(stages: Container[str]) -> FrameType | None:
     while frame and frame.f_code.co_name not in stages:
         frame = frame.f_back
     return frame
+
+
+# A language model peaks a few nodes behind its loss, where the logits' gradients meet.
+_BACKWARD_NODES_PER_MODULE = 6
+
+
+class PeakMeter:
+    """torch's own peak where it has one. Otherwise samples, taken by whichever thread is running the model."""
+
+    def __init__(self) -> None:
+        self._sampled = mps.live_bytes()
+        self._hooks = contextlib.ExitStack()
+        self._exact = mps.has_device_allocator()
+        if self._exact:
+            mps.reset_peak()
+        else:
+            self._hooks.enter_context(torch.nn.modules.module.register_module_forward_hook(self._after_module))
+            self._hooks.enter_context(register_optimizer_step_post_hook(self._sample))
+
+    def stop(self) -> int:
+        self._hooks.close()
+        self._sample()
+        return mps.peak_live_bytes() if self._exact else self._sampled
+
+    def _sample(self, *_: object) -> None:
+        self._sampled = max(self._sampled, mps.live_bytes())
+
+    def _after_module(self, module: object, inputs: object, output: object) -> None:
+        if execution.is_compiling():
+            return
+        self._sample()
+        node = next((tensor.grad_fn for tensor in tree.tensors(output)), None)
+        for _ in range(_BACKWARD_NODES_PER_MODULE):
+            if node is None or not node.next_functions:  # the nodes of weights outlive the step
+                return
+            node.register_hook(self._sample)
+            node = node.next_functions[0][0]

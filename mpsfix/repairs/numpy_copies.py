@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from types import ModuleType
 
-from mpsfix.cuda.base import SubstitutingFix
-from mpsfix.patching.failed_operation import FailedOperationFix
-
-if TYPE_CHECKING:
-    from mpsfix.patching.tensor_functions import Operation, Substitute
+from mpsfix.patching import tensor_functions
+from mpsfix.patching.fix import Fix, patch
+from mpsfix.patching.tensor_functions import Operation, Substitute
 
 
-class NumpyCopies(SubstitutingFix, FailedOperationFix):
-    name = "numpy"
-    purpose = "makes .numpy() on an MPS tensor return a read-only copy"
+class NumpyCopies(Fix):
+    @patch("torch")
+    def repair_refusals(self, _: ModuleType) -> None:
+        tensor_functions.repair_refusals(self, self.concerns, self.substitute_for)
 
     def concerns(self, operation: Operation, error: Exception) -> bool:
         return operation.name == "Tensor.numpy" and isinstance(error, TypeError) and operation.args[0].is_mps

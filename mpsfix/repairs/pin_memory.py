@@ -9,10 +9,7 @@ from mpsfix.patching.fix import Fix, patch
 
 
 class PinMemory(Fix):
-    name = "pin_memory"
-    purpose = "removes Trainer's warning about pinned memory"
-
-    @patch("transformers.training_args", "arguments", diffs=("transformers-pin-memory",))
+    @patch("transformers.training_args", diffs=("transformers-pin-memory",))
     def turn_pinning_off(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "TrainingArguments.__post_init__", _without_pinning)
 

@@ -5,31 +5,33 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING
+
+from torch import Tensor
 
 from mpsfix.device import mps
+from mpsfix.device.long_products import (
+    bytes_needed,
+    chip_needs_slices,
+    in_slices,
+    is_only_slow,
+    needs_slices,
+    slices_for,
+)
 from mpsfix.features.rewrite import RewriteFix
-from mpsfix.patching import kernel_call, simulated_change
+from mpsfix.patching import simulated_change
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
-from mpsfix.patching.outcome import Outcome
+from mpsfix.patching.status import Outcome
 from mpsfix.sizes import MIB
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class Products(RewriteFix):
-    name = "products"
-    purpose = "splits large matrix products that some Macs get wrong or run slowly"
-    reports = ("pytorch/pytorch#177116", "pytorch/pytorch#193487", "pytorch/pytorch#198182")
-
-    @patch("torch", "slices")
+    @patch("torch")
     def patch_products(self, torch: ModuleType) -> None:
         simulated_change.follow(self, torch)
         if not mps.fails_long_products():
             raise NotNeeded("this chip, macOS and torch multiply large matrices correctly")
-        wrap = functools.partial(kernel_call.wrap, self, spare_the_cpu=True)
+        wrap = functools.partial(self.patcher.kernel, place="on the device")
         for name in ("mm", "mm.out"):
             wrap(name, self._on_product, _is_long_mm)
         if not mps.chip_fails_long_sums():
@@ -95,16 +97,14 @@ class Products(RewriteFix):
 
     def _multiply(self, left: Tensor, right: Tensor, scale: float = 1) -> Tensor | None:
         """None where torch's own is to run."""
-        from mpsfix.device.long_products import bytes_needed, is_only_slow
 
         if left.dim() == 2 and is_only_slow(left) and not _stays_under_the_peak(bytes_needed(left, right)):
             return None
         return self._in_slices(left, right, scale)
 
     def _in_slices(self, left: Tensor, right: Tensor, scale: float = 1) -> Tensor | None:
-        from mpsfix.device.long_products import in_slices, slices_for
 
-        if self.failed_check("products", left.dtype, training=False):
+        if self.why_self_check_fails("products", left.dtype, training=False):
             return None
         self.figures.add("products_in_slices")
         return in_slices(left, right, slices_for(left, right), scale)
@@ -124,7 +124,6 @@ def _stays_under_the_peak(size: int) -> bool:
 def _is_long_mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> bool:
     if not _are_long_operands(2, left, right, out):
         return False
-    from mpsfix.device.long_products import needs_slices
 
     return needs_slices(left, right)
 
@@ -132,7 +131,6 @@ def _is_long_mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> bool:
 def _is_long_product(dims: int, left: Tensor, right: Tensor, out: Tensor | None = None) -> bool:
     if not _are_long_operands(dims, left, right, out):
         return False
-    from mpsfix.device.long_products import chip_needs_slices
 
     return chip_needs_slices(left.shape[-2], left.shape[-1], right.shape[-1])
 
@@ -162,7 +160,6 @@ def _can_be_added(addend: Tensor, left: Tensor, columns: int) -> bool:
 def _is_long_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     if not (weight.dim() == 2 and weight.size(1) >= mps.LONG_SUM and hidden.shape[-1:] == weight.shape[1:]):
         return False
-    from mpsfix.device.long_products import chip_needs_slices
 
     if bias is not None and not (bias.dim() <= 1 and _can_be_added(bias, hidden, len(weight))):
         return False
@@ -178,7 +175,6 @@ def _has_long_gradient(hidden: Tensor, grad: Tensor, weight: Tensor, wanted: Seq
 
 def _which_are_long(grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tuple[bool, bool]:
     """The input's gradient sums over the layer's outputs, and the weight's over the tokens."""
-    from mpsfix.device.long_products import chip_needs_slices
 
     tokens, (outputs, inputs) = grad.numel() // len(weight), weight.shape
     return (

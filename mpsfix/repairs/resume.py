@@ -5,27 +5,24 @@ from __future__ import annotations
 import base64
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
 
 from mpsfix.device import mps
 from mpsfix.models.checkpoint_files import CheckpointFileFix
 from mpsfix.patching import probes
 from mpsfix.patching.fix import NotNeeded, patch
 
-if TYPE_CHECKING:
-    from torch import nn
-
 
 class Resume(CheckpointFileFix):
-    name = "resume"
-    purpose = "saves the MPS random generator in checkpoints, so that a resumed run repeats"
     file_name, file_version = "mpsfix_generator.json", 1
 
-    @patch("transformers.trainer", "trainer", diffs=("transformers-checkpoint-generator",))
+    @patch("transformers.trainer", diffs=("transformers-checkpoint-generator",))
     def patch_trainer(self, module: ModuleType) -> None:
         self.keep_file_with_trainer(module)
 
-    @patch("accelerate.accelerator", "accelerate")
+    @patch("accelerate.accelerator")
     def patch_accelerator(self, module: ModuleType) -> None:
         upstream_saves_it = probes.version_of("accelerate") >= (1, 16) and mps.release().restores_generator
         # Checkpoints from before an upgrade still hold the generator in our file.
@@ -39,7 +36,6 @@ class Resume(CheckpointFileFix):
         return base64.b64encode(bytes(mps.generator_state().tolist())).decode()
 
     def restore_state(self, models: Sequence[nn.Module], state: str, version: int) -> None:
-        import torch
 
         values = list(base64.b64decode(state, validate=True))
         mps.set_generator_state(torch.tensor(values, dtype=torch.uint8, device="cpu"))

@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING
+
+import torch
 
 from mpsfix import tree
-from mpsfix.cuda.base import SubstitutingFix
-from mpsfix.patching.failed_operation import TORCH_IS_READY, FailedOperationFix
-from mpsfix.patching.fix import patch
-
-if TYPE_CHECKING:
-    import torch
-
-    from mpsfix.patching.tensor_functions import Operation, Substitute
+from mpsfix.patching import tensor_functions
+from mpsfix.patching.fix import Fix, patch
+from mpsfix.patching.tensor_functions import Operation, Substitute
 
 _REFUSAL = "Expected a 'mps' device type for generator but found 'cpu'"
 
 
-class Shuffling(SubstitutingFix, FailedOperationFix):
-    name = "shuffling"
-    purpose = 'makes samplers and random_split work under torch.set_default_device("mps")'
-    reports = ("pytorch/pytorch#110820",)
-
-    @patch(TORCH_IS_READY, "random_split")
-    def reach_random_split(self, _: ModuleType) -> None:
-        """Its module took the name while torch was loading."""
-        self.patcher.replace(sys.modules["torch.utils.data.dataset"], "randperm", sys.modules["torch"].randperm)
+class Shuffling(Fix):
+    @patch("torch")
+    def repair_refusals(self, _: ModuleType) -> None:
+        tensor_functions.repair_refusals(self, self.concerns, self.substitute_for)
+        # The module of `random_split` took this name while torch was loading.
+        self.patcher.replace(sys.modules["torch.utils.data.dataset"], "randperm", torch.randperm)
 
     def concerns(self, operation: Operation, error: Exception) -> bool:
         return _REFUSAL in str(error) and "out" not in operation.kwargs

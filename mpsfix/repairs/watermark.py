@@ -11,11 +11,7 @@ from mpsfix.patching.fix import Fix, patch
 
 
 class Watermark(Fix):
-    name = "watermark"
-    purpose = 'prevents torch\'s "invalid low watermark ratio" error'
-    reports = ("pytorch/pytorch#96814",)
-
-    @patch("torch.mps", "low_ratio")
+    @patch("torch.mps")
     def follow_the_variable(self, _: ModuleType) -> None:
         self._lower_the_low_mark(os.environ.get(mps.HIGH_WATERMARK))
         # Scripts set the variable at any point before their first tensor, and torch gives no sign of reading it.

@@ -13,14 +13,13 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sized
 from types import FrameType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mpsfix.cuda.base import SubstitutingFix
+import torch
+from torch.utils.data import DataLoader
+
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import patch
-
-if TYPE_CHECKING:
-    from torch.utils.data import DataLoader
+from mpsfix.patching.fix import Fix, patch
 
 _IN_THE_MAIN_PROCESS = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "timeout": 0}
 _GUARD = re.compile("__main__|MainProcess|parent_process")
@@ -35,14 +34,9 @@ _NAMES_FOR_SEEDING = {
 _OBJECTS_SEARCHED, _ITEMS_SEARCHED = 5000, 64
 
 
-class Workers(SubstitutingFix):
-    name = "workers"
-    purpose = "loads data in the main process when macOS cannot start a DataLoader's workers"
-    reports = ("huggingface/accelerate#1780", "huggingface/sentence-transformers#3014")
-
+class Workers(Fix):
     @patch(
         "torch.utils.data.dataloader",
-        "loader",
         diffs=("transformers-worker-start-method", "sentence-transformers-worker-start-method"),
     )
     def watch_workers_start(self, module: ModuleType) -> None:
@@ -50,7 +44,6 @@ class Workers(SubstitutingFix):
         self.patcher.wrap(module, "DataLoader._get_iterator", self._get_iterator, ask_device=False)
 
     def _get_iterator(self, call: Call) -> object:
-        import torch
 
         loader = call.instance
         context = loader.multiprocessing_context or torch.multiprocessing
@@ -108,7 +101,7 @@ def _why_workers_are_needed(loader: DataLoader[object]) -> str | None:
 
 def _why_a_fork_would_fail(loader: DataLoader[object]) -> str | None:
     """Other tensors on MPS, such as class weights, do no harm as long as the workers do not read them."""
-    torch, held = sys.modules["torch"], list(_held_by(loader.dataset))
+    held = list(_held_by(loader.dataset))
     on_mps = {len(value) for value in held if issubclass(type(value), torch.Tensor) and value.is_mps and value.dim()}
     datasets = [loader.dataset, *(value for value in held if issubclass(type(value), torch.utils.data.Dataset))]
     if on_mps and any(isinstance(dataset, Sized) and len(dataset) in on_mps for dataset in datasets):

@@ -14,8 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 import mpsfix
 import support
-from mpsfix.cuda_list import COMPATIBILITY_FIXES
-from support import stock_and_fixed, tokens
+from support import COMPATIBILITY_FIXES, stock_and_fixed, tokens
 
 NAMES = [fix.name for fix in COMPATIBILITY_FIXES]
 # A library that was imported before mpsfix has such a table.

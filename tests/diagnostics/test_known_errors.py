@@ -11,8 +11,7 @@ from safetensors import SafetensorError
 
 import mpsfix
 import support
-from mpsfix.cuda_list import COMPATIBILITY_FIXES
-from support import ROOT, TRANSFORMERS
+from support import COMPATIBILITY_FIXES, ROOT, TRANSFORMERS
 
 
 def shown(mistake, capsys):

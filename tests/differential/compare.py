@@ -5,27 +5,11 @@ import torch
 
 import mpsfix
 import mpssim
+import shrinking
 import support
 from loss.bare import error
 from mpsfix.device import budget
-from mpsfix.features.attention import blocks
-from mpsfix.features.attention import fix as attention
-from mpsfix.features.batch import groups, unpadder
-from mpsfix.features.fit import frozen_linear
-from mpsfix.features.lean import replacement
-from mpsfix.features.loss import chunks, tied_embedding
 
-#: A rewrite's sizes, shrunk with the models. A new rewrite adds its own.
-SHRUNK = {
-    chunks: dict(FEWEST_ENTRIES=2**14, MOST_ROWS=32),
-    tied_embedding: dict(SMALLEST_WEIGHT=0),
-    attention: dict(_SHORT_QUERIES=32, _SHORT_KEYS=32, _SMALLEST_KEPT=0, _SMALLEST_PASSING=0),
-    blocks: dict(LARGEST_BLOCK=1),
-    frozen_linear: dict(SMALLEST_INPUT=0),
-    replacement: dict(FEWEST_ENTRIES=0),
-    unpadder: dict(FEWEST_ENTRIES=0),
-    groups: dict(SCORES_PER_CALL=2**14),
-}
 #: Earlier allocators give a small tensor a whole freed buffer, and count it as live.
 COUNT_EXACTLY = ("2.14", "2.15", "2.16")
 
@@ -44,9 +28,7 @@ def differences(program):
     """One line for each. `mpsfix.status()` still has the figures of the second run."""
     expected, stock_peak, held = run(program, False)
     with pytest.MonkeyPatch.context() as patches:
-        for module, sizes in SHRUNK.items():
-            for name, size in sizes.items():
-                patches.setattr(module, name, size)
+        shrinking.lower_thresholds(patches, *shrinking.LOWERED, FEWEST_LOGITS=2**14, SCORES_PER_CALL=2**14)
         patches.setattr(budget, "live_ceiling", lambda _: held + int(program.budget * stock_peak))
         patches.setattr("mpsfix.features.self_checks.run", lambda *_: None)  # they would be as large as these models
         found, peak, _ = run(program, True)

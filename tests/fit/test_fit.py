@@ -16,7 +16,7 @@ import mpsfix
 import mpssim
 import support
 from mpsfix.device import budget
-from mpsfix.features.fit import frozen_linear, tape
+from mpsfix.features.fit import tape
 from support import MIB
 
 LAYERS = 6
@@ -248,8 +248,8 @@ def test_adapters_and_mode_change_before_backward_under_autocast(ceiling):
 @pytest.mark.simulated
 @pytest.mark.parametrize("how", ["plain", "without loss", "autocast", "recorded", "penalty", "checkpointed"])
 @pytest.mark.usefixtures("without_self_checks")
-def test_frozen_linear_layers_keep_no_input(ceiling, monkeypatch, how):
-    monkeypatch.setattr(frozen_linear, "SMALLEST_INPUT", 0)
+def test_frozen_linear_layers_keep_no_input(ceiling, lower_thresholds, how):
+    lower_thresholds("frozen_linear")
     ceiling(1 if how == "recorded" else 2**40)
 
     def program():
@@ -277,8 +277,8 @@ def test_frozen_linear_layers_keep_no_input(ceiling, monkeypatch, how):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("inner_checkpoint", [False, True])
-def test_before_2_8_a_recorded_layer_frees_frozen_inputs_too(ceiling, monkeypatch, inner_checkpoint):
-    monkeypatch.setattr(frozen_linear, "SMALLEST_INPUT", 0)
+def test_before_2_8_a_recorded_layer_frees_frozen_inputs_too(ceiling, monkeypatch, lower_thresholds, inner_checkpoint):
+    lower_thresholds("frozen_linear")
     if not inner_checkpoint:  # the installed torch's checkpoint may need it
         monkeypatch.delattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
     mpssim.reset("2.4")

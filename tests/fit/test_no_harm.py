@@ -135,9 +135,9 @@ def test_weights_changed_through_data_before_backward(taken):
 
 @pytest.mark.parametrize("room", [1, 2**40])
 @pytest.mark.parametrize("taken", ["before forward", "after forward"])
-def test_frozen_weights_that_autocast_has_cast_change_through_data(monkeypatch, taken, room):
+def test_frozen_weights_that_autocast_has_cast_change_through_data(monkeypatch, lower_thresholds, taken, room):
     monkeypatch.setattr(budget, "live_ceiling", lambda _: room)
-    monkeypatch.setattr("mpsfix.features.fit.frozen_linear.SMALLEST_INPUT", 0)
+    lower_thresholds("frozen_linear")
 
     def program():
         model = llama_with(nn.Identity).requires_grad_(False)
@@ -151,10 +151,10 @@ def test_frozen_weights_that_autocast_has_cast_change_through_data(monkeypatch, 
     assert (fixed - stock).norm() < 0.01 * stock.norm() and mpsfix.status()["fit"].figures["frozen_inputs_freed"]
 
 
-def test_frozen_weights_that_autocast_has_cast_change_in_place(monkeypatch):
+def test_frozen_weights_that_autocast_has_cast_change_in_place(monkeypatch, lower_thresholds):
     """As a target network's do, or a discriminator's before the generator's backward pass."""
     monkeypatch.setattr(budget, "live_ceiling", lambda _: 2**40)
-    monkeypatch.setattr("mpsfix.features.fit.frozen_linear.SMALLEST_INPUT", 0)
+    lower_thresholds("frozen_linear")
 
     def program():
         model = llama_with(nn.Identity).requires_grad_(False)

@@ -7,7 +7,7 @@ import pytest
 import support
 from mpsfix.features.fit import plan
 from mpsfix.features.fit.plan import Sizes
-from mpsfix.features.loss.usage_history import UsageHistory
+from mpsfix.features.loss.report import UsageHistory
 
 #: Ten layers keep 500 beside 1,000 of weights, and the start of the backward pass needs 100.
 STEP = Sizes(ceiling=10_000, fixed=1000, layers=10, layer=50, layer_input=5, loss=80)

@@ -15,17 +15,16 @@ import support
 from lean.models import decoder, lean_calls, step, with_lora
 from loss.bare import assert_same
 from mpsfix.device import budget
-from mpsfix.features.lean import replacement
 
 pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(params=["lean LoRA", "recomputed dropout", "recomputed fused dropout"])
-def model(request, monkeypatch):
+def model(request, monkeypatch, lower_thresholds):
     """Makes the model. Afterwards it checks that the rewrite has run."""
     mpssim.reset("2.16" if "fused" in request.param else "2.14")
     if request.param == "lean LoRA":
-        monkeypatch.setattr(replacement, "FEWEST_ENTRIES", 0)
+        lower_thresholds("lean")
         yield lambda: with_lora(decoder(num_hidden_layers=1), lora_dropout=0.3)
         assert lean_calls()
         return

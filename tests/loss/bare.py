@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 from mpsfix.features.loss.head import linear
 from mpsfix.features.loss.report import CallReport, LossReport
-from mpsfix.features.state import LogitsUse
-from mpsfix.figures import Figures
+from mpsfix.models.trainer import LogitsUse
+from mpsfix.patching.status import Figures
 
 VOCABULARY, ROWS, LENGTH, WIDTH = 97, 4, 41, 8
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import mpssim
 from loss.bare import VOCABULARY, assert_same, cross_entropy, error, head
-from mpsfix.features.state import LogitsUse
+from mpsfix.models.trainer import LogitsUse
 from support import MIB
 
 

@@ -16,8 +16,8 @@ TIED = dict(vocab_size=4096, hidden_size=256, tie_word_embeddings=True, use_cach
 
 
 @pytest.fixture(autouse=True)
-def small_weights_count(monkeypatch):
-    monkeypatch.setattr(tied_embedding, "SMALLEST_WEIGHT", 0)
+def small_weights_count(lower_thresholds):
+    lower_thresholds("tied_embedding")
 
 
 def step(model, lengths=(9, 7), **arguments):

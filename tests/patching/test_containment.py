@@ -2,12 +2,14 @@
 
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
 
 from mpsfix.patching.fix import Fix, patch
 from mpsfix.patching.registry import Registry
+from mpsfix.patching.table import FixSpec
 from mpsfix.settings import Settings
 
 
@@ -25,18 +27,20 @@ def library(monkeypatch):
     return module
 
 
-def wrapping(wrapper, name="sample", paths=("divide",), **attributes):
-    @patch("library", "only")
+def wrapping(wrapper, name="sample", paths=("divide",)):
+    @patch("library")
     def wrap_paths(self, module):
         for path in paths:
             self.patcher.wrap(module, path, wrapper)
 
-    return type("Sample", (Fix,), {"name": name, "purpose": "a sample", "wrap_paths": wrap_paths, **attributes})
+    return name, type("Sample", (Fix,), {"wrap_paths": wrap_paths})
 
 
 def enabled(*fixes, **settings):
-    registry = Registry(fixes)
-    registry.enable(Settings(**settings))
+    classes = dict(fixes)
+    registry = Registry([FixSpec(name, name, "a sample") for name in classes])
+    with mock.patch("mpsfix.patching.registry.class_of", lambda spec: classes[spec.name]):
+        registry.enable(Settings(**settings))
     return registry
 
 
@@ -100,10 +104,10 @@ def test_a_fix_that_does_not_fit_steps_aside_whole_and_says_why(library, said):
     assert said("the sample fix is off")
 
 
-@pytest.mark.parametrize("failing_order", [-1, 1])
-def test_of_two_fixes_on_one_function_the_other_goes_on(library, failing_order):
+@pytest.mark.parametrize("direction", [1, -1], ids=["the inner fails", "the outer fails"])
+def test_of_two_fixes_on_one_function_the_other_goes_on(library, direction):
     doubling = wrapping(lambda call: 2 * call.proceed(), "doubling")
-    registry = enabled(doubling, wrapping(fails_after, order=failing_order))
+    registry = enabled(*[doubling, wrapping(fails_after)][::direction])
     assert [library.divide(by=2), library.divide(3)] == [6, 4]
     assert library.calls == [2, 3]
     registry.disable()

@@ -16,14 +16,7 @@ from mpsfix import errors
 HERE = Path(__file__).parent
 
 
-def test_its_names_are_all_still_there():
-    import transformers.feature_extraction_utils
-    import transformers.pipelines.base
-    import transformers.trainer  # noqa: F401
-
-    mpsfix.enable()
-    for fix, parts in json.loads((HERE / "parts.json").read_text()).items():
-        assert set(parts) <= mpsfix.status()[fix].parts.keys(), fix
+def test_its_errors_are_all_still_there():
     kinds = dict(Setting=ValueError, Device=RuntimeError, Spill=OSError, Timeline=ValueError, Patch=Exception)
     for name, kind in kinds.items():
         assert {mpsfix.MpsfixError, kind} <= set(getattr(errors, f"{name}Error").__mro__)

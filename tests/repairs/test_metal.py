@@ -14,7 +14,6 @@ import mpssim
 import support
 from batch.unpadding import runs
 from mpsfix.device import faults, system
-from mpsfix.features.batch import unpadder
 from mpsfix.fixes import FIX_NAMES
 from support import stock_and_fixed
 
@@ -58,7 +57,7 @@ def test_causal_attention_does_not_see_ahead(mode, autocast):
 
 
 @pytest.mark.usefixtures("without_self_checks")
-def test_unpadding_does_not_see_ahead(monkeypatch):
+def test_unpadding_does_not_see_ahead(lower_thresholds):
     """Stock passes a mask here, and is right. Unpadding passes `is_causal` instead."""
 
     def run():
@@ -66,7 +65,7 @@ def test_unpadding_does_not_see_ahead(monkeypatch):
         model.requires_grad_(False).model.layers[-1].mlp.requires_grad_(True)
         return support.trainer(model, support.text_rows([60, 6, 7, 6] * 2), max_steps=1).train().training_loss
 
-    monkeypatch.setattr(unpadder, "FEWEST_ENTRIES", 0)
+    lower_thresholds(FEWEST_PADDED_ENTRIES=0)
     mpssim.reset("2.12")
     stock, fixed = stock_and_fixed(run)
     assert runs.skipped() and fixed == pytest.approx(stock, rel=1e-3)

@@ -11,6 +11,7 @@ from pathlib import Path
 from mpsfix.cli.diffs import catalog
 from mpsfix.cli.diffs.catalog import Diff
 from mpsfix.fixes import FIXES
+from mpsfix.patching.registry import class_of
 from upstream.verify import conftest
 from upstream.verify.bases import ROOT
 from upstream.verify.tree import Result, Tree
@@ -115,7 +116,7 @@ def _no_new_failure(tree: Tree, diffs: Sequence[Diff]) -> str:
 
 
 def checks(tree: Tree, diffs: Sequence[Diff]) -> Iterator[Check]:
-    declared = {name for fix in FIXES for patch in fix.patches() for name in patch.diffs}
+    declared = {name for fix in FIXES for patch in class_of(fix).patches() for name in patch.diffs}
     with_a_fix = [diff for diff in diffs if diff.name in declared]
 
     # Starting a process is the main cost, so each state of the tree gets one.

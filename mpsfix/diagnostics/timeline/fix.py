@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import datetime
 import functools
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from mpsfix import sizes, tree
 from mpsfix.device import budget, execution, mps, system
-from mpsfix.models.calls import GenerateCall, ModelCall, ModelCallFix, Order
+from mpsfix.diagnostics.timeline.recorder import Recorder, readings
+from mpsfix.models import calls
+from mpsfix.models.calls import ModelCall
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import AT_ONCE, NotNeeded, patch
-from mpsfix.patching.optimizer_step import OptimizerStepFix
-
-if TYPE_CHECKING:
-    from mpsfix.diagnostics.timeline.recorder import Recorder
+from mpsfix.patching.fix import Fix, NotNeeded, patch
+from mpsfix.patching.optimizer_step import OPTIMIZER_STEP
 
 
-class Timeline(ModelCallFix, OptimizerStepFix):
-    name = "timeline"
-    purpose = "records memory per step, in a file or in Trainer's logs"
-    reports = ("huggingface/transformers#30119",)
-    default_part = "file"
+class Timeline(Fix):
     patches_depend_on = ("timeline", "log_memory")
-    order = Order.OBSERVERS
-    sees_models_off_mps = True
 
     # After `disable` and `enable`, the run goes on in the same file.
     _recorders: ClassVar[dict[Path, Recorder]] = {}
@@ -37,20 +32,14 @@ class Timeline(ModelCallFix, OptimizerStepFix):
     def runs_without_mps(self) -> bool:
         return self.settings.timeline is not None or self.settings.log_memory
 
-    def check_model_calls_needed(self) -> None:
-        if self.settings.timeline is None:
-            raise NotNeeded("MPSFIX_TIMELINE is not set")
-
-    check_optimizer_steps_needed = check_model_calls_needed
-
-    @patch(AT_ONCE, "settings")
-    def prepare_the_recorder(self, _: ModuleType) -> None:
+    def check_needed(self) -> None:
         if not self.runs_without_mps():
             raise NotNeeded("neither MPSFIX_TIMELINE nor MPSFIX_LOG_MEMORY is set")
+
+    @patch("torch")
+    def record_in_a_file(self, _: ModuleType) -> None:
         if (path := self.settings.timeline) is None:
             return
-        from mpsfix.diagnostics.timeline.recorder import Recorder
-
         about = {
             "started": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
             "ram": system.ram_bytes(),
@@ -60,16 +49,11 @@ class Timeline(ModelCallFix, OptimizerStepFix):
         self._recorder.budget = self._budget
         atexit.register(self._close)
         self.patcher.on_undo(lambda: atexit.unregister(self._close))
-
-    @patch("torch.mps")
-    def record_releases(self, _: ModuleType) -> None:
-        self.check_model_calls_needed()
+        calls.MODEL_CALL.listen(self, self._before_model_call, off_mps_too=True)
+        calls.GENERATE.listen(self, self._recording, off_mps_too=True)
+        OPTIMIZER_STEP.listen(self, self._recorder.end_training_step, off_mps_too=True)
         for module, drops_graphs in mps.release_functions() if mps.built() else ():
             self.patcher.wrap(module, "empty_cache", functools.partial(self._empty_cache, drops_graphs))
-
-    @patch("torch.mps")
-    def share_the_peak(self, _: ModuleType) -> None:
-        self.check_model_calls_needed()
         if mps.built() and mps.has_device_allocator():
             core, peaks = sys.modules["torch._C"], self._recorder.peaks
             self.patcher.wrap(
@@ -77,28 +61,22 @@ class Timeline(ModelCallFix, OptimizerStepFix):
             )
             self.patcher.wrap(core, mps.RESET_PEAK, self._reset_peak, parameters=())
 
-    @patch("transformers.trainer", "logs", optional=True)
+    @patch("transformers.trainer", optional=True)
     def add_to_logs(self, module: ModuleType) -> None:
         if not self.settings.log_memory:
             raise NotNeeded("MPSFIX_LOG_MEMORY is not set")
         self.patcher.wrap(module, "Trainer.log", _log)
 
-    def on_model_call(self, call: ModelCall) -> object:
+    def _before_model_call(self, call: ModelCall) -> contextlib.AbstractContextManager[None] | None:
         is_part_of_a_step = call.generating or execution.in_backward()
-        return call.proceed() if is_part_of_a_step else self._record(call)
+        return None if is_part_of_a_step else self._recording(call)
 
-    def on_generate(self, call: GenerateCall) -> object:
-        return self._record(call)
-
-    def on_optimizer_step(self, on_mps: bool) -> None:
-        self._recorder.end_training_step(on_mps)
-
-    def _record(self, call: ModelCall) -> object:
+    @contextlib.contextmanager
+    def _recording(self, call: ModelCall) -> Iterator[None]:
         phase, shapes = call.phase, tree.shapes(call.inputs)
         self._recorder.begin()
-        result = call.proceed()
-        self._recorder.add_call(phase, call.on_mps, shapes, call.padded_shapes, call.recomputed_layers)
-        return result
+        yield
+        self.attempt(self._recorder.add_call, phase, call.on_mps, shapes, call.padded_shapes, call.recomputed_layers)
 
     def _empty_cache(self, drops_graphs: bool, call: Call) -> None:
         before = mps.driver_bytes()
@@ -118,7 +96,6 @@ class Timeline(ModelCallFix, OptimizerStepFix):
 
 
 def _log(call: Call) -> object:
-    from mpsfix.diagnostics.timeline.recorder import readings
 
     logs, on_mps = call.get("logs"), call.instance.args.device.type == "mps"
     shown = {name: size for name, size in readings(on_mps).items() if on_mps or name in ("footprint", "swap")}

@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from mpsfix.sizes import MIB
+from mpsfix.features import thresholds
 
-#: Backward holds three tensors of this size at once.
-LARGEST_BLOCK = 32 * MIB
 _FEWEST_ROWS = 32
 #: An additive mask this far under its row's highest entry leaves a weight of exactly 0. float16 can express it.
 _NEGLIGIBLE = 30_000
@@ -50,7 +48,7 @@ class Grid:
         rows = 128 if self.queries <= 512 else 256
         while rows < self.queries and 4 * self.heads * rows * self.padded_keys < self.smallest_block:
             rows *= 2
-        while rows > _FEWEST_ROWS and 4 * self.heads * rows * self.padded_keys > LARGEST_BLOCK:
+        while rows > _FEWEST_ROWS and 4 * self.heads * rows * self.padded_keys > thresholds.LARGEST_BLOCK:
             rows //= 2
         padded = _round_up(self.queries, min(rows, _length_step(self.queries)))
         return [slice(start, min(start + rows, padded)) for start in range(0, padded, rows)]

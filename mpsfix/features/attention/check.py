@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from mpsfix.features import check_products
+from mpsfix.features import check_long_products
 from mpsfix.features.attention import function as attention
 from mpsfix.features.attention import passes
 from mpsfix.features.attention.blocks import Grid, masked_blocks, unmasked_blocks
@@ -33,7 +33,7 @@ def check(samples: Samples) -> None:
     samples.compare("a learned bias", _in_blocks, attend, trained | {"mask": bias})
     kept = _kept_by_dropout(samples, causal)
     samples.compare("causal dropout", _with_dropout, lambda **given: attend(**given, mask=causal, kept=kept), trained)
-    check_products.check_where_needed(samples)
+    check_long_products.check_where_needed(samples)
 
 
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:

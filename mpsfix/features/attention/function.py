@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mpsfix.device import mps
-from mpsfix.device.execution import is_batched
+from mpsfix.device.execution import is_batched, is_plain
 from mpsfix.features import guards
 from mpsfix.features.attention import passes
 from mpsfix.features.attention.blocks import Grid, unmasked_blocks
@@ -52,9 +52,9 @@ class AttentionInputs(NamedTuple):
 def why_unsupported(inputs: AttentionInputs) -> str | None:
     """Arguments that torch refuses are among these, so that the error is torch's."""
     query, key, value, mask = inputs.query, inputs.key, inputs.value, inputs.attn_mask
-    if not all(tape.is_plain(tensor) and tensor.device == query.device for tensor in inputs.tensors):
+    if not all(is_plain(tensor) and tensor.device == query.device for tensor in inputs.tensors):
         return "its inputs are being traced, or are not plain tensors"
-    if reason := guards.operator_watcher():
+    if reason := guards.why_operators_are_watched():
         return reason
     if inputs.wants_gradient and any(tensor.is_inference() for tensor in (query, key, value)):
         return "its inputs were made in inference mode"

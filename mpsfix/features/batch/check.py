@@ -1,25 +1,30 @@
-"""A call that is padded on its way in and cut on its way out, around one layer of attention."""
+"""The self-checks of `padding` and `unpadding`, each around one layer of attention."""
 
 from __future__ import annotations
+
+import functools
 
 import torch
 from torch import Tensor
 
-from mpsfix.features.batch.padded_call import PaddedShape, Shape, run_padded
+from mpsfix.features.batch.padded_call import PaddedShape, Shape
+from mpsfix.features.batch.token_layout import Span
+from mpsfix.features.batch.unpadded_layers import UnpaddedLayers
 from mpsfix.features.samples import Samples, attend
+from mpsfix.features.thresholds import SCORES_PER_CALL
 
-_ROWS, _LENGTH, _WIDTH = 2, 11, 64
+_ROWS, _SHORT_LENGTH = 2, 11
 
 
-def check(samples: Samples) -> None:
-    attention_mask = (torch.arange(_LENGTH) < torch.tensor([[_LENGTH], [7]])).long()
-    trained = {"inputs_embeds": samples.floats(_ROWS, _LENGTH, _WIDTH) / 4}
+def check_padding(samples: Samples) -> None:
+    attention_mask = (torch.arange(_SHORT_LENGTH) < torch.tensor([[_SHORT_LENGTH], [7]])).long()
+    trained = {"inputs_embeds": samples.floats(_ROWS, _SHORT_LENGTH, _WIDTH) / 4}
     samples.compare("a padded call", _padded, _reference, trained, {"attention_mask": attention_mask})
 
 
 def _padded(**inputs: Tensor) -> Tensor:
-    padded_shape = PaddedShape(Shape(_ROWS, _LENGTH, 0), Shape(_ROWS, 16, 0), causal=False, pad_id=0)
-    output = run_padded(_layer, inputs, padded_shape)
+    padded_shape = PaddedShape(Shape(_ROWS, _SHORT_LENGTH, 0), Shape(_ROWS, 16, 0), causal=False, pad_id=0)
+    output = padded_shape.cut(_layer(**padded_shape.pad(inputs)))  # type: ignore[arg-type]
     assert isinstance(output, Tensor)
     return output
 
@@ -33,3 +38,41 @@ def _layer(inputs_embeds: Tensor, attention_mask: Tensor) -> Tensor:
 
 def _reference(inputs_embeds: Tensor, attention_mask: Tensor) -> Tensor:
     return attend(inputs_embeds, inputs_embeds, inputs_embeds, attention_mask[:, None] != 0)
+
+
+# With heads of 64, Metal runs the fused kernels that real models get.
+_LENGTH, _WIDTH, _TOKENS = 20, 64, 40
+_SPANS = (Span(0, 7), Span(0, 20), Span(14, 6))
+
+
+def check_unpadding(samples: Samples) -> None:
+    real = torch.zeros(len(_SPANS), _LENGTH, dtype=torch.bool)
+    for row, span in zip(real, _SPANS, strict=True):
+        row[span.positions] = True
+    both_ways = real[:, None, None].expand(-1, 1, _LENGTH, -1)
+    masks = {"a causal mask": both_ways.tril(), "a window": both_ways.tril().triu(-4), "an encoder's mask": both_ways}
+    trained = {"hidden": samples.floats(len(_SPANS), _LENGTH, _WIDTH) / 4}
+    for case, mask in masks.items():
+        # With so many heads, each length gets a call of its own.
+        unpadded = functools.partial(_unpadded, SCORES_PER_CALL if case == "a causal mask" else 1)
+        samples.compare(
+            case, unpadded, _unpadded_reference, trained, {"mask": mask.contiguous(), "real": real[..., None]}
+        )
+
+
+def _unpadded(heads: int, hidden: Tensor, mask: Tensor, real: Tensor) -> Tensor:
+    layers = UnpaddedLayers(_SPANS, _TOKENS, heads)
+    arguments = layers.pack(torch.nn.Identity(), (hidden, mask), {})
+    assert arguments is not None
+    output = layers.unpack(_unpadded_layer(*arguments[0]))
+    assert isinstance(output, Tensor)
+    return output * real
+
+
+def _unpadded_layer(hidden: Tensor, mask: Tensor) -> Tensor:
+    heads = hidden[:, None]
+    return torch._C._nn.scaled_dot_product_attention(heads, heads, heads, attn_mask=mask)[:, 0]
+
+
+def _unpadded_reference(hidden: Tensor, mask: Tensor, real: Tensor) -> Tensor:
+    return attend(hidden, hidden, hidden, mask[:, 0]) * real

@@ -6,10 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mpsfix.features import thresholds
 from mpsfix.features.batch import ladder
 
-#: A call's launches and compiles take about as long as this many scores do, forward and backward.
-SCORES_PER_CALL = 2**21
 _WIDEST_STEP = 64
 
 
@@ -21,7 +20,7 @@ class Group(NamedTuple):
 
 def cheapest_groups(lengths: Sequence[int], heads: int, longest: int, in_blocks: bool = False) -> list[Group]:
     """Longest first, and none longer than `longest`. A call that works `in_blocks` launches and compiles far more."""
-    per_call = SCORES_PER_CALL * (4 if in_blocks else 1)
+    per_call = thresholds.SCORES_PER_CALL * (4 if in_blocks else 1)
     rounded = [ladder.round_up(length, (longest,), _WIDEST_STEP) for length in lengths]
     order = sorted(range(len(lengths)), key=lambda row: -rounded[row])
     cuts = [0, *itertools.accumulate(len(list(same)) for _, same in itertools.groupby(order, rounded.__getitem__))]

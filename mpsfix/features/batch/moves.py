@@ -1,20 +1,27 @@
-"""Moves tokens between two layouts, each of which has slots for the real tokens and at least one spare.
+"""Moves tokens between two arrangements, each of which has slots for the real tokens and at least one spare slot.
 
 A spare slot holds a copy of a real token. Nothing may depend on it, so its gradient is zero.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from mpsfix.device import execution
+
+Indices = NDArray[np.int64]
 
 
 class TokenSlots(NamedTuple):
     size: int
-    #: The slot of each real token, on the CPU.
-    slots: Tensor
+    #: The slot of each real token.
+    slots: Indices
 
 
 class Move(NamedTuple):
@@ -24,34 +31,38 @@ class Move(NamedTuple):
     gradient_sources: Tensor
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        """[slots, ...] to [other slots, ...]."""
-        moved: Tensor = _Moved.apply(tokens, self)  # type: ignore[no-untyped-call]
+        """Turns [slots, ...] into [other slots, ...]."""
+        moved: Tensor = _apply(tokens, self)
         return moved
 
 
-def there_and_back(here: TokenSlots, there: TokenSlots, device: torch.device) -> tuple[Move, Move]:
+def tables_between(here: TokenSlots, there: TokenSlots) -> list[Indices]:
+    """Returns the four tables that `moves_from` takes, once they are on the device."""
     tables = []
     for given, result in ((here, there), (there, here)):
         tables += [_sources(result, given, int(given.slots[0])), _sources(given, result, _a_spare_slot(result))]
-    joined = torch.cat(tables).to(device)  # one copy, since each waits for the GPU
-    parts = torch.split(joined, list(map(len, tables)))
-    return Move(*parts[:2]), Move(*parts[2:])
+    return tables
 
 
-def _sources(result: TokenSlots, given: TokenSlots, of_spare_slots: int) -> Tensor:
-    sources = given.slots.new_full((result.size,), of_spare_slots)
+def moves_from(tables: Sequence[Tensor]) -> tuple[Move, Move]:
+    """Returns the move there, and the move back."""
+    return Move(*tables[:2]), Move(*tables[2:])
+
+
+def _sources(result: TokenSlots, given: TokenSlots, of_spare_slots: int) -> Indices:
+    sources = np.full(result.size, of_spare_slots, np.int64)
     sources[result.slots] = given.slots
     return sources
 
 
-def _a_spare_slot(layout: TokenSlots) -> int:
-    is_spare = torch.ones(layout.size, dtype=torch.bool, device="cpu")
-    is_spare[layout.slots] = False
-    return int(is_spare.int().argmax())
+def _a_spare_slot(arrangement: TokenSlots) -> int:
+    is_spare = np.ones(arrangement.size, bool)
+    is_spare[arrangement.slots] = False
+    return int(is_spare.argmax())
 
 
 class _Moved(torch.autograd.Function):
-    """Autograd would sum into zeros, which takes more launches, and atomic additions."""
+    """Autograd's own backward pass would sum into zeros, which takes more launches, and atomic additions."""
 
     @staticmethod
     def forward(context: Any, tokens: Tensor, move: Move) -> Tensor:
@@ -61,3 +72,6 @@ class _Moved(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad[context.gradient_sources], None
+
+
+_apply = execution.quick_apply(_Moved)

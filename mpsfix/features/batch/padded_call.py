@@ -49,9 +49,11 @@ class PaddedShape:
     pad_id: int
     #: For audio: from a count of samples to the backbone's count of frames.
     count_frames: Callable[[int], int] = int
+    #: Outputs are cut by name, so the backbone is asked for a dict even if its caller wants a tuple.
+    returns_tuple: bool = False
 
     def pad(self, inputs: NamedInputs) -> dict[str, object]:
-        padded = dict(inputs)
+        padded = dict(inputs) | ({"return_dict": True} if self.returns_tuple else {})
         main = main_input(inputs)
         assert main
         rows, length, source_length = self.real
@@ -73,8 +75,9 @@ class PaddedShape:
         return padded
 
     def cut(self, output: object) -> object:
-        """A cache is cropped where it is, since the call has just made it."""
-        return tree.map_leaves(output, self._cut_leaf)
+        """Returns the output as if nothing had been padded. A cache is cropped in place, since the call made it."""
+        output = tree.map_leaves(output, self._cut_leaf)
+        return output.to_tuple() if self.returns_tuple and hasattr(output, "to_tuple") else output
 
     def _filler(self, name: str, value: torch.Tensor) -> int:
         if name == "attention_mask":
@@ -104,15 +107,6 @@ class PaddedShape:
         for part, real, padded in zip((own, source), self.real[1:], self.padded[1:], strict=True):
             if padded > real and part is not None:
                 part.crop(real - padded)
-
-
-def run_padded(
-    forward: Callable[..., object], inputs: NamedInputs, padded_shape: PaddedShape, returns_tuple: bool = False
-) -> object:
-    """The output, as if nothing had been padded."""
-    padded = padded_shape.pad(inputs) | ({"return_dict": True} if returns_tuple else {})  # outputs are cut by name
-    output = padded_shape.cut(forward(**padded))
-    return output.to_tuple() if returns_tuple and hasattr(output, "to_tuple") else output
 
 
 def with_labels_padded(batch: object) -> object:

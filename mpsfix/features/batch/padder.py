@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -10,12 +11,12 @@ from torch import nn
 from mpsfix import tree
 from mpsfix.device import execution, mps
 from mpsfix.features.batch import ladder
+from mpsfix.features.batch.backbone_call import BackboneCall
 from mpsfix.features.batch.history import History, OpenCall
-from mpsfix.features.batch.padded_call import NamedInputs, PaddedShape, Shape, main_input
+from mpsfix.features.batch.padded_call import PaddedShape, Shape, main_input
 from mpsfix.features.fit.ledger import BackwardWatch
 from mpsfix.models import backbone as facts
-from mpsfix.models import coverage
-from mpsfix.models.class_lists import NOT_TESTED, CheckedBackbone
+from mpsfix.models import calls, coverage
 
 _FLOPS_PER_WEIGHT = {True: 6, False: 2}  # by whether gradients are wanted
 # Metal aborts or miscomputes past 2^32 bytes and 2^31 or 2^32 elements: these counts, in 2- and 4-byte dtypes.
@@ -23,63 +24,59 @@ _ELEMENT_LIMITS = (2**30, 2**31, 2**32)
 _MOST_OPEN_CALLS = 32
 _STATE_CARRIERS = ("cache", "cache_params", "mems", "past_key_values", "state")
 
-#: The outermost model, and its inputs.
-Caller = tuple[nn.Module, NamedInputs]
 
-
-class _Thread(threading.local):
+class _OpenCalls(threading.local):
     open_calls: tuple[OpenCall, ...] = ()
 
 
 class Padder:
     """It holds no part of the backbone, which must stay free to be deleted."""
 
-    _thread = _Thread()
+    _thread = _OpenCalls()
 
-    def __init__(self, backbone: nn.Module, checked: CheckedBackbone | None) -> None:
-        self.checked = checked
+    def __init__(self, backbone: nn.Module) -> None:
         self.history = History()
-        #: Why the latest call was left alone, unless it just had no longer shape to go to.
-        self.objection: str | None = None
+        #: Why the latest call was left alone, unless it simply had no longer shape to go to.
+        self.reason: str | None = None
         self._weights = facts.weights_per_position(backbone)
         self._compiles_in_inference = facts.has_products_that_compile(backbone)
 
-    def padded_shape(
-        self, backbone: nn.Module, inputs: NamedInputs, shape: Shape, always: bool, caller: Caller
-    ) -> PaddedShape | None:
-        """None where the call is to run as it is."""
-        key, self.objection = (backbone.training, shape), None
+    def plan(self, batch: BackboneCall, always: bool) -> PaddedShape | None:
+        """Returns None where the call is to run as it is."""
+        backbone, inputs, shape, checked = batch.backbone, batch.inputs, batch.shape, batch.checked
+        key, self.reason = (backbone.training, shape), None
         if not execution.in_backward():
-            with_gradients = wants_gradients(backbone, inputs)
             if key not in self.history.chosen:
                 choose = self._ladder_shape if always else self._shape_that_pays
-                padded = choose(backbone, shape, with_gradients)
-                can_mask_source = self.checked and "encoder_attention_mask" in self.checked.features
+                padded = choose(backbone, shape, batch.wants_gradients)
+                can_mask_source = checked and "encoder_attention_mask" in checked.features
                 self.history.chosen[key] = padded if can_mask_source else padded._replace(source_length=shape[2])
-            self.history.record(shape, with_gradients)
+            self.history.record(shape, batch.wants_gradients)
         if (padded := self.history.chosen.get(key, shape)) == shape:
             return None
-        self.objection = self._objection(backbone, inputs, padded, caller)
-        is_neutral = self.objection is None
-        if not is_neutral and not (always and _can_be_padded(inputs)):
+        self.reason = _why_results_would_change(batch, padded)
+        if self.reason and not (always and _can_be_padded(inputs)):
             return None
-        main = main_input(inputs)
+        if self.reason:
+            causal = coverage.PACKED in coverage.features_of(backbone, inputs)
+        else:
+            causal = checked is not None and checked.causal
+        main, as_dict = main_input(inputs), inputs.get("return_dict")
         assert main
-        causal = bool(is_neutral and self.checked and self.checked.causal) or (
-            not is_neutral and coverage.PACKED in coverage.features_of(backbone, inputs)
-        )
-        return PaddedShape(shape, padded, causal, facts.pad_id_of(backbone), facts.frame_counter(backbone, main[1]))
+        returns_tuple = not (getattr(backbone.config, "return_dict", True) if as_dict is None else as_dict)
+        count_frames = facts.frame_counter(backbone, main[1])
+        return PaddedShape(shape, padded, causal, facts.pad_id_of(backbone), count_frames, returns_tuple)
 
     def record_call(self, real: Shape, padded: Shape, output: object) -> None:
         """The calls of one step, as an encoder's and its decoder's, hold their activations together."""
         hidden = tree.first_tensor(output)
         if hidden is not None and hidden.grad_fn is not None and not execution.in_backward():
-            calls = (
+            waiting = (
                 *self._open_calls(),
                 OpenCall(self.history, self._size(real), self._size(padded), BackwardWatch(hidden)),
             )
-            calls[0].history.record_step([call.real_size for call in calls])
-            self._thread.open_calls = calls[:_MOST_OPEN_CALLS]
+            waiting[0].history.record_step([call.real_size for call in waiting])
+            self._thread.open_calls = waiting[:_MOST_OPEN_CALLS]
 
     def end_step(self) -> None:
         if not self._open_calls():  # which a checkpoint may yet replay
@@ -91,25 +88,16 @@ class Padder:
     def _size(self, shape: Shape) -> int:
         return shape.rows * shape.length * self._weights
 
-    def _objection(self, backbone: nn.Module, inputs: NamedInputs, padded: Shape, caller: Caller) -> str | None:
-        if self.checked is None:
-            return NOT_TESTED
-        return (
-            coverage.caller_objection(backbone, self.checked, inputs, *caller)
-            or coverage.objection(backbone, self.checked, inputs, padded.length)
-            or coverage.mask_objection(backbone, inputs, facts.limits_of(backbone), padded.length)
-        )
-
     def _shape_that_pays(self, backbone: nn.Module, shape: Shape, with_gradients: bool) -> Shape:
         release = mps.release()
         if not (with_gradients or release.compiles_in_inference or self._compiles_in_inference):
-            self.objection = "padding gives no benefit in inference on this torch"
+            self.reason = "padding gives no benefit in inference on this torch"
             return shape
         flops_per_position = _FLOPS_PER_WEIGHT[with_gradients] * shape.rows * self._weights
         if (step := ladder.widest_step(flops_per_position, release.graphs_per_length)) == 1:
-            self.objection = "padding it would cost more than compiling"
+            self.reason = "padding it would cost more than compiling"
             return shape
-        ceiling, stops = self.history.ceiling(shape, with_gradients), facts.limits_of(backbone).stops
+        ceiling, stops = self.history.ceiling(shape, with_gradients), facts.limits_of(facts.options_of(backbone)).stops
         padded = Shape(shape.rows, *(ladder.round_up(shape[axis], (*stops, ceiling[axis]), step) for axis in (1, 2)))
         open_calls = self._open_calls()
         sizes = [*(call.padded_size for call in open_calls), self._size(padded)]
@@ -119,21 +107,24 @@ class Padder:
     def _ladder_shape(self, backbone: nn.Module, shape: Shape, with_gradients: bool) -> Shape:
         """The first length of each mode is a rung too, so that a run of one shape stays as it is."""
         first = next((real for training, real in tuple(self.history.chosen) if training == backbone.training), shape)
-        stops = (0, *facts.limits_of(backbone).stops, *facts.position_table_ends(backbone))
+        stops = (0, *facts.limits_of(facts.options_of(backbone)).stops, *facts.position_table_ends(backbone))
         padded = Shape(shape.rows, *(ladder.round_up(shape[axis], (*stops, first[axis])) for axis in (1, 2)))
         scores = shape.rows * getattr(backbone.config, "num_attention_heads", 1)
         overflows = any(scores * shape.length**2 < limit <= scores * padded.length**2 for limit in _ELEMENT_LIMITS)
         return shape if overflows else padded
 
 
-def wants_gradients(backbone: nn.Module, inputs: NamedInputs) -> bool:
-    return torch.is_grad_enabled() and (
-        any(weight.requires_grad for weight in backbone.parameters())
-        or any(tensor.requires_grad for tensor in tree.tensors(inputs))
+def _why_results_would_change(batch: BackboneCall, padded: Shape) -> str | None:
+    backbone, inputs, outer = batch.backbone, batch.inputs, calls.running.call
+    model, given = (outer.model, outer.inputs) if outer else (backbone, inputs)
+    return (
+        (batch.checked and coverage.why_caller_would_notice(backbone, batch.checked, inputs, model, given))
+        or batch.why_not_checked(padded.length)
+        or coverage.why_masks_would_differ(backbone, inputs, padded.length, batch.on_cpu)
     )
 
 
-def _can_be_padded(inputs: NamedInputs) -> bool:
+def _can_be_padded(inputs: Mapping[str, object]) -> bool:
     """Even if the results change: a cache, or a mask of another shape, has lengths of its own."""
     masks = [mask for name in ("attention_mask", "encoder_attention_mask") if (mask := inputs.get(name)) is not None]
     return all(inputs.get(name) is None for name in _STATE_CARRIERS) and all(

@@ -5,17 +5,17 @@ All else in a model sees the batch as it is: embeddings, positions, the mask's m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpsfix import tree
-from mpsfix.device import mps
-from mpsfix.features.batch.grouped_attention import GroupedMask, Span
-from mpsfix.features.batch.groups import cheapest_groups
-from mpsfix.features.batch.moves import TokenSlots, there_and_back
+from mpsfix.features.batch.grouped_attention import GroupedMask
+from mpsfix.features.batch.token_layout import Span, TokenLayout
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def spans_of(real: Tensor) -> list[Span] | None:
@@ -30,75 +30,85 @@ def spans_of(real: Tensor) -> list[Span] | None:
 
 
 class UnpaddedLayers:
-    """For one call of a backbone. Positions that are not real come back with values that mean nothing."""
+    """The layers of one call of a backbone. Positions that are not real come back with values that mean nothing."""
 
-    def __init__(self, spans: Sequence[Span], tokens: int, heads: int) -> None:
-        """`tokens` is the length of the one row: the real ones, and at least one spare. The batch has more."""
-        self.spans, self.tokens, self._heads = spans, tokens, heads
+    def __init__(
+        self, spans: Sequence[Span], tokens: int, heads: int, head_counts: Sequence[int] = (), every_layer: bool = True
+    ) -> None:
+        """`tokens` is the length of the one row, which has the real tokens and at least one spare slot.
+
+        `head_counts` are the numbers of heads that its queries and keys are expected to have.
+        Without `every_layer`, a layer that keeps no activations runs as it is, since attention's copies cost memory.
+        """
+        self.spans, self.tokens = spans, tokens
         self.layers_run = 0
-        self._row = TokenSlots(tokens, torch.arange(sum(span.length for span in spans), device="cpu"))
-        self._shape: tuple[int, ...] = ()
-        #: What all layers share, such as positions and masks, by identity and version.
+        self._heads, self._head_counts, self._every_layer = heads, head_counts, every_layer
+        self._layout: TokenLayout | None = None
+        #: The packed forms of what all layers share, such as positions and masks, by identity and version.
         self._shared: dict[tuple[int, int], tuple[Tensor, object]] = {}
         #: The same for the latest layer's result, which the next layer is likely to get.
         self._latest: dict[tuple[int, int], tuple[Tensor, object]] = {}
 
-    def run(self, layer: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        """A layer that gets no mask of the batch runs as it is."""
+    def pack(self, layer: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> Arguments | None:
+        """Returns a layer's arguments for the one row. A layer that gets no mask of the batch must run as it is."""
         hidden = tree.first_tensor((args, kwargs))
-        if hidden is None or hidden.dim() != 3 or len(hidden) != len(self.spans):
-            return layer(*args, **kwargs)
-        if not self._shape:  # which may be longer than the collator's, if mpsfix has padded the call
-            self._lay_out(hidden)
-        if hidden.shape[:2] != self._shape or not any(map(self._is_mask, (*args, *kwargs.values()))):
-            return layer(*args, **kwargs)
+        if hidden is None or hidden.dim() != 3 or hidden.shape[0] != len(self.spans):
+            return None
+        if not (self._every_layer or _keeps_activations(layer, hidden)):
+            return None
+        if self._layout is None:  # The batch may be longer than the collator's, if mpsfix has padded the call.
+            self._layout = TokenLayout(self.spans, self.tokens, self._heads, self._head_counts, hidden)
+        layout = self._layout
+        if hidden.shape[:2] != layout.shape or not any(_is_mask(one, layout) for one in (*args, *kwargs.values())):
+            return None
 
         def packed(value: object) -> object:
-            if isinstance(value, Mapping):  # in which layers leave things for later ones
-                return value
-            return tree.map_tensors(value, lambda tensor: self._packed(tensor, tensor is not hidden))
+            if isinstance(value, Tensor):
+                return self._packed(value, layout, value is not hidden)
+            if isinstance(value, list | tuple):
+                return tree.map_tensors(value, lambda tensor: self._packed(tensor, layout, tensor is not hidden))
+            return value  # This includes mappings, into which layers put things for later ones.
 
-        args, kwargs = list(map(packed, args)), {name: packed(value) for name, value in kwargs.items()}
+        arguments = tuple(map(packed, args)), {name: packed(value) for name, value in kwargs.items()}
         self._latest.clear()
         self.layers_run += 1
-        return tree.map_tensors(layer(*args, **kwargs), self._unpacked)
+        return arguments
 
-    def _lay_out(self, hidden: Tensor) -> None:
-        rows, length = self._shape = tuple(hidden.shape[:2])
-        slots = [
-            torch.arange(span.length, device="cpu") + (row * length + span.start) for row, span in enumerate(self.spans)
-        ]
-        batch = TokenSlots(rows * length, torch.cat(slots))
-        self._into_row, self._into_batch = there_and_back(batch, self._row, hidden.device)
-        lengths = [span.length for span in self.spans]
-        self._groups = cheapest_groups(lengths, self._heads, length, mps.release().keeps_attention_matrix)
+    def unpack(self, output: object) -> object:
+        """Puts the results of a layer whose arguments were packed back into the batch."""
+        return self._unpacked(output) if isinstance(output, Tensor) else tree.map_tensors(output, self._unpacked)
 
-    def _is_mask(self, value: object) -> bool:
-        rows, length = self._shape
-        return isinstance(value, Tensor) and value.dtype == torch.bool and value.shape == (rows, 1, length, length)
-
-    def _packed(self, tensor: Tensor, may_be_shared: bool) -> Any:
+    def _packed(self, tensor: Tensor, layout: TokenLayout, may_be_shared: bool) -> object:
         key = _identity(tensor)
         if known := self._latest.get(key) or self._shared.get(key):
             return known[1]
-        rows, length = self._shape
+        rows, length = layout.shape
         packed: object = tensor
-        if self._is_mask(tensor):
-            packed = GroupedMask(tensor, self.spans, self._groups, self._row)
+        if _is_mask(tensor, layout):
+            packed = GroupedMask(tensor, layout)
         elif tensor.shape[:2] in ((rows, length), (1, length)):
-            packed = self._into_row(tensor.expand(rows, *tensor.shape[1:]).flatten(0, 1))[None]
+            packed = layout.into_row(tensor.expand(rows, *tensor.shape[1:]).flatten(0, 1))[None]
         elif tensor.shape == (length,):
-            packed = self._into_row(tensor.expand(rows, -1).flatten())
+            packed = layout.into_row(tensor.expand(rows, -1).flatten())
         if may_be_shared and not tensor.requires_grad:
             self._shared[key] = tensor, packed
         return packed
 
     def _unpacked(self, packed: Tensor) -> Tensor:
-        if packed.shape[:2] != (1, self.tokens):
+        if self._layout is None or packed.shape[:2] != (1, self.tokens):
             return packed
-        tensor = torch.unflatten(self._into_batch(packed.squeeze(0)), 0, self._shape)
+        tensor = torch.unflatten(self._layout.into_batch(packed.squeeze(0)), 0, self._layout.shape)
         self._latest[_identity(tensor)] = tensor, packed
         return tensor
+
+
+def _keeps_activations(layer: nn.Module, hidden: Tensor) -> bool:
+    return torch.is_grad_enabled() and (hidden.requires_grad or any(one.requires_grad for one in layer.parameters()))
+
+
+def _is_mask(value: object, layout: TokenLayout) -> bool:
+    rows, length = layout.shape
+    return isinstance(value, Tensor) and value.dtype is torch.bool and value.shape == (rows, 1, length, length)
 
 
 def _identity(tensor: Tensor) -> tuple[int, int]:

@@ -2,159 +2,135 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import Any
 
-from mpsfix import tree
+import torch
+from torch import Tensor, nn
+
 from mpsfix.device import mps
-from mpsfix.features import guards, state
+from mpsfix.features import guards, thresholds
+from mpsfix.features.batch import ladder, readers
+from mpsfix.features.batch.backbone_call import BackboneCall
+from mpsfix.features.batch.unpadded_layers import UnpaddedLayers, spans_of
 from mpsfix.features.rewrite import RewriteFix
-from mpsfix.features.state import Step
-from mpsfix.models import memory_needs, sentence_transformers
-from mpsfix.patching import probes
-from mpsfix.patching.call import Call, passes_through
+from mpsfix.features.state import Step, thread
+from mpsfix.models import coverage, embedding_trainer
+from mpsfix.models.backbone import installed_lists, weights_per_position
+from mpsfix.models.class_lists import NOT_TESTED
+from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
-from mpsfix.patching.outcome import Outcome, percent
-from mpsfix.repairs.governor import Governor
-from mpsfix.settings import Settings
+from mpsfix.patching.status import Outcome, percent
 
-if TYPE_CHECKING:
-    from torch import nn
-
-    from mpsfix.features.batch.unpadded_layers import UnpaddedLayers
-    from mpsfix.features.batch.unpadder import Unpadder
-
-_NOT_SKIPPED = "padding is not skipped, because "
+#: Moving the tokens costs launches and copies. It pays once the padding is this share of a batch's positions.
+SMALLEST_SHARE = 0.1
+_FLOPS_PER_WEIGHT = 6
 
 
 class Unpadding(RewriteFix):
-    name = "unpadding"
-    purpose = "skips a batch's padding tokens in the model's layers"
-    patches_depend_on = ("pad",)
-    #: It reads the collator's mask before `padding` extends it, and `fit` measures the layers as they really run.
-    order = -1
+    """It remembers nothing of earlier batches, so a resumed run does as the unbroken one does."""
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._unpadders: weakref.WeakKeyDictionary[nn.Module, Unpadder] = weakref.WeakKeyDictionary()
-        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+    patches_depend_on = ("pad",)
+
+    def set_up(self) -> None:
+        super().set_up()
+        self._weights: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+
+    def check_needed(self) -> None:
+        if self.settings.pad == "off":
+            raise NotNeeded("MPSFIX_PAD=off")
 
     @patch("transformers.modeling_utils")
-    def patch_models(self, _: ModuleType) -> None:
-        self._check_needed()
-        self.patcher.on_undo(self._models.clear)
+    def wait_for_a_step(self, _: ModuleType) -> None:
+        """`step.py` wraps a model's backbone and layers at its first step."""
 
-    @patch("sentence_transformers.base.trainer", "sentence_transformers", optional=True)
-    def patch_sentence_transformers(self, module: ModuleType) -> None:
-        self._check_needed()
-        sentence_transformers.patch_trainer(self.patcher, module)
+    @patch("sentence_transformers.base.trainer", optional=True)
+    def follow_sentence_transformers(self, module: ModuleType) -> None:
+        embedding_trainer.patch_trainer(self.patcher, module)
+
+    @patch("transformers.masking_utils", optional=True)
+    def spare_the_mask_check(self, module: ModuleType) -> None:
+        for name in ("_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa"):
+            if hasattr(module, name):
+                self.patcher.wrap(module, name, _can_ignore_mask)
 
     def outcome(self) -> Outcome:
         if skipped := self.figures.get("positions_skipped"):
             return Outcome(f"skipped padding ({percent(skipped, self.figures['positions'])} of tokens)")
         return Outcome()
 
-    def find_backbones(self, step: Step) -> None:
-        if step.model in self._models or self.settings.pad == "off":
-            return
-        from mpsfix.features.batch.unpadder import Unpadder
-        from mpsfix.models import class_lists
-        from mpsfix.models.backbone import find_backbones
+    def plan(self, batch: BackboneCall) -> UnpaddedLayers | None:
+        """Returns None where the layers are to run on the whole batch."""
+        backbone: Any = batch.backbone
+        step, mask = batch.step, batch.inputs.get("attention_mask")
+        if step is None or step.is_compiled or self.settings.pad == "off":
+            return None
+        if batch.checked is None or (classes := installed_lists().unpadding.get(type(backbone).__name__)) is None:
+            self._leave_padded(type(backbone), NOT_TESTED)
+            return None
+        width = backbone.config.hidden_size
+        if type(mask) is not Tensor or mask.dim() != 2 or mask.numel() * width < thresholds.FEWEST_PADDED_ENTRIES:
+            return None
+        # Without gradients no activations are kept, and only TRL's head has something to gain.
+        if not (torch.is_grad_enabled() or step.inputs.get("fused_lm_head")):
+            return None
+        if reason := guards.why_calls_are_watched() or readers.why_reader_is_unknown(step):
+            self._leave_padded(type(backbone), reason)
+            return None
 
-        self._models.add(step.model)
-        version = probes.version_of("transformers")
-        checked, classes = class_lists.for_release(version).padding, class_lists.for_release(version).unpadding
-        for backbone in find_backbones(step.model, checked):
-            name = type(backbone).__name__
-            if name in classes and name in checked and type(backbone).__module__.startswith("transformers.models."):
-                self._unpadders[backbone] = Unpadder(backbone, checked[name], classes[name])
-                self.patcher.wrap_once(type(backbone), "forward", self._on_backbone_call)
-            else:
-                self._report(backbone, _NOT_SKIPPED + class_lists.NOT_TESTED)
+        real = batch.on_cpu(mask) != 0
+        tokens = self._length_of_row(backbone, int(real.sum()))
+        if real.numel() - tokens < max(SMALLEST_SHARE * real.numel(), thresholds.FEWEST_PADDED_ENTRIES / width):
+            return None
+        if (spans := spans_of(real)) is None:
+            self._leave_padded(type(backbone), "a sequence's attention mask is empty, or has gaps")
+            return None
+        if reason := self._why_not(batch, step, real, classes):
+            self._leave_padded(type(backbone), reason)
+            return None
+        heads = backbone.config.num_attention_heads
+        key_heads = getattr(backbone.config, "num_key_value_heads", None) or heads
+        return UnpaddedLayers(spans, tokens, heads, (heads, key_heads), every_layer=bool(step.inputs.get("fused_lm_head")))
 
-    def _check_needed(self) -> None:
-        if self.settings.pad == "off":
-            raise NotNeeded("MPSFIX_PAD=off")
+    def record(self, batch: BackboneCall, unpadded: UnpaddedLayers | None) -> None:
+        if unpadded and unpadded.layers_run:
+            name, positions = type(batch.backbone).__name__, batch.inputs["attention_mask"].numel()
+            self.note(name, f"{name}: its padding is skipped")
+            self.figures.add("positions", positions)
+            self.figures.add("positions_skipped", positions - unpadded.tokens)
 
-    def _on_backbone_call(self, call: Call) -> object:
-        backbone, step = call.instance, state.thread.step
-        if step is None or step.is_compiled or (unpadder := self._unpadders.get(backbone)) is None:
-            return call.proceed()
-        if not unpadder.is_large(call.get("attention_mask")):
-            return call.proceed()
-        if (plan := guards.watcher() or unpadder.plan(step, backbone, call.named_arguments())) is None:
-            return call.proceed()
-        if reason := plan if isinstance(plan, str) else self._failed_check(backbone):
-            self._report(backbone, _NOT_SKIPPED + reason)
-            return call.proceed()
-        assert not isinstance(plan, str)
-        return self._run_unpadded(call, step, plan)
+    def report_unchecked(self, backbone_class: type) -> None:
+        self._leave_padded(backbone_class, NOT_TESTED)
 
-    def _failed_check(self, backbone: nn.Module) -> str | None:
-        dtype = mps.dtype_of_products(next(backbone.parameters()))
-        return self.failed_check("unpadding", dtype, backbone.training or sys.modules["torch"].is_grad_enabled())
+    def _length_of_row(self, backbone: nn.Module, real_tokens: int) -> int:
+        """The one row has the real tokens and a spare slot. It is rounded up, since each new length compiles."""
+        if (weights := self._weights.get(backbone)) is None:
+            weights = self._weights[backbone] = weights_per_position(backbone)
+        widest_step = ladder.widest_step(_FLOPS_PER_WEIGHT * weights, mps.release().graphs_per_length)
+        return ladder.round_up(real_tokens + 1, step=widest_step)
 
-    def _run_unpadded(self, call: Call, step: Step, layers: UnpaddedLayers) -> object:
-        for layer_class in step.description.layer_classes:
-            self.patcher.wrap_once(layer_class, "__call__", _on_layer_call)
-        args, kwargs, positions = call.args, call.kwargs, call.get("attention_mask").numel()
-        governor = self.peer(Governor)
-        governor.attempt(governor.before_unpadded_layers, layers.tokens)
-        step.unpadded = layers
-        try:
-            output = call.proceed()
-        except Exception as error:
-            if passes_through(error):
-                raise
-            failure = error.with_traceback(error.__traceback__ if self.settings.strict else None)
-        else:
-            if layers.layers_run:
-                self._report(call.instance, "its padding is skipped")
-                self.figures.add("positions", positions)
-                self.figures.add("positions_skipped", positions - layers.tokens)
-                if step.call_record:
-                    step.call_record.stock.token_ratio = positions / layers.tokens
-                    step.call_record.stock.weight_casts = _weight_casts(call.instance)
-            return output
-        finally:
-            step.unpadded = None
-        call.args, call.kwargs = args, kwargs
-        output = call.proceed()  # if the fault is the caller's, this raises it with the real shapes
-        self.fail(failure)
-        return output
+    def _why_not(self, batch: BackboneCall, step: Step, real: Tensor, classes: frozenset[str]) -> str | None:
+        """`classes` are the heads that the sweep has passed this backbone under, and the modules that it held then."""
+        if batch.inputs["attention_mask"] is not step.inputs.get("attention_mask"):
+            return "the model changes the batch's attention mask"
+        if reason := (
+            readers.why_head_is_unchecked(step, batch.backbone, classes)
+            or readers.why_padding_is_read(step, batch, real)
+            or coverage.why_not_unpaddable(batch.survey, batch.inputs)
+            or batch.why_not_checked(real.shape[1])
+        ):
+            return reason
+        # A convolution is such a module. Padding on its right leaves it unchanged, but another example does not.
+        if unchecked := coverage.module_names(batch.survey.classes) - classes:
+            return f"it contains a {min(unchecked)}, which mpsfix has not been tested with"
+        training = batch.backbone.training or torch.is_grad_enabled()
+        return self.why_self_check_fails("unpadding", batch.dtype_of_products, training)
 
-    def _report(self, backbone: nn.Module, text: str) -> None:
-        self.note((type(backbone).__name__, text), f"{type(backbone).__name__}: {text}")
+    def _leave_padded(self, backbone_class: type, reason: str) -> None:
+        self.stand_aside(f"{backbone_class.__name__}: padding is not skipped", reason)
 
 
-def _weight_casts(backbone: nn.Module) -> int:
-    if (dtype := mps.autocast_dtype()) is None:
-        return 0
-    cast = (part for part in backbone.modules() if not isinstance(part, sys.modules["torch"].nn.Embedding))
-    return dtype.itemsize * sum(
-        one.numel() for one in memory_needs.own_weights(cast) if one.requires_grad and one.dtype != dtype
-    )
-
-
-def _keeps_activations(call: Call) -> bool:
-    """Otherwise nothing makes up for attention's copies, except the tiles that TRL's head no longer needs."""
-    hidden = tree.first_tensor((call.args, call.kwargs))
-    wanted = (hidden is not None and hidden.requires_grad) or any(
-        one.requires_grad for one in call.instance.parameters()
-    )
-    return wanted and bool(sys.modules["torch"].is_grad_enabled())
-
-
-def _on_layer_call(call: Call) -> object:
-    if (step := state.thread.step) is None or step.unpadded is None:
-        return call.proceed()
-    if not step.inputs.get("fused_lm_head") and not _keeps_activations(call):
-        return call.proceed()
-
-    def layer(*args: object, **kwargs: object) -> object:
-        call.args, call.kwargs = args, kwargs
-        return call.proceed()
-
-    return step.unpadded.run(layer, call.args, call.kwargs)
+def _can_ignore_mask(call: Call) -> object:
+    """transformers waits for the GPU to learn whether a batch has padding. For a batch that is unpadded, we know."""
+    return False if thread.step is not None and thread.step.unpadded is not None else call.proceed()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 
 from mpsfix import log, tree
-from mpsfix.features import state
-from mpsfix.features.fit.remedies import Phase, Remedy, Run
+from mpsfix.features.fit.remedies import Remedy, Run
+from mpsfix.models.calls import Phase
+from mpsfix.models.trainer import announced
 
 WARNING = "the suggestions in mpsfix's warning above"
 
@@ -15,7 +16,7 @@ def run_of(phase: Phase, shapes: tree.Shapes) -> Run:
     """Of the model call that this thread is in."""
     ids = shapes.get("input_ids")
     rows = (ids or next(iter(shapes.values()), (1,)))[0]
-    return Run(phase, rows, ids[-1] if ids else None, state.thread.trainer)
+    return Run(phase, rows, ids[-1] if ids else None, announced.settings)
 
 
 class Advisor:

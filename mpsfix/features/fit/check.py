@@ -1,4 +1,4 @@
-"""A layer with dropout that gives up what it saved, and computes it again in backward."""
+"""The self-checks of a layer that is computed again in backward, and of a linear layer that keeps no input."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from mpsfix.device import mps
+from mpsfix.features import check_long_products
+from mpsfix.features.fit import frozen_linear
 from mpsfix.features.fit.recomputation import Recording
 from mpsfix.features.fit.tape import scale_kept
 from mpsfix.features.samples import Postponed, Samples
 
 
-def check(samples: Samples) -> None:
+def check_recomputation(samples: Samples) -> None:
     masks: list[Tensor] = []
 
     def recomputed(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -38,3 +40,14 @@ def check(samples: Samples) -> None:
 def _layer(hidden: Tensor, weight: Tensor, kept: Tensor) -> Tensor:
     gate, value = ((hidden @ weight).add_(hidden) * kept).chunk(2, dim=1)
     return gate.sigmoid() * value
+
+
+def check_frozen_linear(samples: Samples) -> None:
+    samples.compare(
+        "a frozen layer",
+        frozen_linear.linear,
+        lambda hidden, weight, bias: hidden @ weight.T + bias,
+        {"hidden": samples.floats(2, 20, 32)},
+        {"weight": samples.floats(24, 32), "bias": samples.floats(24)},
+    )
+    check_long_products.check_where_needed(samples)

@@ -11,38 +11,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpsfix.device import mps
+from mpsfix.device import execution, mps
 from mpsfix.device.long_products import multiply
-from mpsfix.features import guards, unkept
+from mpsfix.features import guards, thresholds
 from mpsfix.features.fit import recomputation
-from mpsfix.sizes import MIB
-
-#: A smaller input is not worth a call into Python in backward.
-SMALLEST_INPUT = MIB
 
 
-def suits(layer: nn.Linear, hidden: Tensor) -> bool:
+def is_worthwhile(layer: nn.Linear, hidden: Tensor) -> bool:
     """False where torch's own is as good, or is the only one that is right."""
+    weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+    if weight is None or weight.requires_grad:
+        return False
     if type(hidden) is not Tensor or not hidden.requires_grad or hidden.layout != torch.strided or hidden.is_nested:
         return False
-    if not torch.is_grad_enabled() or hidden.numel() * hidden.element_size() < SMALLEST_INPUT:
+    if not torch.is_grad_enabled() or hidden.numel() * hidden.element_size() < thresholds.SMALLEST_FROZEN_INPUT:
         return False
-    weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
     given = [weight] if bias is None and "bias" in layer._parameters else [weight, bias]
     if any(type(tensor) is not nn.Parameter or tensor.requires_grad or tensor.is_inference() for tensor in given):
         return False
-    if hidden.is_complex() or guards.watcher():
+    if hidden.is_complex() or guards.why_calls_are_watched():
         return False
     # A checkpoint's replay would run torch's own, and save other tensors than this did.
     return recomputation.is_recording() or recomputation.why_not_recordable() is None
 
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    output: Tensor = _FrozenLinear.apply(hidden, weight, bias)  # type: ignore[no-untyped-call]
-    if output.dtype == hidden.dtype:
-        unkept.count_if_freed(hidden)
-    else:  # under autocast each layer would keep a cast of its own
-        unkept.count(hidden.numel() * output.element_size())
+    output: Tensor = _apply(hidden, weight, bias)
     return output
 
 
@@ -50,7 +44,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # Under autocast stock saves a cast, so the program may change the weight itself before backward.
-        weight = weight.to(mps.dtype_of_products(weight))
+        weight = execution.cast(weight, mps.dtype_of_products(weight))
         context.save_for_backward(weight)
         return F.linear(hidden, weight, bias).detach()  # a view could not be written to in place
 
@@ -60,3 +54,6 @@ class _FrozenLinear(torch.autograd.Function):
         with torch._C._DisableAutocast():
             rows = multiply(grad.reshape(-1, grad.shape[-1]), weight)
         return rows.view(*grad.shape[:-1], -1), None, None
+
+
+_apply = execution.quick_apply(_FrozenLinear)

@@ -6,15 +6,13 @@ import collections
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
+
+from torch import Tensor, nn
 
 from mpsfix.device import mps
 from mpsfix.features.fit.plan import Sizes
-from mpsfix.features.fit.stock_peak import StockPeak
-from mpsfix.figures import Figures
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
+from mpsfix.patching.status import Figures
 
 
 class Droppable(Protocol):
@@ -49,7 +47,6 @@ class CallRecord:
     sizes: Sizes
     #: Whether it should plan for whole logits, and whether it has had them.
     expects_logits: bool
-    stock: StockPeak
     has_had_logits: bool = False
     watch: BackwardWatch | None = None
     optimizer_peak: int | None = None
@@ -62,9 +59,6 @@ class CallRecord:
     def is_waiting(self) -> bool:
         return self.watch is not None and self.watch.is_waiting
 
-    def before_head(self) -> None:
-        self.stock.held_before_head = mps.live_bytes() + self.freed
-
 
 class Ledger:
     def __init__(self, figures: Figures) -> None:
@@ -72,14 +66,13 @@ class Ledger:
         self._figures = figures
         self._layers: collections.deque[weakref.ref[Droppable]] = collections.deque()
         self._first: CallRecord | None = None
-        self._waiting: list[CallRecord] = []
         self._activations = 0
         self._last_step: int | None = None
 
     def open(self, model: nn.Module, sizes: Sizes, expects_logits: bool) -> CallRecord:
         """Completes `sizes`, whose `fixed` is what is live now, with what the earlier calls have shown."""
         call_record, first = (
-            CallRecord(weakref.ref(model), sizes, expects_logits, StockPeak(self._figures)),
+            CallRecord(weakref.ref(model), sizes, expects_logits),
             self._first,
         )
         if first is not None and first.is_waiting:
@@ -87,12 +80,6 @@ class Ledger:
             sizes.fixed -= sizes.waiting
         else:
             self._first, self._last_step, self._activations = call_record, self._activations or self._last_step, 0
-            self._waiting.clear()
-        while self._waiting and not self._waiting[-1].is_waiting:
-            self._waiting.pop()
-        if self._waiting:  # each call carries the total of those before it, since thousands may wait
-            call_record.stock.earlier = self._waiting[-1].stock.earlier + self._waiting[-1].stock.extra
-        self._waiting.append(call_record)
         sizes.last_step, self.latest = self._last_step, call_record
         self._figures.add("calls")
         return call_record

@@ -20,10 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from mpsfix.device import execution
-from mpsfix.device.execution import address_of
+from mpsfix.device.execution import address_of, is_plain
 from mpsfix.features import data_aliases, guards
 from mpsfix.features.fit import replay
-from mpsfix.features.fit.tape import SMALL, Buffer, Entry, Tape, View, copy_of_storage, is_plain, version_of
+from mpsfix.features.fit.tape import SMALL, Buffer, Entry, Tape, View, copy_of_storage, version_of
 
 #: An input that is no weight is copied if it is under this share of what its layer frees.
 _SHARE_WORTH_COPYING = 1 / 256
@@ -38,16 +38,16 @@ _copies: weakref.WeakValueDictionary[tuple[int, data_aliases.StorageGeneration],
 _CAST = torch.ops.aten._to_copy.default._op
 
 
-class _Thread(threading.local):
+class _RecordingThread(threading.local):
     recording: Recording | None = None
     recomputed: weakref.ref[Recording] | None = None
 
 
-_thread = _Thread()
+_thread = _RecordingThread()
 
 
 def why_not_recordable() -> str | None:
-    if reason := guards.operator_watcher():
+    if reason := guards.why_operators_are_watched():
         return reason
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return "hooks on saved tensors are disabled"
@@ -145,7 +145,7 @@ class Recording:
     """One run of a layer. It lives as long as autograd keeps something that the layer saved."""
 
     def __init__(self, device: torch.device, on_take_back: Callable[[], object] = lambda: None) -> None:
-        self.has_had_backward = False
+        self.has_had_backward = self._has_begun = False
         #: The addresses of the program's storages that a recomputation would read.
         self.inputs: set[int] = set()
         self._on_take_back = on_take_back
@@ -156,31 +156,53 @@ class Recording:
         self._references: list[weakref.ref[_Saved]] = []
         self._entries: list[Entry] = []
 
-    @contextlib.contextmanager
-    def record(self, hidden: Tensor | None = None) -> Iterator[None]:
-        """Records nothing while another thread is recording. `hidden` is the layer's input."""
-        address = address_of(hidden) if hidden is not None and is_plain(hidden) else None
-        del hidden
+    def begin(self, hidden: Tensor | None = None) -> None:
+        """`hidden` is the layer's input. Nothing is recorded while another thread is recording."""
+        self._input_address = address_of(hidden) if hidden is not None and is_plain(hidden) else None
         if not _recording.acquire(blocking=False):
-            yield
             return
+        self._has_begun, _thread.recording = True, self
         try:
-            _thread.recording = self
-            with self._hooks, self._modes:
-                self._hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack))
-                # A compiled function cannot run under a mode, and with `fullgraph` it would raise.
-                self._modes.enter_context(execution.eager_in_this_thread())
-                self._modes.enter_context(self._tape)
-                yield
+            self._hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack))
+            # A compiled function cannot run under a mode, and with `fullgraph` it would raise.
+            self._modes.enter_context(execution.eager_in_this_thread())
+            self._modes.enter_context(self._tape)
+        except BaseException:
+            self.end()
+            raise
+
+    def end(self) -> None:
+        """This must follow `begin`, even if the layer has raised. An error of its own waits for `settle`."""
+        if not self._has_begun:
+            return
+        self._has_begun = False
+        try:
+            self._modes.close()
+            self._hooks.close()
         finally:
             _thread.recording = None
             _recording.release()
+        try:
             with _state:
-                self._finish(address)
+                self._finish(self._input_address)
+        except Exception as error:
+            self._tape.error = error
+
+    def settle(self) -> None:
+        """After a layer that has run to its end, frees what is needed to keep no more than stock does."""
         if error := self._tape.error:
-            self._tape.error = None  # its traceback holds this recording
+            self._tape.error = None  # Its traceback holds this recording.
             raise error
         self._make_up_for_inputs(self._drop_widened_inputs())
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[None]:
+        self.begin()
+        try:
+            yield
+        finally:
+            self.end()
+        self.settle()
 
     def abandon(self) -> None:
         self._hooks.close()

@@ -5,16 +5,15 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+
+from packaging.version import Version
+from torch import nn
 
 from mpsfix.models import memory_needs
+from mpsfix.models.calls import Phase
 from mpsfix.models.memory_needs import MemoryNeeds
+from mpsfix.models.trainer import TrainerSettings
 from mpsfix.sizes import describe
-
-if TYPE_CHECKING:
-    from torch import nn
-
-Phase = Literal["train", "eval", "generate"]
 
 _WORTHWHILE_SHARE = 0.05
 _FOUR_BITS = (
@@ -23,17 +22,6 @@ _FOUR_BITS = (
 )
 PREPARE = "`model = mpsfix.prepare(model)`, so that mpsfix can recompute layers; call it as `model(...)`"
 SMALLER_MODEL = "a smaller model; `mpsfix plan MODEL` says whether one fits"
-
-
-@dataclass(frozen=True)
-class TrainerSettings:
-    train_rows: int
-    accumulation: int
-    eval_rows: int
-    #: None where its arguments have no such setting.
-    max_length: int | None
-    #: False where the program gave it one, so that `optim` has no effect.
-    makes_optimizer: bool
 
 
 @dataclass(frozen=True)
@@ -74,7 +62,6 @@ def while_loading() -> list[Remedy]:
 
 
 def _bfloat16() -> str:
-    from packaging.version import Version
 
     version = Version(getattr(sys.modules.get("transformers"), "__version__", "5"))
     argument = "dtype" if version.release >= (4, 56) else "torch_dtype"

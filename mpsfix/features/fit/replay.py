@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpsfix import tree
 from mpsfix.device import execution
-from mpsfix.features.fit.tape import Buffer, Entry, Snapshot, View, layout_of, tensors_in
+from mpsfix.features.fit.tape import Buffer, Entry, Snapshot, View, layout_of
 
 
 def entries_for(wanted: set[Buffer], entries: list[Entry], at_hand: Container[Buffer] = ()) -> list[Entry]:
@@ -50,7 +51,7 @@ def view_into(base: Tensor, layout: tuple[Any, ...]) -> Tensor:
 def _run(entry: Entry, made: dict[Buffer, Tensor]) -> None:
     args = [_with_tensors(value, made) for value in entry.args]
     kwargs = {name: _with_tensors(value, made) for name, value in entry.kwargs.items()}
-    results = tensors_in(entry.function(*args, **kwargs))
+    results = tree.tensors(entry.function(*args, **kwargs))
     for position, buffer in entry.makes.items():
         if results[position].stride() != buffer.strides:
             raise RuntimeError(

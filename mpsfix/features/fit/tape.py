@@ -19,7 +19,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch
 
-from mpsfix.device.execution import address_of
+from mpsfix import tree
+from mpsfix.device.execution import address_of, is_plain
 from mpsfix.features.bernoulli import BernoulliDraw
 
 #: A storage of up to this size is not worth saving: it may be held, or copied.
@@ -35,7 +36,6 @@ _KERNEL_OUTPUTS = {"clone", "zero_", "fill_"} | {
     form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")
 }
 _weakly: Callable[[torch.UntypedStorage], StorageWeakRef] = StorageWeakRef
-_NO_DISPATCH = Tensor.__torch_dispatch__
 _BERNOULLI, _FUSED_DROPOUT = torch.ops.aten.bernoulli_.float, torch.ops.aten.native_dropout.default
 
 
@@ -120,22 +120,6 @@ def _describe(operator: Any) -> _Operator:
     names = [argument.name for argument in operator._schema.arguments]
     dropout_position = next((names.index(one) for one in ("dropout_p", "dropout") if one in names), None)
     return _Operator(operator._op, name, repeatable, not operator.is_view, random, dropout_position, written)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether a storage, a type and strides say all there is to say of it."""
-    return (
-        type(tensor).__torch_dispatch__ is _NO_DISPATCH
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
-        and (tensor.dtype.is_floating_point or not (tensor.is_quantized or tensor.is_conj()))
-    )
-
-
-def tensors_in(value: object) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
 def version_of(tensor: Tensor) -> int:
@@ -250,7 +234,7 @@ class Tape(_python_dispatch.TorchDispatchMode):
     def _begin_write(self, operator: _Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> Entry | None:
         written: list[Tensor] = []
         for position, name in operator.written:
-            tensors = list(filter(is_plain, tensors_in(args[position] if position < len(args) else kwargs.get(name))))
+            tensors = list(filter(is_plain, tree.tensors(args[position] if position < len(args) else kwargs.get(name))))
             if tensors and name in _STATISTICS and position < len(args) and self.is_running:
                 args = [*args[:position], Snapshot(tensors[0].clone()), *args[position + 1 :]]
                 self._forget(tensors[0])
@@ -268,7 +252,7 @@ class Tape(_python_dispatch.TorchDispatchMode):
         return None
 
     def _end(self, entry: Entry | None, operator: _Operator, result: object) -> None:
-        for position, tensor in enumerate((result,) if type(result) is Tensor else tensors_in(result)):
+        for position, tensor in enumerate((result,) if type(result) is Tensor else tree.tensors(result)):
             if not is_plain(tensor) or tensor.device != self._device:
                 continue
             if (address := (storage := tensor.untyped_storage())._cdata) not in self._buffers:
@@ -333,7 +317,7 @@ def _is_computable(buffer: Buffer, tensor: Tensor) -> bool:
 
 def as_one_entry(function: Callable[..., Tensor], *args: Tensor | None) -> Tensor:
     """Calls a function that depends on its arguments alone and writes to none. A tape notes it as one operator."""
-    tape = _python_dispatch._get_current_dispatch_mode()
+    tape = torch._C._len_torch_dispatch_stack() and _python_dispatch._get_current_dispatch_mode()
     if not isinstance(tape, Tape):
         return function(*args)
     with _python_dispatch._pop_mode_temporarily():

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+
+from torch import nn
 
 from mpsfix import tree
 from mpsfix.device import budget, mps
 from mpsfix.features.fit import advice, plan, remedies
 from mpsfix.features.fit.plan import Sizes
-from mpsfix.features.fit.remedies import Phase, Remedy
+from mpsfix.features.fit.remedies import Remedy
 from mpsfix.features.state import Step
+from mpsfix.models.calls import Phase
 from mpsfix.models.memory_needs import MemoryNeeds, Weights
 from mpsfix.sizes import describe
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
-    from torch import nn
 
 
 def needs_of(sizes: Sizes, model: nn.Module) -> MemoryNeeds:

@@ -7,9 +7,8 @@ import functools
 import torch
 from torch import Tensor
 
-from mpsfix.features.lean import norm, projection, rotary
-from mpsfix.features.lean.dropout import Dropout
-from mpsfix.features.lean.projection import Projection
+from mpsfix.features.lean import gate, norm, rotary
+from mpsfix.features.lean.lora import Dropout, LoraOptions, lora
 from mpsfix.features.samples import Disagreement, Samples
 
 _TOKENS, _WIDTH, _RANK, _EPSILON, _DROPOUT, _FACTOR = 48, 32, 8, 1e-6, 0.25, 0.5
@@ -22,17 +21,33 @@ def check(samples: Samples) -> None:
         samples.compare("an RMS norm", ours, _norm, hidden | {"gain": samples.floats(_WIDTH)})
 
     samples.compare("an RMS norm with a float32 gain", _wide_gain, _norm, hidden | {"gain": samples.floats(_WIDTH)})
-    samples.compare(
-        "a weight's norm", lambda hidden: torch.linalg.vector_norm(hidden), lambda hidden: hidden.norm(), {}, hidden
-    )
-
+    samples.compare("a weight's norm", _weight_norm, lambda hidden: hidden.norm() * 2, {}, hidden)
     angles = {name: samples.floats(_TOKENS, _WIDTH) for name in ("cos", "sin")}
     samples.compare("a rotary embedding", _lean_rotation, _rotation, hidden, angles)
 
+    up = {"up": samples.floats(2, _TOKENS, _WIDTH)}
+    weight = {"weight": samples.floats(_WIDTH, _WIDTH) / 4}
+    samples.compare("a gate before a layer that learns", _lean_gate, _gate, hidden | up | weight)
     adapter = hidden | {"first": samples.floats(_RANK, _WIDTH) / 4, "second": samples.floats(_WIDTH, _RANK) / 2}
-    gated = adapter | {"up": samples.floats(2, _TOKENS, _WIDTH)}
-    for case, lora, inputs in (("a LoRA", _Lora(0.0), adapter), ("a gated LoRA with dropout", _Lora(_DROPOUT), gated)):
-        samples.compare(case, lora.lean, lora.reference, inputs)
+    for case, layer, inputs in (
+        ("a LoRA", _SampleLora(0.0), adapter),
+        ("a gated LoRA with dropout", _SampleLora(_DROPOUT), adapter | up),
+    ):
+        samples.compare(case, layer.lean, layer.reference, inputs, weight)
+
+
+def _weight_norm(hidden: Tensor) -> Tensor:
+    """It uses the operators with which an adapter's size is compared to its base's."""
+    size: Tensor = torch.linalg.vector_norm(hidden).float()
+    return size * ((size <= size * 1.01).long() + (size * 1.01 <= size).long() + 1)
+
+
+def _lean_gate(hidden: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+    return gate.gated(hidden, up, "tanh", weight)
+
+
+def _gate(hidden: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+    return (torch._C._nn.gelu(hidden, approximate="tanh") * up) @ weight.T
 
 
 def _norm(hidden: Tensor, gain: Tensor) -> Tensor:
@@ -56,26 +71,23 @@ def _lean_rotation(hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return rotary.rotate(both, hidden, hidden.detach(), cos, sin)[0]
 
 
-class _Lora:
-    """Its base layer is the identity."""
-
+class _SampleLora:
     def __init__(self, rate: float) -> None:
         self._rate = rate
         self._kept: Tensor | float = 1.0
 
-    def lean(self, hidden: Tensor, first: Tensor, second: Tensor, up: Tensor | None = None) -> Tensor:
-        dropout = Dropout(self._rate, torch.Generator(hidden.device).manual_seed(0)) if self._rate else None
-        if dropout:
-            self._kept = dropout.kept(hidden).cpu().float()
-            if abs((share := 1 - float(self._kept.mean())) - self._rate) > 0.06:  # eight standard deviations
-                raise Disagreement(f"a dropout of {self._rate:.0%} drops {share:.0%}")
-        if up is None:  # a float32 adapter, as PEFT makes it
-            passed, low = projection.project(hidden, Projection(first.float(), dropout, 1.0, hidden.dtype))
-            side = Projection(second.float(), None, _FACTOR, hidden.dtype)
-            return projection.add_product_as_stock(passed, low, side, rounds_first=False)
-        side = Projection(first, dropout, _FACTOR)
-        return projection.add_product(*projection.gate_and_project(hidden, up, torch.ops.aten.silu, side), second)
+    def lean(self, hidden: Tensor, first: Tensor, second: Tensor, weight: Tensor, up: Tensor | None = None) -> Tensor:
+        if not self._rate:  # The adapter is in float32, as PEFT makes it.
+            return lora(hidden, None, (weight, None), first.float(), second.float(), LoraOptions(_FACTOR, hidden.dtype))
+        dropout = Dropout(self._rate, torch.Generator(hidden.device).manual_seed(0))
+        kept = dropout.kept(hidden).cpu().float()
+        if abs((share := 1 - float(kept.mean())) - self._rate) > 0.06:  # That is eight standard deviations.
+            raise Disagreement(f"a dropout of {self._rate:.0%} drops {share:.0%}")
+        self._kept = kept / (1 - self._rate)
+        return lora(hidden, up, (weight, None), first, second, LoraOptions(_FACTOR, hidden.dtype, dropout, "silu"))
 
-    def reference(self, hidden: Tensor, first: Tensor, second: Tensor, up: Tensor | None = None) -> Tensor:
+    def reference(
+        self, hidden: Tensor, first: Tensor, second: Tensor, weight: Tensor, up: Tensor | None = None
+    ) -> Tensor:
         hidden = hidden if up is None else hidden * hidden.sigmoid() * up
-        return hidden + (hidden * self._kept) @ first.T @ second.T * _FACTOR
+        return hidden @ weight.T + (hidden * self._kept) @ first.T @ second.T * _FACTOR

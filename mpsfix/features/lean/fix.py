@@ -3,62 +3,63 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from mpsfix.device import mps
-from mpsfix.features import guards, state
-from mpsfix.features.choices import Choices
+import torch
+from torch import Tensor, nn
+
+from mpsfix.device import execution, mps
+from mpsfix.features import guards, thresholds
+from mpsfix.features.decisions import Decisions
+from mpsfix.features.lean import adapters, forms
+from mpsfix.features.lean.adapters import ADAPTER_SIZES, DTYPES, AdapterSize, LoraForm
 from mpsfix.features.rewrite import RewriteFix
-from mpsfix.features.state import Step
-from mpsfix.models.other_models import patch_for_models
-from mpsfix.patching import checkpoint, probes
-from mpsfix.patching.call import passes_through
-from mpsfix.patching.fix import NotNeeded, patch
-from mpsfix.patching.outcome import Outcome
-from mpsfix.settings import Settings
+from mpsfix.features.state import Step, thread
+from mpsfix.models.backbone import installed_lists
+from mpsfix.patching.fix import NotNeeded, or_stock, patch
+from mpsfix.patching.status import Outcome
 
-if TYPE_CHECKING:
-    from torch import Tensor, nn
 
-    from mpsfix.features.lean.replacement import Form
+class Form(Protocol):
+    """A lean way to compute what a module's `forward`, or a function, does. The holder is that module or function."""
+
+    @property
+    def is_method(self) -> bool: ...
+
+    def why_not(self, holder: Any, decisions: Decisions) -> str | None:
+        """Why the program would notice the lean form."""
+
+    def run(self, holder: Any, decisions: Decisions, *tensors: Tensor) -> object:
+        """Returns None where the original is as good, or is the only one that is right."""
 
 
 class Lean(RewriteFix):
-    name = "lean"
-    purpose = "runs LoRA, RMS norm, gated MLP and rotary layers with fewer activations and copies"
-    default_part = "layers"
+    def set_up(self) -> None:
+        super().set_up()
+        self._lora = LoraForm(self)
+        #: For each model, the adapters' sizes that its latest step knew.
+        self._adapter_sizes: weakref.WeakKeyDictionary[nn.Module, dict[str, AdapterSize]] = weakref.WeakKeyDictionary()
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    @patch("torch")
+    def wait_for_a_step(self, _: ModuleType) -> None:
+        """A model's classes are replaced at its first step."""
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._homes: set[ModuleType] = set()
 
-    @patch_for_models
-    def patch_models(self, _: ModuleType) -> None:
-        """A model's classes are patched at its first call."""
-        from mpsfix.features import data_attribute
-
-        data_attribute.watch(self.patcher)
-        self.patcher.on_undo(self._models.clear)
-        self.patcher.on_undo(self._homes.clear)
-
-    @patch("torch.utils.checkpoint", optional=True)
-    def patch_checkpoints(self, module: ModuleType) -> None:
-        checkpoint.surround_replays(self.patcher, module, lambda _: _with_choices_as_now())
-
-    @patch("peft.tuners.lora.layer", "lora", diffs=("peft-autocast-input-cast",), optional=True)
-    @patch("peft.tuners.lora.bnb", "lora_4bit", optional=True)
-    def patch_lora(self, module: ModuleType) -> None:
-        from mpsfix.features.lean import lora
-
+    @patch("peft.tuners.lora.layer", diffs=("peft-autocast-input-cast",), optional=True)
+    @patch("peft.tuners.lora.bnb", optional=True)
+    def replace_lora(self, module: ModuleType) -> None:
         layer_class = getattr(module, "Linear4bit" if module.__name__.endswith("bnb") else "Linear", None)
-        if layer_class is None or not lora.is_known(layer_class):
+        if layer_class is None or not adapters.is_known(layer_class):
             raise NotNeeded("mpsfix does not support the LoRA layer of this PEFT version")
-        self._replace(layer_class, "forward", lora.Lora())
+        self._replace(layer_class, "forward", self._lora)
+        self._lora.forwards[layer_class] = layer_class.forward
+
+    def fail(self, error: Exception) -> None:
+        """The replacements stay, since a checkpoint of this step may still repeat what they have done."""
+        self.turn_off(error)
 
     def outcome(self) -> Outcome:
         if "calls" not in self.figures:
@@ -68,62 +69,85 @@ class Lean(RewriteFix):
             "recomputed some LoRA, norm or MLP activations",
         )
 
-    def choices_for(self, step: Step) -> Choices | None:
-        """None for a call that cannot be training."""
-        if step.is_compiled or not (step.model.training or sys.modules["torch"].is_grad_enabled()):
-            return None
+    def begin_step(self, step: Step, decisions: Decisions) -> None:
+        if step.is_compiled or not (step.model.training or torch.is_grad_enabled()):
+            return
         if step.model not in self._models:
-            self._patch_layers_of(step.model)
+            self._replace_layers_of(step.model)
             self._models.add(step.model)
-        return Choices()
+        # The layers that were asked in the last step are measured now, so that the answer costs no wait of its own.
+        sizes = {
+            name: AdapterSize(layer, name)
+            for name, earlier in self._adapter_sizes.get(step.model, {}).items()
+            if earlier.is_small is not None and (layer := earlier.layer()) is not None
+            if not guards.why_calls_are_watched() and adapters.can_be_measured(layer, name)
+        }
+        step.pending_reads += [size.read for size in sizes.values()]
+        self._adapter_sizes[step.model] = decisions.answers[ADAPTER_SIZES] = sizes
+        decisions.runs_lean = True
 
-    def _patch_layers_of(self, model: nn.Module) -> None:
-        from mpsfix.features.lean import forms
-        from mpsfix.models import class_lists
-
-        for home in set(forms.homes_of(model)) - self._homes:
-            listed = class_lists.for_release(probes.version_of("transformers")).lean
-            self._homes.add(home)
+    def _replace_layers_of(self, model: nn.Module) -> None:
+        for home in filter(self.patcher.is_first_time, forms.homes_of(model)):
+            listed, by_name = installed_lists().lean, forms.by_name(self._lora)
             for place in forms.places_in(home):
-                if place.key in listed and forms.may_have(place, form := forms.FORMS[min(listed[place.key])]):
+                if place.key in listed and forms.may_have(place, form := by_name[min(listed[place.key])]):
                     self._replace(place.holder, place.name, form)
 
     def _replace(self, holder: object, name: str, form: Form) -> None:
-        from mpsfix.features.lean.replacement import stand_in
-
-        if isinstance(vars(holder)[name], sys.modules["torch"].nn.Module):  # by `kernels`, and pickled by this name
+        if isinstance(vars(holder)[name], nn.Module):  # `kernels` makes a function a module, and pickles it by name.
             holder, name = type(vars(holder)[name]), "forward"
-        self.patcher.replace(holder, name, stand_in(vars(holder)[name], isinstance(holder, type), form, self._run))
+        self.patcher.replace(holder, name, self._with_form(vars(holder)[name], isinstance(holder, type), form))
 
-    def _run(self, form: Form, holder: Any, tensors: tuple[Tensor, ...], original: Callable[[], object]) -> object:
-        choices = state.thread.lean
-        assert choices is not None
-        result = failure = None
-        try:
-            if choices.choose(holder, lambda: self.is_on() and self._allows(form, holder, tensors[0])):
-                result = form.run(holder, *tensors)
-        except Exception as error:
-            if passes_through(error):
-                raise
-            failure = error.with_traceback(error.__traceback__ if self.settings.strict else None)
-        if result is not None:
-            self.figures.add("calls")
+    def _with_form(self, original: Callable[..., Any], is_method: bool, form: Form) -> Callable[..., object]:
+        """Returns the replacement of a function. Outside a training step, that only calls the original.
+
+        TorchScript compiles the original's source, and looks `torch` up in this module.
+        """
+        first, fixes = int(is_method), [self]
+
+        @functools.wraps(original)
+        def function(*args: Any, **kwargs: Any) -> object:
+            if execution.is_dynamo_tracing() or (decisions := thread.decisions) is None or not decisions.runs_lean:
+                return original(*args, **kwargs)
+            holder, tensors = args[0] if first else original, args[first:]
+            if kwargs or not _are_large_and_plain(tensors) or not self._chooses(form, holder, tensors[0], decisions):
+                return original(*args, **kwargs)
+            lean = functools.partial(form.run, holder, decisions, *tensors)
+            result = or_stock(lean, functools.partial(self._after_failure, decisions, holder, original, args), fixes)
+            if result is None:
+                return original(*args)
+            self.figures["calls"] = self.figures.get("calls", 0) + 1
             return result
-        if failure is None:
-            return original()
-        choices.withdraw(holder)
-        result = original()  # if the fault is the caller's, this raises it
-        self.turn_off(failure)  # the stand-ins stay, for the replays of this step
-        return result
 
-    def _allows(self, form: Form, holder: Any, hidden: Tensor) -> bool:
-        reason = guards.watcher() or form.objection(holder) or self.failed_check("lean", mps.dtype_of_products(hidden))
-        if reason:
+        return function
+
+    def _chooses(self, form: Form, holder: Any, hidden: Tensor, decisions: Decisions) -> bool:
+        if decisions.replays_from is not None:
+            return decisions.ran_lean_in_first_pass(holder)
+        is_chosen = bool(self.attempt(self._allows, form, holder, hidden, decisions))
+        decisions.record(holder, is_chosen)
+        return is_chosen
+
+    def _allows(self, form: Form, holder: Any, hidden: Tensor, decisions: Decisions) -> bool:
+        reason = guards.why_calls_are_watched() or form.why_not(holder, decisions)
+        if reason := reason or self.why_self_check_fails("lean", mps.autocast_dtype() or hidden.dtype):
             name = type(holder).__name__ if form.is_method else "the rotary embedding"
-            self.note((name, reason), f"{name}: runs unchanged, because {reason}")
+            self.stand_aside(f"{name}: runs unchanged", reason)
         return not reason
 
+    def _after_failure(
+        self, decisions: Decisions, holder: object, original: Callable[..., object], args: tuple[object, ...]
+    ) -> object:
+        decisions.withdraw(holder)
+        return original(*args)
 
-def _with_choices_as_now() -> checkpoint.Surroundings:
-    choices = state.thread.lean
-    return functools.partial(state.within, lean=choices and choices.for_replay())
+
+def _are_large_and_plain(values: tuple[Any, ...]) -> bool:
+    for value in values:
+        if type(value) is not Tensor or not value.is_mps or value.dtype not in DTYPES:
+            return False
+        if value.layout is not torch.strided or value.is_nested or value.is_inference():
+            return False
+        if not torch._C._has_storage(value):  # It has escaped from a transform of torch.func.
+            return False
+    return bool(values) and values[0].dim() > 1 and values[0].numel() >= thresholds.FEWEST_LEAN_ENTRIES

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
@@ -14,16 +14,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpsfix.device import execution, mps
-from mpsfix.features import unkept
+from mpsfix.features.decisions import Decisions
 from mpsfix.features.fit import recomputation
-from mpsfix.features.lean import lora, norm, projection, rotary
-from mpsfix.features.lean.projection import Activation, Projection
-from mpsfix.features.lean.replacement import has_faulty_products, is_weight
+from mpsfix.features.lean import norm, rotary
+from mpsfix.features.lean.adapters import LoraForm, active_adapter, has_faulty_products, is_weight
+from mpsfix.features.lean.gate import Activation, gated
 from mpsfix.models import origin
 
 ROTARY = "apply_rotary_pos_emb"
-#: Each is a function of its input alone, and returns a new tensor.
-_ACTIVATIONS = ("SiLU", "SiLUActivation", "GELU", "GELUActivation", "GELUTanh", "PytorchGELUTanh")
+#: The classes of activation that `gate.py` computes. A GELU may also choose its approximation itself.
+_ACTIVATIONS: dict[str, Activation] = {
+    **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
+    **dict.fromkeys(("GELU", "GELUActivation"), "none"),
+    **dict.fromkeys(("GELUTanh", "PytorchGELUTanh"), "tanh"),
+}
 
 
 @dataclass(frozen=True)
@@ -34,22 +38,22 @@ class Norm:
     is_method: ClassVar = True
     names: ClassVar = "_norm dtype eps float float32 mean pow rsqrt to torch type_as variance_epsilon weight"
 
-    def objection(self, module: Any) -> str | None:
-        if not origin.is_library_code(getattr(module, "_norm", None)):
+    def why_not(self, module: Any, decisions: Decisions) -> str | None:
+        if hasattr(type(module), "_norm") and not origin.is_library_code(module._norm):
             return "its _norm is replaced"
-        return _why_not_stock(module)
+        return _why_not_stock([module], decisions)
 
-    def run(self, module: Any, *tensors: Tensor) -> Tensor | None:
+    def run(self, module: Any, decisions: Decisions, *tensors: Tensor) -> Tensor | None:
         if len(tensors) != 1 or not (torch.is_grad_enabled() and tensors[0].requires_grad):
             return None
         weight = module._parameters.get("weight")
-        return self.compute(module, *tensors) if is_weight(weight) and weight.shape == tensors[0].shape[-1:] else None
+        if not (is_weight(weight) and weight.shape == tensors[0].shape[-1:]):
+            return None
+        return self.compute(module, decisions, *tensors)
 
-    def compute(self, module: Any, hidden: Tensor) -> Tensor:
+    def compute(self, module: Any, decisions: Decisions, hidden: Tensor) -> Tensor:
         gain = self.offset + module.weight.float() if self.offset else module.weight
-        epsilon = module.variance_epsilon if _reads(type(module), "variance_epsilon") else module.eps
-        # Stock keeps the input in float32, and the normalized values too for a weight that learns.
-        unkept.count(hidden.numel() * (4 if module.weight.requires_grad else 4 - hidden.element_size()))
+        epsilon = module.variance_epsilon if "variance_epsilon" in _names_read(module, decisions) else module.eps
         return norm.rms_norm(hidden, gain, epsilon, self.rounds_before_gain)
 
 
@@ -57,53 +61,70 @@ class Norm:
 class GatedMLP:
     #: Whether one layer computes both halves, the gate first.
     is_joined: bool
+    #: The form of a LoRA on its last layer, which then takes the gate's two halves in place of their product.
+    lora: LoraForm | None = None
     is_method: ClassVar = True
     names: ClassVar = "act_fn activation_fn chunk down_proj gate_proj gate_up_proj up_proj"
 
-    def objection(self, module: Any) -> str | None:
+    def why_not(self, module: Any, decisions: Decisions) -> str | None:
         if execution.saved_tensors_are_hooked() and not recomputation.is_recording():
             return "the program already checkpoints or offloads its activations"
-        activation, down = self._activation(module), module.down_proj
-        if not (isinstance(activation, nn.Module) and _is_plain_activation(activation)):
+        activation, down = self._activation_of(module, decisions), module.down_proj
+        if not isinstance(activation, nn.Module) or _kind_of(activation) is None:
             return f"its activation is a {type(activation).__name__}"
-        if reason := _why_not_stock(module, activation, down):
+        if reason := _why_not_stock([module, activation, down], decisions):
             return reason
-        return lora.Lora().objection(down) if lora.is_lora(down) else None
+        return self.lora.why_not(down, decisions) if self.lora and type(down) in self.lora.forwards else None
 
-    def run(self, module: Any, *tensors: Tensor) -> Tensor | None:
-        if len(tensors) != 1 or not (torch.is_grad_enabled() and tensors[0].requires_grad):
+    def run(self, module: Any, decisions: Decisions, *tensors: Tensor) -> Tensor | None:
+        # A call inside a backward pass is the replay of a reentrant checkpoint, whose first pass was not lean.
+        if len(tensors) != 1 or not (torch.is_grad_enabled() and tensors[0].requires_grad) or execution.in_backward():
             return None
-        return None if execution.in_backward() else self.compute(module, *tensors)  # a reentrant checkpoint's replay
-
-    def compute(self, module: Any, hidden: Tensor) -> Tensor:
-        gate, up = (
-            module.gate_up_proj(hidden).chunk(2, -1)
-            if self.is_joined
-            else (module.gate_proj(hidden), module.up_proj(hidden))
-        )
-        activation, down = self._activation(module), module.down_proj
-        output: Tensor
-        if not (type(gate) is type(up) is Tensor and gate.shape == up.shape and gate.dtype == up.dtype):
-            output = down(activation(gate) * up)
+        if self.is_joined:
+            gate, up = module.gate_up_proj(tensors[0]).chunk(2, -1)
         else:
-            output = _gated_down(gate, up, activation.forward, down)
+            gate, up = module.gate_proj(tensors[0]), module.up_proj(tensors[0])
+        activation, down = self._activation_of(module, decisions), module.down_proj
+        is_plain = type(gate) is type(up) is Tensor and gate.shape == up.shape and gate.dtype == up.dtype
+        output: Tensor | None
+        if not is_plain or (kind := _kind_of(activation)) is None:
+            output = down(activation(gate) * up)
+        elif (output := self._without_product(gate, up, kind, down, decisions)) is None:
+            output = down(gated(gate, up, kind))
         return output
 
-    def _activation(self, module: Any) -> Any:
-        return module.activation_fn if _reads(type(module), "activation_fn") else module.act_fn
+    compute = run
+
+    def _without_product(
+        self, gate: Tensor, up: Tensor, kind: Activation, down: Any, decisions: Decisions
+    ) -> Tensor | None:
+        """Runs the last layer too, so that it does not keep the gate's product. None means that it cannot."""
+        if mps.dtype_of_products(up) is not up.dtype:
+            return None
+        if self.lora and type(down) in self.lora.forwards:
+            adapter = active_adapter(down, up, decisions)
+            base = adapter and adapter.frozen_base()
+            return adapter.run(gate, base, None, up, kind) if adapter and base else None
+        if type(down) is not nn.Linear or down.bias is not None or not is_weight(weight := down.weight):
+            return None
+        learns = weight.requires_grad and weight.dtype is up.dtype and not has_faulty_products(up, weight.shape[0])
+        return gated(gate, up, kind, weight) if learns else None
+
+    def _activation_of(self, module: Any, decisions: Decisions) -> Any:
+        return module.activation_fn if "activation_fn" in _names_read(module, decisions) else module.act_fn
 
 
 class Rotary:
     is_method: ClassVar = False
     names: ClassVar = "cat rotate_half shape torch unsqueeze"
 
-    def objection(self, function: Any) -> str | None:
+    def why_not(self, function: Any, decisions: Decisions) -> str | None:
         is_stock = origin.is_library_code(origin.written_function(function).__globals__.get("rotate_half"))
-        if isinstance(function, nn.Module) and (reason := origin.why_not_stock([function])):
+        if isinstance(function, nn.Module) and (reason := origin.why_not_stock([function], decisions.stock_classes)):
             return reason
         return None if is_stock else "rotate_half is replaced"
 
-    def run(self, function: Any, *tensors: Tensor) -> rotary.Pair | None:
+    def run(self, function: Any, decisions: Decisions, *tensors: Tensor) -> rotary.Pair | None:
         if len(tensors) != 4 or not torch.is_grad_enabled():
             return None
         query, key, cos, sin = tensors
@@ -111,21 +132,25 @@ class Rotary:
             return None
         if not (query.dim() == key.dim() == 4 and cos.dim() == 3 and cos.shape == sin.shape and cos.shape[2] % 2 == 0):
             return None
-        fits = all(len(cos) in (1, len(one)) and cos.shape[1] == one.shape[2] for one in (query, key))
-        return self.compute(function, query, key, cos, sin) if fits else None
+        fits = all(cos.shape[0] in (1, one.shape[0]) and cos.shape[1] == one.shape[2] for one in (query, key))
+        return self.compute(function, decisions, query, key, cos, sin) if fits else None
 
-    def compute(self, function: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> rotary.Pair:
+    def compute(
+        self, function: Any, decisions: Decisions, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
+    ) -> rotary.Pair:
         return rotary.rotate(lambda *pair: function(*pair, cos, sin), query, key, cos[:, None], sin[:, None])
 
 
-FORMS: dict[str, Norm | GatedMLP | Rotary] = {
-    "norm": Norm(rounds_before_gain=True),
-    "norm_rounded_last": Norm(rounds_before_gain=False),
-    "norm_plus_one": Norm(rounds_before_gain=False, offset=1.0),
-    "mlp": GatedMLP(is_joined=False),
-    "mlp_joined": GatedMLP(is_joined=True),
-    "rotary": Rotary(),
-}
+def by_name(lora: LoraForm | None = None) -> dict[str, Norm | GatedMLP | Rotary]:
+    """Returns each form by the name that it has in the sweep's list."""
+    return {
+        "norm": Norm(rounds_before_gain=True),
+        "norm_rounded_last": Norm(rounds_before_gain=False),
+        "norm_plus_one": Norm(rounds_before_gain=False, offset=1.0),
+        "mlp": GatedMLP(is_joined=False, lora=lora),
+        "mlp_joined": GatedMLP(is_joined=True, lora=lora),
+        "rotary": Rotary(),
+    }
 
 
 class Place(NamedTuple):
@@ -165,39 +190,32 @@ def may_have(place: Place, form: Norm | GatedMLP | Rotary) -> bool:
     return not branches and all(set(code.co_names) <= set(form.names.split()) for code in codes)
 
 
-def _reads(module_class: type[nn.Module], name: str) -> bool:
-    helper = getattr(module_class, "_norm", module_class.forward)
-    return name in origin.written_function(helper).__code__.co_names
+def _names_read(module: nn.Module, decisions: Decisions) -> tuple[str, ...]:
+    """Returns the names in the code of its class, which tell how that class calls its attributes."""
+    if (names := decisions.answers.get(kind := type(module))) is None:
+        names = decisions.answers[kind] = origin.written_function(
+            getattr(kind, "_norm", kind.forward)
+        ).__code__.co_names
+    return names  # type: ignore[no-any-return]
 
 
-def _why_not_stock(module: nn.Module, *parts: nn.Module) -> str | None:
-    if "forward" not in vars(type(module)) or not type(module).__module__.startswith("transformers.models."):
+def _why_not_stock(modules: list[nn.Module], decisions: Decisions) -> str | None:
+    """The first of the modules is the one that has the form."""
+    kind = type(modules[0])
+    if "forward" not in vars(kind) or not kind.__module__.startswith("transformers.models."):
         return "it is a subclass"
-    return origin.why_not_stock([module, *parts])
+    return origin.why_not_stock(modules, decisions.stock_classes)
 
 
-def _is_plain_activation(module: nn.Module) -> bool:
-    inner = vars(module).get("act", F.gelu)
-    is_fused = getattr(inner, "func", inner) is torch._C._nn.gelu and origin.is_library_code(F.silu)
-    return type(module).__name__ in _ACTIVATIONS and is_fused and not vars(module).get("inplace")
-
-
-def _gated_down(gate: Tensor, up: Tensor, activation: Activation, down: Callable[[Tensor], Tensor]) -> Tensor:
-    """The gate's product is kept only where `down` cannot be taken apart and keeps it."""
-    size = up.numel() * up.element_size()
-    unkept.count(size)  # the activation's result
-    if mps.dtype_of_products(up) == up.dtype:
-        if lora.is_lora(down) and (adapter := lora.active_adapter(down, up)):
-            return adapter.finish(*projection.gate_and_project(gate, up, activation, adapter.projection()))
-        if (weight := _trained_matrix(down, up)) is not None:
-            unkept.count(size)
-            return projection.gate_and_project(gate, up, activation, Projection(weight))[1]
-    return down(projection.gated(gate, up, activation))
-
-
-def _trained_matrix(layer: object, hidden: Tensor) -> Tensor | None:
-    """The weight of a linear layer that only multiplies by it, and would keep its input to train it."""
-    if type(layer) is not nn.Linear or layer.bias is not None or not is_weight(weight := layer.weight):
+def _kind_of(activation: nn.Module) -> Activation | None:
+    """Returns None unless the module only calls torch's own SiLU or GELU, and returns a new tensor."""
+    state, kind = activation.__dict__, _ACTIVATIONS.get(type(activation).__name__)
+    inner = state.get("act", F.gelu)
+    if kind is None or state.get("inplace") or getattr(inner, "func", inner) is not torch._C._nn.gelu:
         return None
-    suits = weight.requires_grad and weight.dtype == hidden.dtype and not has_faulty_products(hidden, weight)
-    return weight if suits else None
+    if kind == "silu":
+        return kind if origin.is_library_code(F.silu) else None
+    if "act" in state:
+        kind = getattr(inner, "keywords", {}).get("approximate", "none")
+    kind = state.get("approximate", kind)
+    return kind if kind in ("none", "tanh") else None

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpsfix.device import execution
+from mpsfix.device.execution import cast
 from mpsfix.features.fit import tape
 
 
@@ -15,15 +17,15 @@ def rms_norm(hidden: Tensor, gain: Tensor, epsilon: float, rounds_before_gain: b
 
     Llama rounds the normalized values to the input's dtype and then applies the gain. Gemma rounds last.
     """
-    output: Tensor = _Norm.apply(hidden, gain, epsilon, rounds_before_gain)[0]  # type: ignore[no-untyped-call]
+    output: Tensor = _apply(hidden, gain, epsilon, rounds_before_gain)[0]
     return output
 
 
 def _rounded_product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
     """In one pass where the two have different dtypes. Otherwise Metal has no kernel that rounds its result."""
     if left.dtype == right.dtype:
-        return (left * right).to(like.dtype)
-    return torch.mul(left, right, out=torch.empty_like(like))
+        return cast(left * right, like.dtype)
+    return torch.mul(left, right, out=execution.empty_like(like))
 
 
 class _Norm(torch.autograd.Function):
@@ -62,7 +64,7 @@ class _Norm(torch.autograd.Function):
         if context.needs_input_grad[1]:
             gain_grad = ((grad.float() if exact == torch.float32 else grad) * values).sum_to_size(gain.shape)
         if context.needs_input_grad[0]:
-            upstream = (grad * gain.to(torch.promote_types(grad.dtype, exact))).to(exact)
+            upstream = cast(grad * cast(gain, torch.promote_types(grad.dtype, exact)), exact)
             upstream = upstream if normalized_grad is None else upstream + normalized_grad
             along = (upstream * values).mean(-1, keepdim=True)
             if scale_grad is not None:
@@ -70,3 +72,6 @@ class _Norm(torch.autograd.Function):
             along = along * scale.square() if context.saves_input else along
             hidden_grad = torch.addcmul(upstream, values, along, value=-1).mul_(scale)
         return hidden_grad, gain_grad, None, None
+
+
+_apply = execution.quick_apply(_Norm)

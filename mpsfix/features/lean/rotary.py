@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpsfix.device import execution
+
 Pair = tuple[Tensor, Tensor]
 
 
@@ -16,7 +18,7 @@ def rotate(function: Callable[[Tensor, Tensor], Pair], query: Tensor, key: Tenso
 
     `cos` and `sin` broadcast against query and key. If they are narrower, the remaining entries do not turn.
     """
-    pair: Pair = _Rotation.apply(query, key, cos, sin, function)  # type: ignore[no-untyped-call]
+    pair: Pair = _apply(query, key, cos, sin, function)
     return pair
 
 
@@ -49,3 +51,6 @@ class _Rotation(torch.autograd.Function):
         cos, sin = context.saved_tensors
         signed_sin = _halves_swapped(sin, negate_first=True)
         return *(None if grad is None else _turned_back(grad, cos, signed_sin) for grad in grads), None, None, None
+
+
+_apply = execution.quick_apply(_Rotation)

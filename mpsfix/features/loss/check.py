@@ -8,15 +8,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from mpsfix.features import check_products
-from mpsfix.features.loss import graph
+from mpsfix.features import check_long_products
+from mpsfix.features.loss import graph, tied_embedding
 from mpsfix.features.loss.chunks import Request
 from mpsfix.features.loss.report import CallReport, LossReport
 from mpsfix.features.loss.tensor import defer, plain, scorer_of
 from mpsfix.features.samples import Samples
-from mpsfix.figures import Figures
+from mpsfix.patching.status import Figures
 
 _POSITIONS, _WORDS, _WIDTH = 120, 96, 16
 _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -48,7 +49,7 @@ _CASES = (
 )
 
 
-def check(samples: Samples) -> None:
+def check_loss(samples: Samples) -> None:
     targets, weight = samples.integers(_WORDS, _POSITIONS), samples.floats(_WORDS, _WIDTH)
     weight *= 4 / weight.norm(dim=1, keepdim=True)
     # Each target is by far the likeliest word or the least likely, so that no rounding changes `is_top1`.
@@ -60,7 +61,7 @@ def check(samples: Samples) -> None:
     for case in _CASES:
         samples.compare(
             case.name,
-            functools.partial(_in_chunks, case, labelled, targets[labelled]),
+            functools.partial(_in_chunks, case, labelled, targets),
             functools.partial(_reference, case, labelled, targets[labelled]),
             {name: operands[name] for name in case.trained},
             operands,
@@ -71,7 +72,7 @@ def check(samples: Samples) -> None:
         lambda hidden, weight, bias: _capped((hidden @ weight.T + bias)[5:]),
         operands,
     )
-    check_products.check_where_needed(samples)
+    check_long_products.check_where_needed(samples)
 
 
 def _deferred(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -86,7 +87,7 @@ def _in_chunks(case: _Case, rows: Tensor, targets: Tensor, hidden: Tensor, weigh
     scorer = scorer_of(logits)
     assert scorer is not None
     request = Request(
-        *(rows, rows, targets, _POSITIONS, hidden.device, scorer.buffer.steps, case.smoothing),
+        *(rows, rows, targets.to(hidden.device), _POSITIONS, scorer.buffer.steps, case.smoothing),
         summed=not case.statistics,
         statistics=case.statistics,
         precise=bool(case.statistics),
@@ -104,3 +105,17 @@ def _reference(case: _Case, rows: Tensor, targets: Tensor, hidden: Tensor, weigh
     entropy = -(log_probs.exp() * log_probs).sum(1)
     constants = (2 * log_probs).logsumexp(1), logits.mean(1), (logits.argmax(1) == targets).float()
     return torch.stack([losses, entropy, *(constant.detach() for constant in constants)])
+
+
+def check_tied_embedding(samples: Samples) -> None:
+    def ours(weight: Tensor, ids: Tensor) -> Tensor:
+        rows, head = tied_embedding.look_up(ids, weight, 0)
+        return rows @ head.T
+
+    samples.compare(
+        "a tied embedding",
+        ours,
+        lambda weight, ids: F.embedding(ids, weight, 0) @ weight.T,
+        {"weight": samples.floats(24, 32)},
+        {"ids": samples.integers(12, 2, 20)},  # so that words repeat
+    )

@@ -14,25 +14,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mpsfix.device import transfers
+from mpsfix.features import thresholds
 from mpsfix.features.fit.plan import BYTES_PER_LOGIT
 from mpsfix.features.loss.operands import PointwiseStep
 
 #: Two float32 tiles exist at a time, so this is 192 MiB.
 TILE_ENTRIES = 24 * 2**20
-#: With this many rows a product's arithmetic outweighs reading the head again.
-MOST_ROWS = 256
 #: The rows of a chunk that does not span the vocabulary.
 TALL_CHUNK = 512
-#: Logits of fewer entries, 32 MiB in float32, are left alone.
-FEWEST_ENTRIES = 8 * 2**20
 
 
 def full_chunk(vocabulary: int) -> int:
-    return max(32, min(MOST_ROWS, TILE_ENTRIES // vocabulary // 32 * 32))
+    return max(32, min(thresholds.MOST_ROWS_IN_A_CHUNK, TILE_ENTRIES // vocabulary // 32 * 32))
 
 
 def is_large(positions: int, vocabulary: int) -> bool:
-    return positions * vocabulary >= FEWEST_ENTRIES and positions >= full_chunk(vocabulary)
+    return positions * vocabulary >= thresholds.FEWEST_LOGITS and positions >= full_chunk(vocabulary)
 
 
 def loss_bytes(positions: int, vocabulary: int, spare_tiles: int = 1) -> int:
@@ -64,28 +62,34 @@ class Chunk(NamedTuple):
 
     rows: Tensor
     positions: Tensor
-    #: A column.
+    #: These are a column.
     targets: Tensor
-    #: A column that is 0 for the repeats, or None if there are none.
-    counted: Tensor | None
+    #: How many of its rows are not repeats.
+    real_rows: int
+
+    def shares(self) -> Tensor | None:
+        """Returns a column that is 0 for the repeats and 1 for the other rows, or None if there are no repeats."""
+        if self.real_rows == (size := self.rows.shape[0]):
+            return None
+        return (torch.arange(size, device=self.rows.device) < self.real_rows)[:, None].float()
 
 
 @dataclass(frozen=True)
 class Request:
-    """The losses that are asked for. Its tensors are on the CPU, with one entry for each labelled position."""
+    """The losses that are asked for. `rows` and `positions` are on the CPU, with an entry for each label."""
 
     #: The rows of the hidden states, each at most once.
     rows: Tensor
     #: Where each result goes, among `size` positions.
     positions: Tensor
+    #: The target of each of the `size` positions, on the device.
     targets: Tensor
     size: int
-    device: torch.device
     steps: tuple[PointwiseStep, ...]
     smoothing: float = 0.0
     #: Whether only the sum is wanted, so that every position has the same weight in the gradient.
     summed: bool = False
-    #: Further results for each position: see `statistics.py`.
+    #: Further results for each position: see `OF_LOGITS` and `OF_LOG_PROBS` in `sweeps.py`.
     statistics: tuple[str, ...] = ()
     #: Whether to keep the digits of a loss near zero, at the cost of one more pass over each tile.
     precise: bool = False
@@ -95,16 +99,17 @@ class Request:
     copied_bytes: int = 0
 
     def chunks(self, sizes: list[int]) -> Iterator[Chunk]:
-        end = 0
+        start, count = 0, self.rows.shape[0]
         for size in sizes:
-            rows, positions, targets, counted = self._table[:, end : end + size]
-            end += size
-            yield Chunk(rows, positions, targets[:, None], counted[:, None].float() if end > len(self.rows) else None)
+            rows, positions, targets = (column[start : start + size] for column in self._columns)
+            yield Chunk(rows, positions, targets[:, None], min(size, count - start))
+            start += size
 
     @functools.cached_property
-    def _table(self) -> Tensor:
-        """A copy to the device waits for the GPU, so one serves both passes. It is long enough for any chunks."""
-        count, order = len(self.rows), torch.arange(1 << (len(self.rows) + TALL_CHUNK // 4).bit_length(), device="cpu")
-        taken = order.clamp(max=count - 1) if count else order[:0]
-        columns = [self.rows[taken], self.positions[taken], self.targets[taken], (order[: len(taken)] < count).long()]
-        return torch.stack(columns).to(self.device)
+    def _columns(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows, positions and targets on the device, long enough for any chunks. They serve both passes."""
+        count, device = self.rows.shape[0], self.targets.device
+        spare = (1 << (count + TALL_CHUNK // 4).bit_length()) - count
+        positions = transfers.indices_on(device, self.positions, spare)
+        rows = positions if torch.equal(self.rows, self.positions) else transfers.indices_on(device, self.rows, spare)
+        return rows, positions, self.targets[positions]

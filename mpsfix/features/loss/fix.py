@@ -9,50 +9,44 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
-from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, dtype, nn
 
 from mpsfix.device import mps
 from mpsfix.device.execution import address_of, is_transformed
-from mpsfix.features import state
-from mpsfix.features.loss import compiler, program_code
-from mpsfix.features.loss.report import SMALL, CallReport, LossReport
-from mpsfix.features.loss.usage_history import UsageHistory
+from mpsfix.features.loss import plain_tensors, program_code, tied_embedding, trainer, trl
+from mpsfix.features.loss.chunks import is_large, is_worth_a_sweep
+from mpsfix.features.loss.head import linear, positions
+from mpsfix.features.loss.report import SMALL, CallReport, LossReport, UsageHistory
+from mpsfix.features.loss.source import Source
 from mpsfix.features.rewrite import RewriteFix
-from mpsfix.features.state import LogitsUse, Step
-from mpsfix.figures import Figures
-from mpsfix.models import description, origin, trainer
-from mpsfix.models.other_models import patch_for_models
+from mpsfix.features.state import Step
+from mpsfix.models import description, origin
+from mpsfix.models.trainer import LogitsUse
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
-from mpsfix.patching.outcome import Outcome
-from mpsfix.settings import Settings
-
-if TYPE_CHECKING:
-    from torch import Tensor, dtype, nn
-
-    from mpsfix.features.loss.source import Source
+from mpsfix.patching.status import Figures, Outcome
 
 
 class Loss(RewriteFix):
-    name = "loss"
-    purpose = "computes a language model's loss in chunks, and builds the full logits only if they are read"
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._account = LossReport(self.figures, self.note, self.contained)
-        #: By head, and by whether gradients are wanted.
+    def set_up(self) -> None:
+        super().set_up()
+        self._report = LossReport(self.figures, self.note, self.contained)
+        #: How the program has used the logits, by head and by whether gradients were wanted.
         self._usage: weakref.WeakKeyDictionary[nn.Module, dict[bool, UsageHistory]] = weakref.WeakKeyDictionary()
         self._program = program_code.ProgramCode()
         self._may_have_lazy_logits = False
 
     def begin_run(self) -> None:
         super().begin_run()
-        # Logits that are left from the last run report to its account, which no longer shows.
-        self._account, earlier = replace(self._account, unbuilt=Counter(), last_reason=None), self._account
+        # Logits that are left from the last run report to its own report, which no longer shows.
+        self._report, earlier = replace(self._report, unbuilt=Counter(), last_reason=None), self._report
         earlier.figures = Figures()
 
     def outcome(self) -> Outcome:
-        reason, added_work = self._account.last_reason, "split the loss into more GPU calls"
+        reason, added_work = self._report.last_reason, "split the loss into more GPU calls"
         if self.figures.get("largest_logits_avoided"):
             return Outcome("computed the loss in chunks", added_work)
         if "losses_in_chunks" in self.figures:
@@ -60,41 +54,32 @@ class Loss(RewriteFix):
             return Outcome("computed the loss in chunks", built)
         return Outcome(not_used=reason and f"the chunked loss, because {reason}")
 
-    @patch_for_models
-    def patch_heads(self, _: ModuleType) -> None:
-        from mpsfix.features.torch_patches import patch_data_assignment
+    @patch("torch")
+    def patch_compile(self, _: ModuleType) -> None:
+        self.patcher.wrap(torch, "compile", plain_tensors.compile_for_plain_tensors, ask_device=False)
 
-        patch_data_assignment(self.patcher, compiler.with_plain_tensors)
-
-    @patch("torch", "heads")
-    def patch_compile(self, torch: ModuleType) -> None:
-        self.patcher.wrap(torch, "compile", compiler.compile_for_plain_tensors, ask_device=False)
-
-    @patch("torch._dynamo.eval_frame", "heads", optional=True)
+    @patch("torch._dynamo.eval_frame", optional=True)
     def patch_compiled_modules(self, module: ModuleType) -> None:
-        initialize = compiler.initialize_for_plain_tensors
+        initialize = plain_tensors.initialize_for_plain_tensors
         self.patcher.wrap(module, "OptimizedModule._initialize", initialize, ask_device=False)
 
-    @patch("transformers.trainer", "trainer", optional=True)
-    def patch_trainer(self, _: ModuleType) -> None:
-        trainer.patch_for_deferred_logits(self.patcher)
+    @patch("transformers.trainer", optional=True)
+    def patch_trainer(self, module: ModuleType) -> None:
+        trainer.patch_for_lazy_logits(self.patcher, module)
 
-    @patch("trl.kernels.chunked_logprob", "trl", diffs=("trl-tile-size",), optional=True)
+    @patch("trl.kernels.chunked_logprob", diffs=("trl-tile-size",), optional=True)
     def patch_trl(self, module: ModuleType) -> None:
-        from mpsfix.features.loss.trl import patch_fused_head
-
-        patch_fused_head(self.patcher, module, self._defer_fused_head, self._account_for_trl)
+        trl.patch_fused_head(self.patcher, module, self._defer_fused_head, self._report_for_trl)
 
     def run_embedding(self, step: Step, layer: nn.Embedding, ids: Tensor) -> Tensor | None:
         """None unless it shares the weight of a head whose logits a trainer will drop."""
-        from mpsfix.features.loss import tied_embedding
 
         is_tied = id(layer._parameters.get("weight")) == step.description.head_id
         # The gradient of a second term of the loss would wait at the weight, beside the head's.
-        is_whole_loss = step.logits_use is LogitsUse.DROPPED and state.thread.is_whole_loss
-        if not (is_tied and is_whole_loss) or step.in_layer or not tied_embedding.suits(layer, ids):
+        is_whole_loss = step.logits_use is LogitsUse.DROPPED and step.is_stock_step
+        if not (is_tied and is_whole_loss) or step.in_layer or not tied_embedding.is_worthwhile(layer, ids):
             return None
-        if self.failed_check("tied_embedding", layer.weight.dtype):
+        if self.why_self_check_fails("tied_embedding", layer.weight.dtype):
             return None
         rows, passed = tied_embedding.look_up(ids, _handed_on(step, layer.weight), layer.padding_idx)
         step.tied = layer.weight, passed
@@ -106,24 +91,19 @@ class Loss(RewriteFix):
         weight = _handed_on(step, layer.weight) if step.tied and _is_unseen_head(step, layer) else None
         logits = self._defer_head(step, layer, hidden, weight, make_room)
         if logits is None and weight is not None:
-            return sys.modules["torch"].nn.functional.linear(hidden, weight, layer.bias)  # type: ignore[no-any-return]
+            return F.linear(hidden, weight, layer.bias)
         return logits
 
     def _defer_head(
         self, step: Step, layer: nn.Linear, hidden: Tensor, weight: Tensor | None, make_room: Callable[[int], None]
     ) -> Tensor | None:
         """None for another linear layer, or where the logits must be real. `weight` stands for the layer's."""
-        from torch import Tensor, is_grad_enabled
-
-        from mpsfix.features.loss.chunks import is_large
-        from mpsfix.features.loss.head import linear, positions
-        from mpsfix.features.quantized.compact_weight import for_product
 
         if not isinstance(hidden, Tensor) or not hidden.is_mps or is_transformed():
             return None
         name, entries = step.description.name, positions(hidden) * layer.out_features
         if not is_large(positions(hidden), layer.out_features):
-            self._account.left_alone(name, SMALL)
+            self._report.left_alone(name, SMALL)
             return None
         if not (path := description.path_to(layer, step.model, step.description.outside_ids)):
             return None
@@ -132,28 +112,25 @@ class Loss(RewriteFix):
         usage = (
             UsageHistory()
             if logits_use is LogitsUse.DROPPED
-            else self._usage.setdefault(layer, {}).setdefault(is_grad_enabled(), UsageHistory())
+            else self._usage.setdefault(layer, {}).setdefault(torch.is_grad_enabled(), UsageHistory())
         )
         expected = usage.begin_call()
-        entry = CallReport(
-            self._account, name, entries, make_room, usage, expected.reduces or logits_use is LogitsUse.REDUCED
+        report = CallReport(
+            self._report, name, entries, make_room, usage, expected.reduces or logits_use is LogitsUse.REDUCED
         )
-        if step.call_record and is_grad_enabled():
-            step.call_record.before_head()
-            entry.stock = step.call_record.stock
         reading = LogitsUse.READ if expected.reads else logits_use
         weight = layer.weight if weight is None else weight
-        obstacle = _obstacle(path, logits_use, expected) or (
+        reason = _why_not_deferred(path, logits_use, expected) or (
             logits_use is not LogitsUse.DROPPED and self._why_plain_logits()
         )
-        outcome = obstacle or linear(
-            hidden, for_product(weight, hidden), layer.bias, reading, entry, None, self._failed_check
-        )
+        outcome = reason or linear(hidden, weight, layer.bias, reading, report, None, self._why_check_fails)
         if isinstance(outcome, str):
-            self._account.left_alone(name, outcome)
+            self._report.left_alone(name, outcome)
             make_room(entries)
             return None
         logits, source = outcome
+        if self.patcher.is_first_time("assignment to .data"):
+            plain_tensors.patch_data_assignment(self.patcher)
         if logits_use is not LogitsUse.DROPPED and (notebook := sys.modules.get("IPython.core.interactiveshell")):
             self._may_have_lazy_logits = True
             self.patcher.wrap_once(notebook.InteractiveShell, "run_code", self._before_cell)
@@ -175,29 +152,27 @@ class Loss(RewriteFix):
             self._may_have_lazy_logits = False
             variables = call.instance.user_ns
             own_objects = [one for one in variables.values() if not isinstance(one, type | ModuleType)]
-            compiler.with_plain_tensors([variables, *(getattr(one, "__dict__", None) for one in own_objects)])
+            plain_tensors.with_plain_tensors([variables, *(getattr(one, "__dict__", None) for one in own_objects)])
         return call.proceed()
 
-    def _account_for_trl(self, reason: str) -> None:
-        self._account.left_alone("TRL", reason)
+    def _report_for_trl(self, reason: str) -> None:
+        self._report.left_alone("TRL", reason)
 
     def _defer_fused_head(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, of_product: dtype
     ) -> Tensor | None:
-        from mpsfix.features.loss.chunks import is_worth_a_sweep
-        from mpsfix.features.loss.head import linear
 
         outcome: tuple[Tensor, Source] | str = SMALL
         if is_worth_a_sweep(len(hidden), len(weight)):  # TRL's own tiles take more than whole logits would
-            entry = CallReport(self._account, "TRL", len(hidden) * len(weight))
-            outcome = linear(hidden, weight, bias, LogitsUse.DROPPED, entry, of_product, self._failed_check)
+            report = CallReport(self._report, "TRL", len(hidden) * len(weight))
+            outcome = linear(hidden, weight, bias, LogitsUse.DROPPED, report, of_product, self._why_check_fails)
         if isinstance(outcome, str):
-            self._account_for_trl(outcome)
+            self._report_for_trl(outcome)
             return None
         return outcome[0]
 
-    def _failed_check(self, of_product: dtype) -> str | None:
-        return self.failed_check("loss", of_product, sys.modules["torch"].is_grad_enabled())
+    def _why_check_fails(self, of_product: dtype) -> str | None:
+        return self.why_self_check_fails("loss", of_product, torch.is_grad_enabled())
 
 
 def _is_unseen_head(step: Step, layer: nn.Linear) -> bool:
@@ -215,9 +190,9 @@ def _handed_on(step: Step, weight: Tensor) -> Tensor:
     return tied[1] if address_of(tied[1]) == address_of(weight) else weight
 
 
-def _obstacle(path: list[nn.Module], logits_use: LogitsUse, expected: UsageHistory) -> str | None:
+def _why_not_deferred(path: list[nn.Module], logits_use: LogitsUse, expected: UsageHistory) -> str | None:
     """`path` leads from the model to its head."""
-    if type(path[-1]) is not sys.modules["torch"].nn.Linear or origin.has_adapter(path):
+    if type(path[-1]) is not torch.nn.Linear or origin.has_adapter(path):
         return "the head has an adapter, or is not a plain linear layer"
     if origin.has_hooks(path[-1]):
         return "the head has a hook"

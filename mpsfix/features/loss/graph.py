@@ -19,8 +19,8 @@ from torch.utils.weak import TensorWeakRef
 from mpsfix.device.long_products import multiply
 from mpsfix.features.loss.chunks import Request
 from mpsfix.features.loss.operands import HeadOperands, apply_steps, constant_slope, without_autocast
+from mpsfix.features.loss.report import UsageHistory
 from mpsfix.features.loss.sweeps import Gradients, Results, RowSweep, Upstream, Wanted, sweep_words, weigh_rows
-from mpsfix.features.loss.usage_history import UsageHistory
 
 
 @dataclass

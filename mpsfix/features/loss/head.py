@@ -14,17 +14,17 @@ from mpsfix.features.loss.notes import FLOATS
 from mpsfix.features.loss.report import CallReport
 from mpsfix.features.loss.source import Source
 from mpsfix.features.loss.tensor import defer
-from mpsfix.features.state import LogitsUse
+from mpsfix.models.trainer import LogitsUse
 
 
 def positions(hidden: Tensor) -> int:
     return hidden.numel() // hidden.size(-1)
 
 
-def _obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+def _why_not_deferred(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     """Why these operands need torch's own operators."""
     operands = [hidden, weight] if bias is None else [hidden, weight, bias]
-    if reason := guards.watcher():
+    if reason := guards.why_calls_are_watched():
         return reason
     if any(type(one) not in (Tensor, torch.nn.Parameter) or one.dtype not in FLOATS for one in operands):
         return "the head's inputs or weights are not plain floating-point tensors"
@@ -51,12 +51,12 @@ def linear(
     weight: Tensor,
     bias: Tensor | None,
     logits_use: LogitsUse,
-    entry: CallReport,
+    report: CallReport,
     dtype: torch.dtype | None = None,
-    failed_check: Callable[[torch.dtype], str | None] = lambda _: None,
+    why_check_fails: Callable[[torch.dtype], str | None] = lambda _: None,
 ) -> tuple[Tensor, Source] | str:
     """`F.linear` as deferred logits, or the reason why not. Given a `dtype`, it casts the operands."""
-    if reason := _obstacle(hidden, weight, bias):
+    if reason := _why_not_deferred(hidden, weight, bias):
         return reason
     dtype = dtype or _dtype_of_product(hidden, weight, bias)
     if dtype is None:
@@ -65,9 +65,9 @@ def linear(
     trained = torch.is_grad_enabled() and weight.requires_grad
     if trained and logits_use is not LogitsUse.DROPPED and count * dtype.itemsize < width * weight.element_size():
         return "the head's gradient is larger than the logits"
-    if reason := failed_check(dtype):
+    if reason := why_check_fails(dtype):
         return reason
-    logits, source = defer(hidden, weight, bias, dtype, entry)
+    logits, source = defer(hidden, weight, bias, dtype, report)
     if logits_use is LogitsUse.READ:
         source.multiply("your code reads the logits at every step")
     elif logits_use is not LogitsUse.DROPPED and count <= width:

@@ -30,6 +30,7 @@ class Scorer:
         self,
         logits: Tensor,
         targets: Tensor,
+        targets_on_cpu: Tensor,
         labelled: Tensor,
         *,
         summed: bool = False,
@@ -38,7 +39,7 @@ class Scorer:
         precise: bool = False,
         picks: bool = False,
     ) -> tuple[Tensor, ...] | None:
-        """See `graph.score` and `Request`. `targets` and `labelled` are flat, and on the CPU."""
+        """See `graph.score` and `Request`. The targets are flat, and `labelled` is on the CPU too."""
         if execution.is_followed() or execution.saved_tensors_are_hooked():
             return None
         vocabulary = self.source.vocabulary
@@ -52,13 +53,13 @@ class Scorer:
             if is_trained and (keeps_too_much or not leads_to_head(logits, self.source.shortcut)):
                 return None
             positions = labelled.nonzero()[:, 0]
-            rows, targets = rows.flatten()[positions], targets[positions]
-            if ((targets < 0) | (targets >= vocabulary)).any():
+            rows, words = rows.flatten()[positions], targets_on_cpu[positions]
+            if ((words < 0) | (words >= vocabulary)).any():
                 return None
-            best = self.source.best_words(self.buffer) if self.source.entry.expects_argmax else None
+            best = self.source.best_words(self.buffer) if self.source.report.expects_argmax else None
             options = smoothing, summed, statistics if best is None else (*statistics, "best_word"), precise, picks
             request = Request(
-                *(rows, positions, targets, len(labelled), logits.device, self.buffer.steps, *options),
+                *(rows, positions, targets, len(labelled), self.buffer.steps, *options),
                 copied_bytes=self.source.copied_bytes,
             )
             results = score(logits, self.projection, request, self.source.shortcut)
@@ -66,7 +67,7 @@ class Scorer:
                 best.add(rows, results[-1][next(request.chunks([len(rows)])).positions].long())
                 results = results[:-1]
         tallest = max(row_chunks(request, vocabulary), default=0)
-        self.source.entry.scored(4 * vocabulary * tallest, len(labelled) * vocabulary, logits.element_size())
+        self.source.report.scored(4 * vocabulary * tallest, logits.element_size())
         return results
 
     def cross_entropy(
@@ -96,11 +97,13 @@ class Scorer:
         if execution.is_followed():  # reading the targets would already be recorded, or refused
             return None
 
-        targets = target.cpu().flatten()
-        labelled = targets != ignore_index
+        on_cpu = (targets := target.flatten()).cpu()
+        labelled = on_cpu != ignore_index
         words_last = logits if logits.dim() == 2 else logits.permute(0, *range(2, logits.dim()), 1)
         summed = reduction != "none" and weight is None
-        results = self.score(words_last, targets, labelled, summed=summed, smoothing=label_smoothing, picks=picks)
+        results = self.score(
+            words_last, targets, on_cpu, labelled, summed=summed, smoothing=label_smoothing, picks=picks
+        )
         if results is None:
             return None
         loss = results[0]
@@ -125,8 +128,8 @@ class Scorer:
             return None
         if index.shape != (*log_probs.shape[:-1], 1):
             return None
-        targets = index.cpu().flatten()
-        results = self.score(log_probs, targets, torch.ones_like(targets, dtype=torch.bool), picks=True)
+        on_cpu = (targets := index.flatten()).cpu()
+        results = self.score(log_probs, targets, on_cpu, torch.ones_like(on_cpu, dtype=torch.bool), picks=True)
         return None if results is None else results[0].view(index.shape).neg().to(log_probs.dtype)
 
 

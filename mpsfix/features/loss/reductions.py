@@ -36,7 +36,7 @@ def reduce(
     if axis not in (-1, rows.dim(), [-1], [rows.dim()]):
         return None
     if source.projection.product is not None and source.is_product(buffer):
-        source.entry.usage.reduces = True
+        source.report.usage.reduces = True
         return operator(source.projection.product.as_strided(*ViewLayout.of(logits)), *arguments)
     arguments = [*arguments[:place], [-1] if isinstance(axis, list) else -1, *arguments[place + 1 :]]
     flat = rows.flatten()
@@ -46,7 +46,7 @@ def reduce(
     results = len(flat) * (arguments[0] if operator is aten.topk.default else 1) * _BYTES_PER_RESULT
     if not source.has_room_for(tile, results, buffer, logits.dtype) or not source.may_compute(len(missing)):
         return None
-    source.entry.usage.reduces = True
+    source.report.usage.reduces = True
     if best is None:
         parts = _in_chunks(lambda tile: operator(tile, *arguments), source, buffer, flat)
         parts = [part.view((*rows.shape, *part.shape[1:])) for part in parts]

@@ -7,15 +7,36 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from mpsfix.features.fit.stock_peak import StockPeak
-from mpsfix.features.loss.usage_history import UsageHistory
-from mpsfix.figures import Figures
+from mpsfix.patching.status import Figures
 
 SMALL = "the logits are small"
-#: In the backward pass stock holds the log-softmax, its gradient, and the gradient of the logits.
-_STOCK_COPIES = 3
-#: Even for a loss over few tokens, stock builds all the logits, in half precision at least.
-_LEAST_BYTES_PER_LOGIT = 2
+_FIRST_PAUSE, _LONGEST_PAUSE = 8, 1024
+
+
+@dataclass
+class UsageHistory:
+    #: It needed all the logits.
+    reads: bool = False
+    #: It took their `argmax` or the like.
+    reduces: bool = False
+    #: It took a gradient both through a chunked loss and through the logits, which costs the head's products twice.
+    differentiates_both: bool = False
+    #: Real logits show nothing of their use, so after this many calls deferred ones are tried again.
+    real_calls_left: int = 0
+    pause: int = _FIRST_PAUSE
+
+    def begin_call(self) -> UsageHistory:
+        """Returns what to expect of this call, and starts to observe it."""
+        if self.real_calls_left:
+            self.real_calls_left -= 1
+            return UsageHistory(differentiates_both=True)
+        expected = UsageHistory(self.reads, self.reduces, self.differentiates_both)
+        if self.differentiates_both:
+            self.real_calls_left, self.pause = self.pause - 1, min(2 * self.pause, _LONGEST_PAUSE)
+        elif not self.reads:
+            self.pause = _FIRST_PAUSE
+        self.reads, self.reduces, self.differentiates_both = self.differentiates_both, False, False
+        return expected
 
 
 @dataclass
@@ -45,7 +66,7 @@ class LossReport:
 class CallReport:
     """Is told what became of one call's logits."""
 
-    account: LossReport
+    run_report: LossReport
     model: str
     entries: int
     #: Is told the number of logits that are about to be built for training.
@@ -53,25 +74,21 @@ class CallReport:
     usage: UsageHistory = field(default_factory=UsageHistory)
     #: Whether the loss should note each position's likeliest word on its way.
     expects_argmax: bool = False
-    stock: StockPeak | None = None
     _why_built: str | None = None
     _avoided: int = 0
 
-    def scored(self, tile_bytes: int, entries: int, entry_bytes: int) -> None:
-        """The loss may be over only some of the call's logits."""
-        self.account.figures.add("losses_in_chunks")
-        self.account.figures.keep_largest("largest_chunk", tile_bytes)
-        self.account.note((self.model, "chunks"), f"{self.model}: the loss is computed in chunks")
-        if self.stock:
-            self.stock.add_loss(max(_STOCK_COPIES * entries * entry_bytes, self.entries * _LEAST_BYTES_PER_LOGIT))
+    def scored(self, tile_bytes: int, entry_bytes: int) -> None:
+        self.run_report.figures.add("losses_in_chunks")
+        self.run_report.figures.keep_largest("largest_chunk", tile_bytes)
+        self.run_report.note((self.model, "chunks"), f"{self.model}: the loss is computed in chunks")
         if self._why_built:
-            self.account.last_reason = self._why_built
+            self.run_report.last_reason = self._why_built
         elif not self._avoided:
             self._avoided = self.entries * entry_bytes
-            self.account.count_unbuilt(self._avoided, 1)
+            self.run_report.count_unbuilt(self._avoided, 1)
 
     def copied(self, weight_bytes: int) -> None:
-        self.account.figures.keep_largest("largest_copy_of_the_head", weight_bytes)
+        self.run_report.figures.keep_largest("largest_copy_of_the_head", weight_bytes)
 
     def building(self, reason: str, with_gradient: bool) -> None:
         """Before the memory is taken."""
@@ -81,10 +98,10 @@ class CallReport:
             return
         self._why_built = reason
         if self._avoided or with_gradient:  # not for inference, where there is no loss to speak of
-            self.account.last_reason = reason
-        self.account.figures.add("logits_built")
-        self.account.note(
+            self.run_report.last_reason = reason
+        self.run_report.figures.add("logits_built")
+        self.run_report.note(
             (self.model, "built"), f"{self.model}: the full logits were built in some calls, because {reason}"
         )
         if self._avoided:
-            self.account.count_unbuilt(self._avoided, -1)
+            self.run_report.count_unbuilt(self._avoided, -1)

@@ -61,11 +61,11 @@ class BestWords:
 
 
 class Source:
-    def __init__(self, projection: HeadOperands, shortcut: Shortcut, entry: CallReport) -> None:
+    def __init__(self, projection: HeadOperands, shortcut: Shortcut, report: CallReport) -> None:
         #: None once the logits are built.
         self.projection: HeadOperands | None = projection
         self.vocabulary = len(projection.weight)
-        self.shortcut, self.entry, self.device = shortcut, entry, projection.hidden.device
+        self.shortcut, self.report, self.device = shortcut, report, projection.hidden.device
         self.inference = torch.is_inference_mode_enabled()
         self.lock = threading.RLock()
         self._buffers: list[weakref.ref[LazyBuffer]] = []
@@ -130,7 +130,7 @@ class Source:
     def multiply(self, reason: str) -> None:
         """Computes the head's product now. The loss still works in chunks, and later operations still wait."""
         assert self.projection is not None
-        self.entry.building(reason, any(self.shortcut.wanted))
+        self.report.building(reason, any(self.shortcut.wanted))
         with without_autocast():
             product = self.projection.logits()
         self.projection, self._own_bytes = replace(self.projection, product=product), product.nbytes
@@ -150,7 +150,7 @@ class Source:
                     self.projection = self.projection.cast(copy=True)
                 self._current_weight = current_weight
                 self._own_bytes = self.projection.weight.nbytes + self.projection.hidden.nbytes
-                self.entry.copied(self.projection.weight.nbytes)
+                self.report.copied(self.projection.weight.nbytes)
 
     def build(self, reason: str) -> None:
         """Computes every buffer that is still in use, in the program's order. Stock would hold just these.
@@ -160,8 +160,8 @@ class Source:
         with self.lock:
             if not self._buffers:
                 return
-            self.entry.usage.reads = True
-            self.entry.building(reason, any(self.shortcut.wanted))
+            self.report.usage.reads = True
+            self.report.building(reason, any(self.shortcut.wanted))
             with torch.inference_mode(self.inference), torch.no_grad(), without_autocast():
                 while self._buffers:
                     buffer = self._buffers[0]()

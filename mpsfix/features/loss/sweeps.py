@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpsfix.device.long_products import multiply
-from mpsfix.features.loss import statistics
 from mpsfix.features.loss.chunks import TALL_CHUNK, Chunk, Request, chunk_sizes, full_chunk
 from mpsfix.features.loss.operands import HeadOperands, apply_steps
 
@@ -101,7 +101,7 @@ class RowSweep:
             self.gradients.hidden[chunk.rows] = multiply(tile, self.projection.weight)
 
     def _measure_logits(self, logits: Tensor, chunk: Chunk) -> Results:
-        columns = {name: of(logits, chunk.targets) for name, of in statistics.OF_LOGITS.items() if name in self.results}
+        columns = {name: of(logits, chunk.targets) for name, of in OF_LOGITS.items() if name in self.results}
         if "normalizer" in self.results:
             columns["normalizer"] = logits.gather(1, chunk.targets)
         return columns
@@ -111,8 +111,8 @@ class RowSweep:
         if "normalizer" in columns:
             columns["normalizer"] -= log_prob
         if self.request.precise:
-            log_prob = statistics.precise_log_prob(log_probs, chunk.targets, log_prob)
-        columns |= {name: of(log_probs) for name, of in statistics.OF_LOG_PROBS.items() if name in self.results}
+            log_prob = precise_log_prob(log_probs, chunk.targets, log_prob)
+        columns |= {name: of(log_probs) for name, of in OF_LOG_PROBS.items() if name in self.results}
         columns["log_prob"] = log_prob
         if self.request.smoothing:
             columns["mean_log_prob"] = log_probs.mean(1, keepdim=True)
@@ -211,8 +211,31 @@ def _finish(
 
 
 def _add_head_gradients(sums: Gradients, tile: Tensor, hidden: Tensor, chunk: Chunk) -> None:
+    if sums.weight is None and sums.bias is None:
+        return
+    shares = chunk.shares()
     if sums.weight is not None:
         rows = hidden[chunk.rows].float()
-        sums.weight.addmm_(tile.T, rows if chunk.counted is None else rows * chunk.counted)
+        sums.weight.addmm_(tile.T, rows if shares is None else rows * shares)
     if sums.bias is not None:
-        sums.bias.add_(tile.sum(0) if chunk.counted is None else multiply(tile.T, chunk.counted)[:, 0])
+        sums.bias.add_(tile.sum(0) if shares is None else multiply(tile.T, shares)[:, 0])
+
+
+#: From the logits and the targets.
+OF_LOGITS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean_logits": lambda logits, _: logits.mean(1, keepdim=True),
+    "best_word": lambda logits, _: logits.argmax(1, keepdim=True).float(),  # exact up to 16 million words
+    "is_top1": lambda logits, targets: (logits.argmax(1, keepdim=True) == targets).float(),
+}
+
+#: From the log-probabilities.
+OF_LOG_PROBS: dict[str, Callable[[Tensor], Tensor]] = {
+    "entropy": lambda log_probs: -log_probs.exp().mul_(log_probs).sum(1, keepdim=True),
+    "log_sum_sq_probs": lambda log_probs: log_probs.mul(2).exp_().sum(1, keepdim=True).log(),
+}
+
+
+def precise_log_prob(log_probs: Tensor, targets: Tensor, rounded: Tensor) -> Tensor:
+    """The target's, from the other words' probabilities, which keep their digits when its own rounds to 1."""
+    others = log_probs.exp().scatter_(1, targets, torch.zeros_like(rounded)).sum(1, keepdim=True)
+    return torch.where(others < 0.5, torch.log1p(-others), rounded)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.utils._pytree import tree_flatten, tree_map_only
 from torch.utils.weak import TensorWeakRef
 
+from mpsfix import tree
 from mpsfix.features.loss import notes, reductions
 from mpsfix.features.loss.graph import Head, Shortcut
 from mpsfix.features.loss.losses import Scorer
@@ -41,6 +41,8 @@ _SHOW_THE_GRADIENT = {"retain_grad", "register_hook", "grad_fn", "grad"}
 class DeferredLogits(Tensor):
     """Autograd sees an ordinary tensor, so views, writes and hooks work as they always do."""
 
+    #: Until the first is made, no container has to be searched for one.
+    has_been_used: ClassVar[bool] = False
     _source: Source
     #: None once this tensor has memory of its own.
     _buffer: LazyBuffer | None
@@ -52,7 +54,7 @@ class DeferredLogits(Tensor):
         self = Tensor._make_wrapper_subclass(
             cls, layout.size, strides=layout.stride, storage_offset=layout.offset, dtype=dtype, device=device
         )
-        self._source, self._buffer = source, buffer
+        self._source, self._buffer, cls.has_been_used = source, buffer, True
         if any(source.shortcut.wanted):
             source.shortcut.logits.append(TensorWeakRef(self))
         return self
@@ -70,7 +72,7 @@ class DeferredLogits(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _COSTLIER_FOR_A_SUBCLASS or any(kind not in (cls, Tensor, torch.nn.Parameter) for kind in types):
-            args, kwargs = tree_map_only(cls, plain, (args, kwargs))
+            args, kwargs = _with_deferred_changed((args, kwargs), plain)
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         assigns = name == "__set__"
@@ -79,16 +81,16 @@ class DeferredLogits(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if func in _LOSSES and args:
                 if (scorer := scorer_of(args[0])) is not None:
-                    with scorer.source.entry.account.contained():
+                    with scorer.source.report.run_report.contained():
                         if (loss := _LOSSES[func](scorer, *args, **kwargs)) is not None:
                             return loss
             elif name in _NEED_A_PLAIN_TENSOR and isinstance(args[0], cls):
-                stand_in = plain(args[0], name)
+                built = plain(args[0], name)
                 if args[0].is_leaf:
-                    stand_in = stand_in.detach().requires_grad_(args[0].requires_grad)
-                if name == "__deepcopy__":  # the memo goes by id, so it must keep the stand-in alive
-                    return copy.deepcopy(stand_in, *args[1:])
-                return getattr(stand_in, name)(*args[1:], **kwargs)
+                    built = built.detach().requires_grad_(args[0].requires_grad)
+                if name == "__deepcopy__":  # the memo goes by id, so it must keep the built tensor alive
+                    return copy.deepcopy(built, *args[1:])
+                return getattr(built, name)(*args[1:], **kwargs)
             elif name in _SHOW_THE_GRADIENT:
                 for tensor in _deferred_among(args, kwargs):
                     tensor._source.shortcut.closed = True
@@ -118,7 +120,7 @@ class DeferredLogits(Tensor):
             with torch._C._DisableTorchDispatch():
                 if all(kind is cls for kind in types):
                     return func(*args, **kwargs)
-                args, kwargs = tree_map_only(cls, Tensor.detach, (args, kwargs))
+                args, kwargs = _with_deferred_changed((args, kwargs), Tensor.detach)
             return func(*args, **kwargs)  # another subclass must still get its turn
 
     def _note(self, operator: Any, arguments: Sequence[object], options: Mapping[str, object]) -> object:
@@ -175,7 +177,11 @@ class DeferredLogits(Tensor):
 
 
 def _deferred_among(*values: object) -> list[DeferredLogits]:
-    return [value for value in tree_flatten(values)[0] if isinstance(value, DeferredLogits)]
+    return [value for value in tree.tensors(values) if isinstance(value, DeferredLogits)]
+
+
+def _with_deferred_changed(values: Any, change: Callable[[DeferredLogits], Tensor]) -> Any:
+    return tree.map_tensors(values, lambda tensor: change(tensor) if isinstance(tensor, DeferredLogits) else tensor)
 
 
 def _contiguous(size: tuple[int, ...]) -> ViewLayout:
@@ -199,15 +205,15 @@ def plain(logits: DeferredLogits, reason: str = "a function that needs their val
 
 
 def defer(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, entry: CallReport
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, report: CallReport
 ) -> tuple[Tensor, Source]:
     """`F.linear` in `dtype`, not yet computed. The operands must not change until `Source.protect` is called."""
     size = (*hidden.shape[:-1], len(weight))
     flat = hidden.reshape(-1, hidden.shape[-1]).to(dtype)
     trained = (torch.is_grad_enabled() and part is not None and part.requires_grad for part in (flat, weight, bias))
-    shortcut = Shortcut(Wanted(*trained), weight.dtype != torch.float32, entry.usage)
+    shortcut = Shortcut(Wanted(*trained), weight.dtype != torch.float32, report.usage)
     projection = HeadOperands(flat.detach(), weight.detach(), None if bias is None else bias.detach())
-    source = Source(projection, shortcut, entry)
+    source = Source(projection, shortcut, report)
     buffer = source.add(LazyBuffer(torch.arange(len(flat), device="cpu"), (), source.take_product))
     logits: Tensor = Head.apply(  # type: ignore[no-untyped-call]
         flat, weight, bias, shortcut, lambda: DeferredLogits(source, buffer, _contiguous(size), dtype, flat.device)

@@ -13,16 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpsfix.device import execution
-from mpsfix.features import guards
-from mpsfix.sizes import MIB
+from mpsfix.features import guards, thresholds
 
-#: A smaller gradient is not worth the launches.
-SMALLEST_WEIGHT = 16 * MIB
 #: Backward holds this many tensors of the size of the lookup's result.
 _COPIES_OF_ROWS = 4
 
 
-def suits(layer: nn.Embedding, ids: Tensor) -> bool:
+def is_worthwhile(layer: nn.Embedding, ids: Tensor) -> bool:
     weight = layer._parameters.get("weight")
     if type(weight) is not nn.Parameter or type(ids) is not Tensor or ids.is_nested or not ids.is_mps:
         return False
@@ -30,10 +27,11 @@ def suits(layer: nn.Embedding, ids: Tensor) -> bool:
         return False
     if layer.max_norm is not None or layer.scale_grad_by_freq or layer.sparse:
         return False
-    saves = weight.numel() * weight.element_size() >= SMALLEST_WEIGHT and 0 < _COPIES_OF_ROWS * ids.numel() < len(
-        weight
+    saves = (
+        weight.numel() * weight.element_size() >= thresholds.SMALLEST_TIED_WEIGHT
+        and 0 < _COPIES_OF_ROWS * ids.numel() < len(weight)
     )
-    return saves and not guards.watcher() and not execution.saved_tensors_are_hooked()
+    return saves and not guards.why_calls_are_watched() and not execution.saved_tensors_are_hooked()
 
 
 def look_up(ids: Tensor, weight: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mpsfix.device import mps
+from mpsfix.device.transfers import PendingRead, read_together
 from mpsfix.features import state
 from mpsfix.features.loss.tensor import scorer_of
 from mpsfix.patching.call import Call
@@ -33,13 +34,13 @@ _TILE_ROWS, _BYTES_PER_TILE_ENTRY = 4096, 16
 _PEAK_PER_TILE_ENTRY = 28
 
 
-def wrap_fused_head(
+def patch_fused_head(
     patcher: Patcher,
     module: ModuleType,
-    wrapper: Callable[[Call], object],
-    on_refusal: Callable[[str], None] = lambda _: None,
+    defer: Callable[[Tensor, Tensor, Tensor | None, torch.dtype], Tensor | None],
+    on_refusal: Callable[[str], None],
 ) -> None:
-    """`wrapper` gets the calls that mpsfix understands, and `on_refusal` the reason why it does not get another."""
+    """`defer` gives the head's product as lazy logits, or None. `on_refusal` is told why a call is not understood."""
     if (function := getattr(module, "ChunkedLogProbFunction", None)) is None:
         raise NotNeeded(_UNSUPPORTED)
     names, parameters = positional_parameters(function.forward)[1:], inspect.signature(function.forward).parameters
@@ -49,32 +50,16 @@ def wrap_fused_head(
 
     def apply(call: Call) -> object:
         unknown = [name for name, default in defaults.items() if not _is_default(call.get(name, default), default)]
-        if is_supported and not unknown:
-            return wrapper(call)
-        on_refusal(f"TRL's head was given {unknown[0]}" if is_supported else _UNSUPPORTED)
+        if not is_supported or unknown:
+            on_refusal(f"TRL's head was given {unknown[0]}" if is_supported else _UNSUPPORTED)
+        elif not call.get("hidden").is_mps:
+            return call.proceed()
+        elif (results := _in_chunks(call, defer)) is not None:
+            return (*results, None)[: _results(call.instance)]
         _plan_for_tiles(call)
         return call.proceed()
 
     patcher.wrap(function, "apply", apply, parameters=names)
-
-
-def patch_fused_head(
-    patcher: Patcher,
-    module: ModuleType,
-    defer: Callable[[Tensor, Tensor, Tensor | None, torch.dtype], Tensor | None],
-    on_refusal: Callable[[str], None],
-) -> None:
-    """`defer` gives the head's product as deferred logits, or None for TRL's own."""
-
-    def apply(call: Call) -> object:
-        if not call.get("hidden").is_mps:
-            return call.proceed()
-        if (results := _in_chunks(call, defer)) is None:
-            _plan_for_tiles(call)
-            return call.proceed()
-        return (*results, None)[: _results(call.instance)]
-
-    wrap_fused_head(patcher, module, apply, on_refusal)
 
 
 def _results(function: Any) -> int:
@@ -105,17 +90,14 @@ def _in_chunks(
     dtype, tile = mps.dtype_of_products(hidden), min(len(hidden), _TILE_ROWS) * call.get("chunk_size")
     if weight.dtype != dtype and weight.numel() * dtype.itemsize > _BYTES_PER_TILE_ENTRY * tile:
         return None  # TRL casts the head in pieces, and for so few tokens that takes less
-    if call_record := state.thread.step and state.thread.step.call_record:
-        call_record.before_head()
-        call_record.stock.add_loss(_PEAK_PER_TILE_ENTRY * _tile_entries(call))
     if (words := call.get("vocab_size")) is not None:  # the head has more rows than the vocabulary has words
         weight, bias = weight[:words], None if bias is None else bias[:words]
     logits = defer(hidden, weight, bias, dtype)
     if logits is None or (scorer := scorer_of(logits := _for_sampling(logits, call))) is None:
         return None
-    targets = call.get("targets").cpu()
+    on_cpu, labelled = _read_targets(targets := call.get("targets"))
     statistics = tuple(name for name in _STATISTICS if name in call.get("outputs", _STATISTICS))
-    if (results := scorer.score(logits, targets, _labelled(targets), statistics=statistics, precise=True)) is None:
+    if (results := scorer.score(logits, targets.long(), on_cpu, labelled, statistics=statistics, precise=True)) is None:
         return None
     named = {name: one.bool() if name == "is_top1" else one for name, one in zip(statistics, results[1:], strict=True)}
     return -results[0], *map(named.get, _STATISTICS)
@@ -129,15 +111,19 @@ def _for_sampling(logits: Tensor, call: Call) -> Tensor:
     return logits if temperature == 1 else logits * (1 / temperature)
 
 
-def _labelled(targets: Tensor) -> Tensor:
-    """TRL turns ignored labels into word 0, and masks their results afterwards. The model's call still has them."""
+def _read_targets(targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the targets on the CPU, and which of them are labels.
+
+    TRL turns ignored labels into word 0, and masks their results afterwards. The model's call still has them.
+    """
     step = state.thread.step
     inputs = step.inputs if step is not None and step.inputs.get("fused_lm_head") else {}
-    labels: Tensor | None = inputs.get("shift_labels")
-    if labels is None and inputs.get("labels") is not None:
-        labels = inputs["labels"].cpu()[:, 1:]
-    if labels is not None:
-        labels = labels.cpu().flatten()
-        if torch.equal(labels.clamp(min=0), targets):  # prompt tuning adds positions
-            return labels != _IGNORED
-    return torch.ones_like(targets, dtype=torch.bool)
+    is_shifted = inputs.get("shift_labels") is not None
+    given = inputs.get("shift_labels" if is_shifted else "labels")
+    read_together(reads := [PendingRead(one) for one in (targets, given) if one is not None])
+    on_cpu = reads[0].result()
+    if given is not None:
+        labels = (reads[1].result() if is_shifted else reads[1].result()[:, 1:]).flatten()
+        if torch.equal(labels.clamp(min=0), on_cpu):  # They differ under prompt tuning, which adds positions.
+            return on_cpu, labels != _IGNORED
+    return on_cpu, torch.ones_like(on_cpu, dtype=torch.bool)

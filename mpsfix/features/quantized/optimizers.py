@@ -7,17 +7,16 @@ import importlib.util
 import sys
 import weakref
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mpsfix.cuda.base import CudaFix
-from mpsfix.device import mps
+from torch import nn
+
+from mpsfix.device import cuda, mps
 from mpsfix.errors import MpsfixError
+from mpsfix.features.quantized import bitsandbytes
+from mpsfix.features.quantized.half_precision_adamw import HalfPrecisionAdamW
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import patch
-from mpsfix.settings import Settings
-
-if TYPE_CHECKING:
-    from torch import nn
+from mpsfix.patching.fix import Fix, NotNeeded, patch
 
 _NEAREST = {
     **dict.fromkeys(("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), "adamw_torch"),
@@ -34,24 +33,27 @@ _NOT_QUANTIZED = (
 )
 
 
-class Optimizers(CudaFix):
-    name = "optimizers"
-    purpose = "runs bitsandbytes' 8-bit and paged optimizers on MPS"
+class Optimizers(Fix):
+    patches_depend_on = ("device",)
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def set_up(self) -> None:
         self._trainers: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    @patch("transformers.trainer", "trainer")
+    def runs_without_mps(self) -> bool:
+        return self.settings.device == "cpu"
+
+    def check_needed(self) -> None:
+        if cuda.built():
+            raise NotNeeded("this torch has CUDA")
+
+    @patch("transformers.trainer")
     def substitute_in_trainer(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         self.patcher.wrap(module, "Trainer.__init__", self._remember_trainer)
         self.patcher.wrap(module, "Trainer.create_optimizer", self._create_optimizer)
         self.patcher.wrap(module, "Trainer.get_optimizer_cls_and_kwargs", self._choose_optimizer)
 
-    @patch("bitsandbytes.optim.optimizer", "bitsandbytes", diffs=("bitsandbytes-8bit-optimizers",), optional=True)
+    @patch("bitsandbytes.optim.optimizer", diffs=("bitsandbytes-8bit-optimizers",), optional=True)
     def patch_bitsandbytes(self, module: ModuleType) -> None:
-        self.check_no_cuda()
         self.patcher.wrap(module, "Optimizer8bit.__init__", self._set_up_without_paging)
         self.patcher.wrap(module, "Optimizer8bit.get_config", self._configure_weight)
         self.patcher.wrap(module, "Optimizer8bit.load_state_dict", self._load_state)
@@ -85,8 +87,6 @@ class Optimizers(CudaFix):
         optimizer_class, options = call.proceed()
         # torch's state has the weight's dtype, and in bfloat16 a mean that is multiplied by 0.999 never decays.
         if nearest == "adamw_torch" and dtypes & {"torch.float16", "torch.bfloat16"}:
-            from mpsfix.features.quantized.half_precision_adamw import HalfPrecisionAdamW
-
             return HalfPrecisionAdamW, options
         if nearest == "adamw_torch" and mps.release().has_fused_adamw:
             options["fused"] = True
@@ -111,7 +111,6 @@ class Optimizers(CudaFix):
         return call.proceed()
 
     def _configure_weight(self, call: Call) -> object:
-        from mpsfix.features.quantized import bitsandbytes
 
         config = call.proceed()
         is_eight_bit_on_mps = config["optim_bits"] == 8 and call.get("group")["params"][call.get("pindex")].is_mps
@@ -122,7 +121,6 @@ class Optimizers(CudaFix):
         return config
 
     def _load_state(self, call: Call) -> object:
-        from mpsfix.features.quantized import bitsandbytes
 
         if bitsandbytes.holds_torch_state(saved := call.get("state_dict")):
             call.set("state_dict", bitsandbytes.from_torch_state(call.instance, saved))
@@ -133,7 +131,6 @@ class Optimizers(CudaFix):
         return call.proceed()
 
     def _update_eight_bit_state(self, call: Call) -> object:
-        from mpsfix.features.quantized import bitsandbytes
 
         has_kernel = bitsandbytes.has_eight_bit_kernel
         if not call.get("p").is_mps or has_kernel("MPS") or not has_kernel("CPU") or call.get("skip_zeros"):
@@ -143,7 +140,6 @@ class Optimizers(CudaFix):
 
 
 def _update_float32_state(call: Call) -> object:
-    from mpsfix.features.quantized import bitsandbytes
 
     if not call.get("p").is_mps or call.get("skip_zeros"):
         return call.proceed()
@@ -157,7 +153,6 @@ def _asked(arguments: Any) -> str:
 
 def _nearest(arguments: Any) -> str | None:
     """None where the optimizer that the script asked for can run, or has no equal in torch."""
-    from mpsfix.features.quantized import bitsandbytes
 
     if (asked := _asked(arguments)) not in _NEAREST:
         return None
@@ -174,7 +169,6 @@ def _trained_dtypes(models: list[nn.Module | None]) -> set[str]:
 
 
 def _refuse_bitsandbytes_state(_: object, state_dict: dict[str, Any]) -> None:
-    from mpsfix.features.quantized import bitsandbytes
 
     if bitsandbytes.holds_own_state(state_dict):
         raise MpsfixError(f"This checkpoint has the state of a bitsandbytes optimizer. To resume it: `{_INSTALL}`.")

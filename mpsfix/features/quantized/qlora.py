@@ -1,169 +1,161 @@
-"""PEFT casts a quantized model's frozen embedding and head to float32, which doubles them and adds no information."""
+"""PEFT casts a quantized model's frozen weights to float32, which doubles them and adds no information.
+
+The large ones are the embedding, the head, and the experts that bitsandbytes does not quantize.
+"""
 
 from __future__ import annotations
 
-import functools
 import logging
-import sys
 import weakref
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as all_modules
 
 from mpsfix import log
-from mpsfix.device import budget, execution
+from mpsfix.device import budget
 from mpsfix.features.fit import plan
+from mpsfix.features.quantized.frozen_weights import FrozenWeights
 from mpsfix.models import memory_needs, origin
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, patch
-from mpsfix.patching.outcome import Outcome
-from mpsfix.settings import Settings
+from mpsfix.patching.status import Outcome
 from mpsfix.sizes import describe
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from mpsfix.patching.tensor_functions import Operation
 
 
 class Qlora(Fix):
-    name = "qlora"
-    purpose = "keeps a QLoRA's frozen embedding and head in 16 bits when memory is short"
-    order = -1  # `loss` must get the 16 bits of TRL's head
+    def set_up(self) -> None:
+        self._groups: weakref.WeakSet[FrozenWeights] = weakref.WeakSet()
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._is_watching = False
-
-    @patch("peft.utils.other", "preparation", optional=True)
+    @patch("peft.utils.other")
     def patch_preparation(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "prepare_model_for_kbit_training", self._prepare)
 
-    @patch("transformers.modeling_utils", "preparation")
-    def patch_compile(self, _: ModuleType) -> None:
-        self.patcher.wrap(sys.modules["torch"], "compile", self._compile, ask_device=False)
-
-    @patch("trl.kernels.chunked_logprob", "trl", optional=True)
-    def patch_trl(self, module: ModuleType) -> None:
-        from mpsfix.features.loss.trl import wrap_fused_head
-
-        wrap_fused_head(self.patcher, module, _with_stored_head)
-
     def outcome(self) -> Outcome:
-        return Outcome("kept the frozen embedding and head in 16 bits" if self.bytes_saved() else None)
+        return Outcome("kept large frozen weights in 16 bits" if self.bytes_saved() else None)
 
     def bytes_saved(self) -> int:
-        """In the models that are alive now."""
-        if not self._models:
-            return 0
-        from mpsfix.features.quantized.compact_weight import CompactWeight
-
-        return memory_needs.size_of(
-            [one for model in self._models for one in model.parameters() if type(one) is CompactWeight]
-        )
+        """Counts the models that are alive now."""
+        return sum(group.bytes_saved() for group in self._groups)
 
     def _prepare(self, call: Call) -> object:
-        from torch import nn
-
-        from mpsfix.features.quantized.compact_weight import keep_compact
-
         model = call.get("model")
-        weights = _embedding_and_head(model)
-        saved = memory_needs.size_of(weights)
-        if weights and plan.keeps_sixteen_bits(
-            _bytes_after_casts(model), budget.live_ceiling(self.settings.memory_limit)
-        ):
-            self._watch_direct_readers()
-            heads = {id(part._parameters.get("weight")) for part in model.modules() if type(part) is nn.Linear}
-            for weight in weights:
-                report = functools.partial(self._report_widening, memory_needs.size_of([weight]))
-                keep_compact(weight, report, is_head=id(weight) in heads)
-            self._models.add(model)
-            self.figures.add("bytes_saved", saved)
-            kept = f"the frozen embedding and head stay in 16 bits, which saves {describe(saved)}"
-            self.note("kept", kept)
-            log.once("qlora", f"{kept}. Your code still sees float32, and the results are the same.", logging.INFO)
-        return call.proceed()
-
-    def _watch_direct_readers(self) -> None:
-        """These read a tensor's memory without asking its class."""
-        from mpsfix.features import data_attribute
-        from mpsfix.patching import tensor_functions
-
-        if not self._is_watching:
-            data_attribute.watch(self.patcher)
-            self.patcher.on_undo(tensor_functions.add_repair(lambda *_: None))  # which puts the stand-ins in place
-            self.patcher.on_undo(tensor_functions.add_redirect(_widen_before_copy))
-            self.patcher.on_undo(lambda: setattr(self, "_is_watching", False))
-            self._is_watching = True
-
-    def _compile(self, call: Call) -> object:
-        """A function may use any model, but only one that must be a single graph cannot leave that to eager code."""
-        if not self._is_watching:
+        names, ceiling = _large_frozen_weights(model), budget.live_ceiling(self.settings.memory_limit)
+        if not names or not plan.keeps_sixteen_bits(_bytes_after_casts(model), ceiling):
             return call.proceed()
-        from torch import nn
+        # PEFT casts every weight that it finds in 16 bits. For that moment these hold no values.
+        weights = {module._parameters[name]: None for module in names for name in names[module]}
+        values = {weight: weight.detach() for weight in weights if weight is not None}
+        try:
+            for weight in values:
+                weight.data = weight.new_empty((0,) * weight.dim())
+            result = call.proceed()
+        finally:
+            for weight, kept in values.items():
+                weight.data = kept
+        self._groups.add(group := FrozenWeights(names, _a_module_in_float32(model), self._report_widening))
+        self._watch_for_other_uses(model)
+        self.figures.add("bytes_saved", saved := group.bytes_saved())
+        notice = f"the frozen embedding, head and any experts stay in 16 bits, which saves {describe(saved)}"
+        self.note("kept", notice)
+        log.once("qlora", f"{notice}. Under autocast the results are the same.", logging.INFO)
+        return result
 
-        from mpsfix.features.quantized.compact_weight import widen
+    def _watch_for_other_uses(self, model: nn.Module) -> None:
+        """These uses bypass a module's call, or make a module that would not have our hooks."""
+        self.patcher.wrap_once(type(model), "resize_token_embeddings", self._before_resizing)
+        if self.patcher.is_first_time("other uses"):
+            self.patcher.on_undo(lambda: self._release(None, "mpsfix was turned off"))
+            self.patcher.wrap(torch, "compile", self._before_compiling, ask_device=False)
+            self.patcher.wrap(nn.Module, "__getstate__", self._before_copying)
+            self.patcher.on_undo(all_modules.register_module_module_registration_hook(self._on_new_child).remove)
+            self.patcher.on_undo(all_modules.register_module_parameter_registration_hook(self._on_new_weight).remove)
 
-        target = call.get("model")
-        models = [owner] if isinstance(owner := getattr(target, "__self__", target), nn.Module) else []
-        if call.get("fullgraph") and (target is None or not origin.is_library_code(target)):
-            models += self._models
-        for weight in (weight for model in models for weight in model.parameters()):
-            widen(weight, "torch.compile")
+    def _release(self, modules: list[nn.Module] | None, why: str) -> None:
+        """None stands for the modules of every model."""
+        for group in list(self._groups):
+            if chosen := [one for one in group.modules if modules is None or any(one is other for other in modules)]:
+                group.release(chosen, why)
+
+    def _before_resizing(self, call: Call) -> object:
+        self._release(
+            [part for part in call.instance.modules() if isinstance(part, nn.Embedding | nn.Linear)], "it is resized"
+        )
         return call.proceed()
 
-    def _report_widening(self, size: int, use: str) -> None:
-        self.figures["bytes_saved"] = max(0, self.figures.get("bytes_saved", 0) - size)
-        widened = (
-            f"a frozen weight went from 16 bits back to float32, which takes {describe(size)} more. That was "
-            f"triggered by {use}"
-        )
-        self.note(use, widened)
-        log.once(f"qlora {use}", f"{widened}.", logging.INFO)
+    def _before_copying(self, call: Call) -> object:
+        self._release([call.instance], "it is copied or pickled")
+        return call.proceed()
+
+    def _before_compiling(self, call: Call) -> object:
+        """Compiled code cannot widen a weight, and a function of the program's may use any model."""
+        target = call.get("model")
+        if isinstance(owner := getattr(target, "__self__", target), nn.Module):
+            self._release(list(owner.modules()), "it is compiled")
+        elif target is None or not origin.is_library_code(target):
+            self._release(None, "your code uses torch.compile")
+        return call.proceed()
+
+    def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        """PEFT wraps a module to give it an adapter, which takes that module's dtype and may be merged into it."""
+        if child is not None and parent._modules.get(name) is not child:
+            self.attempt(self._release, [child], "it gets an adapter, or is moved to another module")
+
+    def _on_new_weight(self, module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
+        if weight is not module._parameters.get(name):
+            for group in list(self._groups):
+                if group.holds(weight) or any(module is other for other in group.modules):
+                    self.attempt(group.release, group.modules, "a weight is replaced or tied")
+
+    def _report_widening(self, size: int, why: str) -> None:
+        widened = f"a frozen weight went from 16 bits to float32, which takes {describe(size)} more, because {why}"
+        self.note(why, widened)
+        log.once(f"qlora {why}", f"{widened}.", logging.INFO)
 
 
-def _embedding_and_head(model: Any) -> list[nn.Parameter]:
-    """Those of their weights that PEFT is about to cast."""
-    from torch import bfloat16, float16, nn
-
+def _large_frozen_weights(model: Any) -> dict[nn.Module, list[str]]:
+    """Returns each module with such weights, and their names. A weight that another module uses too is left out."""
     if not (getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False)):
-        return []
-    vocabulary = {getattr(part, "num_embeddings", 0) for part in model.modules() if isinstance(part, nn.Embedding)}
-    parts = (
-        part
-        for part in model.modules()
-        if isinstance(part, nn.Embedding) or (type(part) is nn.Linear and part.out_features in vocabulary)
-    )
-    weights = {id(weight := part._parameters.get("weight")): weight for part in parts}.values()
-    return [
-        weight
-        for weight in weights
-        if type(weight) is nn.Parameter
-        and weight.is_mps
-        and weight.dtype in (float16, bfloat16)
-        and weight.grad is None
-    ]
+        return {}
+    if not origin.is_transformers_model(model) or hasattr(model, "peft_config"):
+        return {}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    names: dict[nn.Module, list[str]] = {}
+    others = set()
+    for module in model.modules():
+        is_vocabulary = (module is embedding and _only_looks_up(module)) or (module is head and type(head) is nn.Linear)
+        is_experts = type(module).__name__.endswith("Experts") and origin.is_library_class(type(module))
+        for name, weight in module._parameters.items():
+            if _is_cast_by_peft(weight) and (
+                (is_vocabulary and name == "weight") or (is_experts and weight.dim() == 3)
+            ):
+                names.setdefault(module, []).append(name)
+            else:
+                others.add(id(weight))
+    names = {
+        module: own for module, own in names.items() if others.isdisjoint(id(module._parameters[name]) for name in own)
+    }
+    dtypes = {getattr(module, name).dtype for module in names for name in names[module]}
+    return names if len(dtypes) == 1 else {}
+
+
+def _only_looks_up(module: nn.Module) -> bool:
+    """A library's subclass may also scale its rows, as Gemma's does. It then rounds as it does in a 16-bit model."""
+    return isinstance(module, nn.Embedding) and origin.is_library_class(type(module)) and module.max_norm is None
+
+
+def _is_cast_by_peft(weight: Any) -> bool:
+    is_half = type(weight) is nn.Parameter and weight.dtype in (torch.float16, torch.bfloat16)
+    return bool(is_half and weight.is_mps and weight.grad is None)
+
+
+def _a_module_in_float32(model: nn.Module) -> nn.Module | None:
+    weights = ((module, module._parameters.get("weight")) for module in model.modules())
+    return next((module for module, weight in weights if weight is not None and weight.dtype == torch.float32), None)
 
 
 def _bytes_after_casts(model: nn.Module) -> int:
-    halves = (
-        weight for weight in model.parameters() if weight.element_size() == 2 and not hasattr(weight, "quant_state")
-    )
+    halves = (one for one in model.parameters() if one.element_size() == 2 and not hasattr(one, "quant_state"))
     return memory_needs.Weights.of(model).total + memory_needs.size_of(halves)
-
-
-def _widen_before_copy(operation: Operation) -> None:
-    if operation.name in ("tensor", "as_tensor", "asarray", "Tensor.new_tensor") and not execution.is_compiling():
-        from mpsfix.features.quantized.compact_weight import widen
-
-        for value in (*operation.args, *operation.kwargs.values()):
-            widen(value, f"torch.{operation.name}")
-
-
-def _with_stored_head(call: Call) -> object:
-    """TRL casts the head a slice at a time."""
-    from mpsfix.features.quantized.compact_weight import stored
-
-    call.set("weight", stored(call.get("weight")))
-    return call.proceed()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +31,7 @@ class Irregular(Exception):
 class Storage:
     #: Bytes that may stay in memory.
     threshold: int
-    #: None for the first temporary folder that is on a disk.
+    #: None stands for the temporary folder.
     folder: Path | None = None
     #: How many batches will come, where that is known. It tells how much space is needed.
     expected_batches: int | None = None
@@ -39,7 +40,7 @@ class Storage:
 class PredictionBuffer:
     def __init__(self, storage: Storage, joined: bool = True, padding: int = -100) -> None:
         self._storage, self._joined, self._padding = storage, joined, padding
-        self._folder = storage.folder
+        self._folder = storage.folder or Path(tempfile.gettempdir())
         self._disk_error: OSError | None = None
         self._batches = 0
         #: The containers of the first batch, or of each if they are not joined, with no tensors in them.
@@ -104,22 +105,16 @@ class PredictionBuffer:
             return
         for column in self._columns:
             if column.has_file:
-                column.spill(self._disk())
+                column.spill(self._folder)
         while sum(column.bytes_in_memory for column in self._columns) > self._storage.threshold:
-            max(self._columns, key=lambda column: column.bytes_in_memory).spill(self._disk())
+            max(self._columns, key=lambda column: column.bytes_in_memory).spill(self._folder)
 
     def _join(self, column: Column, dtype: np.dtype[np.generic]) -> Array:
         # One long batch can make the padded whole far larger than its parts.
         if not self._disk_error and (column.has_file or _padded_bytes(column, dtype) > 2 * self._storage.threshold):
-            column.spill(self._disk())
+            column.spill(self._folder)
             return column.join_on_disk(dtype, self._padding)
         return column.join_in_memory(dtype, self._padding)
-
-    def _disk(self) -> Path:
-        self._folder = self._folder or spill.default_folder()
-        if self._folder is None:
-            raise OSError("every temporary folder is in RAM or cannot be written in")
-        return self._folder
 
     def _on_disk_or_in_ram(self, action: Callable[[], _Result]) -> _Result:
         try:
@@ -142,7 +137,7 @@ class PredictionBuffer:
         if needed <= system.available_bytes() + sum(column.bytes_in_memory for column in self._columns):
             return
         self.close()
-        free = self._folder and spill.free_bytes(self._folder)
+        free = spill.free_bytes(self._folder)
         raise SpillError(
             f"mpsfix {self._refusal(error)}. "
             f"They need {'about' if expected else 'at least'} {sizes.describe(needed)}, which does not fit in RAM"
@@ -151,7 +146,7 @@ class PredictionBuffer:
         ) from error
 
     def _refusal(self, error: OSError) -> str:
-        return f"cannot write predictions to {self._folder or 'a disk'}: {error.strerror or error}"
+        return f"cannot write predictions to {self._folder}: {error.strerror or error}"
 
 
 def _tensors_of(batch: object, like: object) -> list[torch.Tensor]:

@@ -6,17 +6,16 @@ import contextlib
 import operator
 import threading
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from mpsfix import log, sizes, tree
 from mpsfix.device import mps, system
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, patch
 from mpsfix.patching.wrapped import replace
-from mpsfix.settings import Settings
-
-if TYPE_CHECKING:
-    from mpsfix.repairs.evaluation.buffer import PredictionBuffer
+from mpsfix.repairs.evaluation.buffer import Irregular, PredictionBuffer, Storage
 
 _SHARE_KEPT_IN_MEMORY = 0.02
 _GROWTH_WORTH_A_RELEASE = 256 * sizes.MIB
@@ -30,12 +29,9 @@ class _Loop(threading.local):
 
 
 class Evaluation(Fix):
-    name = "evaluation"
-    purpose = "moves predictions off the GPU after each batch, and to disk when they are large"
     patches_depend_on = ("spill_dir",)
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def set_up(self) -> None:
         self._loop = _Loop()
         self._has_containers = True
         self._driver_after_release: int | None = None
@@ -43,7 +39,7 @@ class Evaluation(Fix):
     def runs_without_mps(self) -> bool:
         return self.settings.spill_dir is not None
 
-    @patch("transformers.trainer", "concatenation", diffs=("transformers-evaluation-concatenation",))
+    @patch("transformers.trainer", diffs=("transformers-evaluation-concatenation",))
     def gather_in_buffers(self, module: ModuleType) -> None:
         self._has_containers = hasattr(module, "EvalLoopContainer")  # from transformers 4.40
         if self._has_containers:
@@ -51,11 +47,11 @@ class Evaluation(Fix):
         else:
             self._gather_in_locals(module)
 
-    @patch("transformers.trainer", "spill")
+    @patch("transformers.trainer")
     def follow_the_loop(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "Trainer.evaluation_loop", self._evaluation_loop)
 
-    @patch("transformers.trainer", "release", diffs=("transformers-evaluation-cache-release",))
+    @patch("transformers.trainer", diffs=("transformers-evaluation-cache-release",))
     def release_when_asked(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "CallbackHandler.on_prediction_step", self._on_prediction_step)
 
@@ -114,9 +110,6 @@ class Evaluation(Fix):
 
     def _gather_in_locals(self, module: ModuleType) -> None:
         """The loop keeps what `nested_concat` returns, and ends with `nested_numpify`. It now keeps a buffer."""
-        import torch
-
-        from mpsfix.repairs.evaluation.buffer import PredictionBuffer
 
         stock_concat, stock_numpify = module.nested_concat, module.nested_numpify
 
@@ -138,7 +131,6 @@ class Evaluation(Fix):
         self.patcher.replace(module, "nested_numpify", nested_numpify)
 
     def _new_buffer(self, joined: bool, padding: int) -> PredictionBuffer:
-        from mpsfix.repairs.evaluation.buffer import PredictionBuffer, Storage
 
         folder, ram = self.settings.spill_dir, system.ram_bytes()
         if folder and system.is_in_ram(folder):
@@ -153,7 +145,6 @@ class Evaluation(Fix):
 
     def _added(self, buffer: PredictionBuffer, batch: object) -> bool:
         """False where stock code has to take over what the buffer holds. Nothing gathered is ever dropped."""
-        from mpsfix.repairs.evaluation.buffer import Irregular
 
         with self.contained():
             try:

@@ -9,16 +9,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from mpsfix.device import system
-
 _LARGEST_WRITE = 2**30  # macOS refuses 2 GiB at once
-
-
-def default_folder() -> Path | None:
-    """The first temporary folder that is on a disk."""
-    candidates = (Path(tempfile.gettempdir()), Path("/var/tmp"), Path(os.path.expanduser("~")))
-    usable = (folder for folder in candidates if folder.is_dir() and os.access(folder, os.W_OK))
-    return next((folder for folder in usable if not system.is_in_ram(folder)), None)
 
 
 def free_bytes(folder: Path) -> int | None:

@@ -17,6 +17,7 @@ import mpssim
 import support
 from batch.unpadding.runs import assert_same, model_of, results, skipped, trainer_of
 from batch.unpadding.test_callers import one_label, tags
+from mpsfix.features import thresholds
 from mpsfix.features.batch import grouped_attention, groups
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -213,4 +214,4 @@ def test_groups_hold_each_row_once_and_never_cost_more_than_the_whole_batch(leng
     assert sorted(row for group in found for row in group.rows) == list(range(len(lengths)))
     assert all(lengths[row] <= group.length <= max(lengths) for group in found for row in group.rows)
     scores = heads * sum(len(group.rows) * group.length**2 for group in found)
-    assert scores + (len(found) - 1) * groups.SCORES_PER_CALL <= heads * len(lengths) * max(lengths) ** 2
+    assert scores + (len(found) - 1) * thresholds.SCORES_PER_CALL <= heads * len(lengths) * max(lengths) ** 2

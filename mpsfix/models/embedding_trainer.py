@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mpsfix.features import state
+from torch import nn
+
 from mpsfix.models import origin
+from mpsfix.models.trainer import announced
 from mpsfix.patching.call import Call
 from mpsfix.patching.patcher import Patcher
-
-if TYPE_CHECKING:
-    from torch import nn
 
 #: Not the cached losses, which embed each batch again in backward, nor those that take the layers apart.
 _LOSSES = (
@@ -33,7 +32,7 @@ def _compute_loss(call: Call) -> object:
     parts = [part for holder in (call.get("model"), *losses) for part in _down_to_models(holder)]
     if not all(map(_reads_real_tokens, parts)):
         return call.proceed()
-    with state.within(pooled=frozenset(id(part[0].auto_model) for part in parts if _is_model(part))):
+    with announced.within(pooled=frozenset(id(part[0].auto_model) for part in parts if _is_model(part))):
         return call.proceed()
 
 

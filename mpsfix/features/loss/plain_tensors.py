@@ -1,18 +1,20 @@
-"""torch.compile, which cannot trace deferred logits. A compiled function is given real ones."""
+"""Gives real logits to the code that cannot take lazy ones: torch.compile, and an assignment to `.data`."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
-import operator
-import sys
-from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from mpsfix import tree
 from mpsfix.device import execution
+from mpsfix.features.loss.tensor import DeferredLogits, plain
 from mpsfix.patching.call import Call
+from mpsfix.patching.patcher import Patcher
 
 
 def compile_for_plain_tensors(call: Call) -> object:
@@ -29,31 +31,27 @@ def initialize_for_plain_tensors(call: Call) -> None:
         call.instance.forward = _given_plain_tensors(forward)
 
 
+def patch_data_assignment(patcher: Patcher) -> None:
+    """`tensor.data = other` takes a subclass's memory without telling it, and lazy logits have none yet.
+
+    It does check their types first, by an operator. Only tensors that dispatch to Python have the key used here.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: Tensor, other: Tensor) -> object:
+        with_plain_tensors(other)
+        return check.decompose(tensor, other)
+
+    libraries = [torch.library.Library("aten", "IMPL")]  # type: ignore[no-untyped-call]
+    libraries[0].impl(check, kernel, "PythonTLSSnapshot")  # type: ignore[no-untyped-call]
+    patcher.on_undo(libraries.clear)  # A library's kernels go when it is freed.
+
+
 def with_plain_tensors(value: Any) -> Any:
     """Lists, dicts and dataclasses are changed in place, since a callee may write into them for its caller."""
-    module: Any = sys.modules.get("mpsfix.features.loss.tensor")
-    if not hasattr(module, "defer"):  # no logits have been deferred
+    if not DeferredLogits.has_been_used:
         return value
-    seen: set[int] = set()
-
-    def convert(item: Any) -> Any:
-        if isinstance(item, module.DeferredLogits):
-            return module.plain(item)
-        if isinstance(item, tuple):
-            parts = list(map(convert, item))
-            if all(map(operator.is_, parts, item)):
-                return item
-            return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-        is_container = isinstance(item, list | dict | UserDict)
-        if (is_container or dataclasses.is_dataclass(type(item))) and id(item) not in seen:
-            seen.add(id(item))
-            entries = item if is_container else getattr(item, "__dict__", {})
-            for key, old in list(enumerate(entries) if isinstance(entries, list) else entries.items()):
-                if (new := convert(old)) is not old:
-                    entries[key] = new
-        return item
-
-    return convert(value)
+    return tree.replace_leaves(value, lambda leaf: plain(leaf) if isinstance(leaf, DeferredLogits) else leaf)
 
 
 def _given_plain_tensors(compiled: Callable[..., object]) -> Callable[..., object]:

@@ -5,39 +5,30 @@ Only the classes of those models are patched, so a model pickles and copies as b
 
 from __future__ import annotations
 
-import importlib
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
+
+import torch
+from torch import nn
 
 from mpsfix import tree
 from mpsfix.device import mps
-from mpsfix.features import state
-from mpsfix.models.calls import ModelCall, ModelCallFix, is_library_model, is_outside_models
+from mpsfix.features.state import thread
+from mpsfix.models.calls import ModelCall, ModelEvent, is_library_model, is_outside_models, run_with_listeners
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import patch
+from mpsfix.patching.events import Event
+from mpsfix.patching.patch_set import SharedPatches, patch
 
-if TYPE_CHECKING:
-    from torch import nn
-
-_Method = TypeVar("_Method", bound=Callable[[Any, ModuleType], None])
-#: Imported at the first call of such a model, so a program that has none gets none of their patches.
-_STRUCTURE = "mpsfix.models.structure"
-#: Not `__call__`, which `fit` wraps: one class may be both a model and a layer.
+#: A step wraps the `__call__` of its layers, and one class may be both a model and a layer. So models use this method.
 _CALL = "_call_impl"
 _DIFFUSERS, _AUTOENCODERS = "diffusers.models.modeling_utils", "diffusers.models.autoencoders.vae"
 
 #: What the program gave to `prepare`, and the modules whose calls open steps.
 _given: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _prepared: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_fixes: list[AnyModelCallFix] = []
-
-
-def patch_for_models(method: _Method) -> _Method:
-    """As `patch`, for what a step needs. It is made once, for the first model of any kind."""
-    return patch("transformers.modeling_utils", once=True)(patch(_STRUCTURE, optional=True, once=True)(method))
 
 
 def prepare(model: nn.Module) -> None:
@@ -50,8 +41,7 @@ def prepare(model: nn.Module) -> None:
     for part in (model, *(child for child in model.children() if child._modules)):
         if _needs_wrapping(part):
             _prepared.add(part)
-            for fix in _fixes:
-                fix.attempt(fix.wrap_class_of, part)
+            _PATCHES.attempt(_PATCHES.wrap_class_of, part)
 
 
 def is_any_prepared() -> bool:
@@ -59,7 +49,7 @@ def is_any_prepared() -> bool:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    return isinstance(module, sys.modules["torch"].jit.ScriptModule) or "_orig_mod" in module._modules
+    return isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
 
 
 def _needs_wrapping(module: nn.Module) -> bool:
@@ -70,7 +60,7 @@ def _needs_wrapping(module: nn.Module) -> bool:
         or isinstance(module, getattr(sys.modules.get(_DIFFUSERS), "ModelMixin", ()))
     ):
         return False
-    return not _is_compiled(module) and type(module).forward is not sys.modules["torch"].nn.Module.forward
+    return not _is_compiled(module) and type(module).forward is not torch.nn.Module.forward
 
 
 class OtherModelCall(ModelCall):
@@ -78,17 +68,15 @@ class OtherModelCall(ModelCall):
 
     is_from_transformers = False
 
-    def is_model(self, model: object) -> bool:
-        if not (is_outside_models() and self.is_given(model)) or _is_part_of_a_step(model):
-            return False
-        importlib.import_module(_STRUCTURE)
-        return True
+    def event(self, model: object) -> ModelEvent | None:
+        opens_step = is_outside_models() and self.is_given(model) and not _is_part_of_a_step(model)
+        return OTHER_MODEL_CALL if opens_step else None
 
     def is_given(self, model: object) -> bool:
         return True
 
-    def enter(self) -> bool:
-        return True
+    def thread_state(self) -> dict[str, object]:
+        return {}
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -113,51 +101,47 @@ class _LightningStep(OtherModelCall):
         return _named(self.args[0] if self.args else None)
 
 
-class AnyModelCallFix(ModelCallFix):
-    """Its `on_model_call` gets these models' calls too."""
-
-    @patch("torch.nn", optional=True)
+class _OtherModelPatches(SharedPatches):
+    @patch("torch.nn")
     def patch_prepared_models(self, _: ModuleType) -> None:
-        self.check_model_calls_needed()
-        _fixes.append(self)
-        self.patcher.on_undo(lambda: _fixes.remove(self))
         for model in list(_prepared):
             self.wrap_class_of(model)
 
-    @patch(_DIFFUSERS, optional=True)
+    @patch(_DIFFUSERS)
     def patch_diffusers(self, module: ModuleType) -> None:
-        self.check_model_calls_needed()
-        self.patcher.wrap(module.ModelMixin, _CALL, self._dispatch, call_type=OtherModelCall)
+        self.patcher.wrap(module.ModelMixin, _CALL, run_with_listeners, call_type=OtherModelCall)
 
-    @patch(_AUTOENCODERS, optional=True)
+    @patch(_AUTOENCODERS)
     def patch_autoencoders(self, module: ModuleType) -> None:
         """They are trained through `encode` and `decode`."""
-        self.check_model_calls_needed()
         for half in (module.Encoder, module.Decoder):
-            self.patcher.wrap(half, _CALL, self._dispatch, call_type=OtherModelCall)
+            self.patcher.wrap(half, _CALL, run_with_listeners, call_type=OtherModelCall)
 
-    @patch("accelerate.accelerator", optional=True)
+    @patch("accelerate.accelerator")
     def patch_accelerate(self, module: ModuleType) -> None:
         """Trainer prepares its model there too."""
-        self.check_model_calls_needed()
         self.patcher.wrap(module, "Accelerator.prepare_model", _prepare_first_argument)
 
-    @patch("lightning.pytorch.strategies.strategy", optional=True)
-    @patch("pytorch_lightning.strategies.strategy", optional=True)
+    @patch("lightning.pytorch.strategies.strategy")
+    @patch("pytorch_lightning.strategies.strategy")
     def patch_lightning(self, module: ModuleType) -> None:
-        self.check_model_calls_needed()
         for method in ("training_step", "validation_step", "test_step"):
-            self.patcher.wrap(module.Strategy, method, self._dispatch, call_type=_LightningStep)
+            self.patcher.wrap(module.Strategy, method, run_with_listeners, call_type=_LightningStep)
 
-    @patch("lightning.fabric.fabric", optional=True)
-    @patch("lightning_fabric.fabric", optional=True)
+    @patch("lightning.fabric.fabric")
+    @patch("lightning_fabric.fabric")
     def patch_fabric(self, module: ModuleType) -> None:
-        self.check_model_calls_needed()
         for method in ("setup", "setup_module"):
             self.patcher.wrap(module.Fabric, method, _prepare_first_argument)
 
     def wrap_class_of(self, model: nn.Module) -> None:
-        self.patcher.wrap_once(type(model), _CALL, self._dispatch, _PreparedCall)
+        self.patcher.wrap_once(type(model), _CALL, run_with_listeners, call_type=_PreparedCall)
+
+
+_PATCHES = _OtherModelPatches()
+
+#: Comes before the call of such a model.
+OTHER_MODEL_CALL: ModelEvent = Event(_PATCHES)
 
 
 def _named(batch: object) -> dict[str, Any]:
@@ -169,12 +153,12 @@ def _named(batch: object) -> dict[str, Any]:
 
 
 def _is_part_of_a_step(module: object) -> bool:
-    if (step := state.thread.step) is None:
+    if (step := thread.step) is None:
         return False
     return step.in_layer or id(module) in step.description.outside_ids or id(module) in step.description.layer_ids
 
 
 def _prepare_first_argument(call: Call) -> object:
-    if isinstance(model := next(iter(call.named_arguments().values()), None), sys.modules["torch"].nn.Module):
+    if isinstance(model := next(iter(call.named_arguments().values()), None), torch.nn.Module):
         prepare(model)
     return call.proceed()

@@ -14,36 +14,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpsfix.features import state
+from mpsfix.features.batch.backbone_call import BackboneCall
 from mpsfix.features.batch.padded_call import IGNORED_LABEL
-from mpsfix.features.state import LogitsUse, Step
+from mpsfix.features.state import Step
 from mpsfix.models import coverage, origin
 from mpsfix.models.called_functions import replaced_function
+from mpsfix.models.survey import all_modules
+from mpsfix.models.trainer import LogitsUse, announced
 
 #: TRL's fused head returns these and no more. Each is zero, or a sum that leaves out, where there is no label.
 _FUSED_OUTPUTS = "aux_loss entropy is_top1 label_mask log_probs log_sum_sq_probs loss mean_logits score_log_probs"
 _WRAPPERS = ("transformers.models.", "peft.peft_model", "peft.tuners.lora.model", "peft.tuners.ia3.model")
 
 
-def unknown_reader(step: Step) -> str | None:
+def why_reader_is_unknown(step: Step) -> str | None:
     """The quick question, before anything is read from the device."""
-    if _is_pooled(step) or _is_fused(step) or (step.logits_use is LogitsUse.DROPPED and state.thread.batch is not None):
+    if _is_pooled(step) or _is_fused(step) or (step.logits_use is LogitsUse.DROPPED and announced.batch is not None):
         return None
     return "only the built-in losses of Trainer, TRL and sentence-transformers are known to ignore padding"
 
 
-def unchecked_head(step: Step, backbone: nn.Module, heads: frozenset[str]) -> str | None:
+def why_head_is_unchecked(step: Step, backbone: nn.Module, heads: frozenset[str]) -> str | None:
     """`heads` are the classes whose loss the sweep found unchanged."""
-    outside = [step.model]
-    for part in outside:  # it grows on the way
-        outside += [] if part is backbone else part.children()
+    outside = (
+        [*all_modules(step.model, left_out=[id(backbone)]), backbone] if step.model is not backbone else [backbone]
+    )
     for part in outside:
         if not (coverage.is_plain(type(part)) or type(part).__module__.startswith(_WRAPPERS)):
             return f"a {type(part).__name__} reads its hidden states"
     losses = sys.modules["transformers.loss.loss_utils"]
     functions = [*losses.LOSS_MAPPING.values(), losses.fixed_cross_entropy, F.cross_entropy]
     functions.append(nn.CrossEntropyLoss.forward)
-    is_stock = all(map(origin.is_library_code, functions)) and not replaced_function(outside)
+    is_stock = all(map(origin.is_library_code, functions)) and not replaced_function(
+        outside, frozenset(map(type, outside))
+    )
     if not (is_stock and origin.only_libraries_touch(outside)):
         return "a hook or a patched function reads its hidden states"
     head = origin.without_adapters(step.model)
@@ -53,23 +57,24 @@ def unchecked_head(step: Step, backbone: nn.Module, heads: frozenset[str]) -> st
     return None if is_checked else f"mpsfix has not been tested on it inside {type(head).__name__}"
 
 
-def reads_padding(step: Step, real: Tensor, is_causal: bool) -> str | None:
+def why_padding_is_read(step: Step, batch: BackboneCall, real: Tensor) -> str | None:
     """`real` is the batch's mask, as booleans on the CPU."""
     if _is_pooled(step):
         return None
     head = origin.without_adapters(step.model)
-    inputs = step.inputs if _is_fused(step) else {**(state.thread.batch or {}), **step.inputs}
+    inputs = step.inputs if _is_fused(step) else {**(announced.batch or {}), **step.inputs}
+    is_causal = batch.checked is not None and batch.checked.causal
     if not (is_causal or real[:, 0].all()):
         return "the batch is padded on the left, and a pooler reads the first token"
     if not type(head).__name__.endswith("ForSequenceClassification"):
-        return _labels_on_padding(inputs, real)
-    if is_causal and not _ends_on_real_tokens(head.config, inputs.get("input_ids"), real):
+        return _labels_on_padding(inputs, batch, real)
+    if is_causal and not _ends_on_real_tokens(head.config, inputs.get("input_ids"), batch, real):
         return "its classifier reads a padded position, since the batch is not padded with the config's pad_token_id"
     return None
 
 
 def _is_pooled(step: Step) -> bool:
-    return id(step.model) in state.thread.pooled
+    return id(step.model) in announced.pooled
 
 
 def _is_fused(step: Step) -> bool:
@@ -80,13 +85,13 @@ def _is_fused(step: Step) -> bool:
     return has_head and all(field.name in _FUSED_OUTPUTS.split() for field in dataclasses.fields(output))
 
 
-def _labels_on_padding(inputs: Mapping[str, Any], real: Tensor) -> str | None:
+def _labels_on_padding(inputs: Mapping[str, Any], batch: BackboneCall, real: Tensor) -> str | None:
     """A language model predicts a label from the position before it, and other heads from its own."""
     given = {name: inputs[name] for name in ("labels", "shift_labels") if inputs.get(name) is not None}
     if not given or not all(isinstance(one, Tensor) and one.shape == real.shape for one in given.values()):
         return "the batch does not have one label for each token"
     for name, labels in given.items():
-        labelled = labels.cpu() != IGNORED_LABEL
+        labelled = batch.on_cpu(labels) != IGNORED_LABEL
         if (labelled & ~real).any():
             return "the batch has labels on its padding"
         if name == "labels" and (labelled[:, 1:] & ~real[:, :-1]).any():
@@ -94,9 +99,9 @@ def _labels_on_padding(inputs: Mapping[str, Any], real: Tensor) -> str | None:
     return None
 
 
-def _ends_on_real_tokens(config: Any, ids: Tensor | None, real: Tensor) -> bool:
+def _ends_on_real_tokens(config: Any, ids: Tensor | None, batch: BackboneCall, real: Tensor) -> bool:
     """A decoder's classifier reads each row's last token that is not the padding token."""
     if ids is None or ids.shape != real.shape or (pad_id := getattr(config, "pad_token_id", None)) is None:
         return False
-    last = (torch.arange(real.shape[1], device="cpu") * (ids.cpu() != pad_id)).argmax(1, keepdim=True)
+    last = (torch.arange(real.shape[1], device="cpu") * (batch.on_cpu(ids) != pad_id)).argmax(1, keepdim=True)
     return bool(real.gather(1, last).all())

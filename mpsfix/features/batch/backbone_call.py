@@ -1,0 +1,88 @@
+"""One call of a backbone, with the facts that `padding` and `unpadding` both need. Each is found at most once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mpsfix import tree
+from mpsfix.device import execution, mps, transfers
+from mpsfix.features import guards
+from mpsfix.features.batch.padded_call import Shape, shape_of
+from mpsfix.features.state import thread
+from mpsfix.models import calls, coverage
+from mpsfix.models.backbone import checked_entry, options_of
+from mpsfix.models.class_lists import NOT_TESTED
+from mpsfix.models.survey import Survey
+from mpsfix.models.trainer import announced
+from mpsfix.patching.call import Call
+
+#: The values of these inputs decide whether padding may be added or skipped.
+_INPUTS_TO_READ = ("attention_mask", "encoder_attention_mask", "labels", "shift_labels")
+
+
+class BackboneCall:
+    def __init__(self, backbone: nn.Module, inputs: Mapping[str, Any], shape: Shape) -> None:
+        self.backbone, self.inputs, self.shape = backbone, inputs, shape
+        #: This is None where the program calls the backbone's `forward` directly.
+        self.step = thread.step
+        self.checked = checked_entry(backbone)
+        self._reads: dict[int, transfers.PendingRead] = {}
+
+    @classmethod
+    def of(cls, call: Call) -> BackboneCall | None:
+        """Returns None for a call whose shape must not depend on anything, or that is not on MPS."""
+        if execution.is_transformed() or not calls.is_on_mps(call.instance):
+            return None
+        shape = shape_of(inputs := call.named_arguments())
+        return cls(call.instance, inputs, shape) if shape else None
+
+    @functools.cached_property
+    def survey(self) -> Survey:
+        return Survey(self.backbone)
+
+    @functools.cached_property
+    def wants_gradients(self) -> bool:
+        return torch.is_grad_enabled() and (
+            any(weight.requires_grad for weight in self.backbone.parameters())
+            or any(tensor.requires_grad for tensor in tree.tensors(self.inputs))
+        )
+
+    @property
+    def dtype_of_products(self) -> torch.dtype:
+        return mps.dtype_of_products(next(self.backbone.parameters()))
+
+    def why_not_checked(self, length: int) -> str | None:
+        """Why this call, at this length, is not one that the sweep has found unchanged."""
+        if self.checked is None:
+            return NOT_TESTED
+        return self._why_model_differs or coverage.why_too_long(options_of(self.backbone), self.checked, length)
+
+    @functools.cached_property
+    def _why_model_differs(self) -> str | None:
+        assert self.checked is not None
+        reason = coverage.why_not_checked(self.survey, self.checked, self.inputs)
+        if self.step and not reason and not self.survey.has_hooks_of_the_program():
+            self.step.stock_backbones.add(id(self.backbone))
+        return reason
+
+    def on_cpu(self, tensor: Tensor) -> Tensor:
+        """Each copy from the device waits for the GPU. So the first one brings all that is likely to be needed."""
+        if id(tensor) not in self._reads:
+            wanted = [tensor] if self._reads or guards.why_calls_are_watched() else [tensor, *self._likely_reads()]
+            reads = {id(one): transfers.PendingRead(one) for one in wanted}
+            transfers.read_together([*reads.values(), *(self.step.pending_reads if self.step else ())])
+            self._reads |= reads
+        return self._reads[id(tensor)].result()
+
+    def _likely_reads(self) -> list[Tensor]:
+        given = [self.inputs, *([self.step.inputs, announced.batch or {}] if self.step else [])]
+        names = _INPUTS_TO_READ
+        if self.step and self.step.description.name.endswith("ForSequenceClassification"):
+            names = (*names[:2], "input_ids")  # type: ignore[assignment]
+        values = (inputs.get(name) for inputs in given for name in names)
+        return [value for value in values if type(value) is Tensor and value.shape == self.shape[:2]]

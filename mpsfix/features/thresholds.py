@@ -1,0 +1,30 @@
+"""The sizes from which each rewrite pays. Below them, its launches and its Python cost more than it saves.
+
+Code reads them through this module each time, so that the tests can lower them for tiny models.
+"""
+
+from mpsfix.sizes import MIB
+
+#: Logits with fewer entries than this, which is 32 MiB in float32, are left alone.
+FEWEST_LOGITS = 8 * 2**20
+#: With this many rows in a chunk of the loss, the product's arithmetic outweighs reading the head again.
+MOST_ROWS_IN_A_CHUNK = 256
+#: The gradient of a smaller tied embedding is not worth the extra launches.
+SMALLEST_TIED_WEIGHT = 16 * MIB
+
+#: Up to these lengths, attention's scores are no larger than a layer's other tensors.
+SHORT_QUERIES, SHORT_KEYS = 128, 256
+#: Scores are worth blocks from the first size if each layer keeps them until backward, and otherwise from the second.
+SMALLEST_KEPT_SCORES, SMALLEST_PASSING_SCORES = 8 * MIB, 32 * MIB
+#: Attention's backward pass holds three blocks of up to this size at once.
+LARGEST_BLOCK = 32 * MIB
+
+#: A frozen linear layer's input must be this large to be worth a call into Python in the backward pass.
+SMALLEST_FROZEN_INPUT = MIB
+#: A layer's input must have this many entries to be worth a lean form.
+FEWEST_LEAN_ENTRIES = 2**16
+
+#: A batch's padding must make up this many entries of a layer's input to be worth skipping.
+FEWEST_PADDED_ENTRIES = 2**15
+#: One more call of attention takes about as long as this many scores do, forward and backward.
+SCORES_PER_CALL = 2**21
