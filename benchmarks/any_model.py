@@ -6,7 +6,6 @@ import os
 import tempfile
 import warnings
 
-import modelled_time
 import mpsfix
 import mpssim
 import support
@@ -16,26 +15,25 @@ from other_models.programs import PROGRAMS
 
 STEP_MIB, LEAST_MIB = 8, 128
 REWRITES = "fit,loss,lean,attention"
-COLUMNS = ("Program", "Stock, MiB", "mpsfix, MiB", "Modelled time, worst chip", "Least limit, checkpointing, MiB")
+COLUMNS = ("Program", "Stock, MiB", "mpsfix, MiB", "Least limit, checkpointing, MiB")
 COLUMNS += ("Least limit, mpsfix, MiB", "Limits that only checkpointing meets", "Results differ by")
 
 
 def measure(program, settings=None, checkpointing=False):
-    """Its numbers, peak and second step's modelled times. None if it runs out of memory."""
+    """Its numbers and its peak, or None if it runs out of memory."""
     mpsfix.disable()
     support.start_afresh()
     assert mpssim.stats().live < MIB, "the run before has left tensors on the device"
     if settings is not None:
         mpsfix.configure(**{"strict": True, "memory_limit": None, "skip": None, **settings})
         mpsfix.enable()
-    clock = []
     try:
-        numbers = program.run(checkpointing=checkpointing, after_step=lambda: clock.append(mpssim.modelled_ms()))
+        numbers = program.run(checkpointing=checkpointing)
     except RuntimeError as error:
         if mps.is_out_of_memory(error):
             return None
         raise
-    return numbers, mpssim.stats().peak_live // MIB, modelled_time.between(*clock)
+    return numbers, mpssim.stats().peak_live // MIB
 
 
 def least_limit(meets, most):
@@ -67,9 +65,8 @@ def row(name):
         if run
         for found, expected in zip(run[0], stock[0], strict=True)
     )
-    slowdown = max(roomy[2][chip] / stock[2][chip] for chip in stock[2])
     limits = of_checkpointing, of_mpsfix, ", ".join(map(str, missed)) or "none"
-    return name, stock[1], roomy[1], f"{slowdown:.2f}x", *limits, f"{max(differences):.0g}"
+    return name, stock[1], roomy[1], *limits, f"{max(differences):.0g}"
 
 
 def main():
@@ -78,7 +75,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.getLogger("mpsfix").setLevel(logging.ERROR)
-    print(f"{modelled_time.NOTICE}\n")
+    print("Simulated device.\n")
     print(f"| {' | '.join(COLUMNS)} |\n{'| --- ' * len(COLUMNS)}|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

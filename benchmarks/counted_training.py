@@ -3,4 +3,4 @@
 import mpssim
 from mpsfix.cli.bench import training
 
-training.main(lambda: {**mpssim.stats()._asdict(), "modelled_ms": mpssim.modelled_ms()})
+training.main(lambda: mpssim.stats()._asdict())

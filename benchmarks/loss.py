@@ -2,20 +2,14 @@
 
 import argparse
 import contextlib
-import functools
-import statistics
-import time
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from trl.kernels import ChunkedLogProbFunction
 
-import modelled_time
 import mpsfix
 import mpssim
-from mpsfix.features.loss import chunks
 from mpsfix.features.loss.head import linear
 from mpsfix.features.loss.report import CallReport, LossReport
 from mpsfix.models.trainer import LogitsUse
@@ -25,7 +19,6 @@ from mpsfix.sizes import GIB, MIB
 IGNORED = -100
 QWEN = 151_936
 COLUMNS = ("Vocabulary", "Head", "Tokens", "Method", "Peak, MiB", "GFLOP", "GiB moved", "Launches", "Loss")
-COLUMNS += modelled_time.COLUMNS
 
 
 class Case(NamedTuple):
@@ -52,11 +45,11 @@ def torch_chunked(hidden, weight, labels):
     return F.linear_cross_entropy(hidden, weight, labels, options=options)
 
 
-def in_trainer(hidden, weight, labels, fate=LogitsUse.DROPPED):
-    entry = CallReport(LossReport(Figures(), lambda *_: None, contextlib.nullcontext), "head", 0)
-    logits, source = linear(hidden, weight, None, fate, entry)
+def in_trainer(hidden, weight, labels, logits_use=LogitsUse.DROPPED):
+    report = CallReport(LossReport(Figures(), lambda *_: None, contextlib.nullcontext), "head", 0)
+    logits, source = linear(hidden, weight, None, logits_use, report)
     loss = F.cross_entropy(logits.float(), labels)
-    if fate is LogitsUse.UNKNOWN:
+    if logits_use is LogitsUse.UNKNOWN:
         source.protect(lambda: weight)
         loss.outputs = logits  # the loop keeps its outputs through backward
     return loss
@@ -84,59 +77,27 @@ def operands(case, device):
     return hidden, weight.requires_grad_(case.trained), labels.to(device)
 
 
-def run(case, way, chip):
-    """The counts of one pass, and the modelled time of a second, which compiles nothing."""
+def count(case, way):
     hidden, weight, labels = operands(case, "mps")
-
-    def one_pass():
-        hidden.grad = weight.grad = None
-        loss = WAYS[way](hidden, weight, labels)
-        loss.backward()
-        return mpssim.stats(), loss.item(), mpssim.modelled_ms()
-
-    mpssim.reset(chip=chip)
+    mpssim.reset()
     held = mpssim.stats().live + case.trained * weight.nbytes
-    stats, loss, began = one_pass()
-    times = modelled_time.between(began, one_pass()[2])
-    return {"stats": stats, "peak": stats.peak_live - held, "loss": loss, "modelled_ms": times}
-
-
-@functools.cache
-def measure(case, way):
-    return modelled_time.on_every_chip(functools.partial(run, case, way))
-
-
-def count(case, way, against_stock=True):
-    figures = measure(case, way) if against_stock else run(case, way, "M4")
-    stats, head = figures["stats"], "trained" if case.trained else "frozen"
+    loss = WAYS[way](hidden, weight, labels)
+    loss.backward()
+    stats, head = mpssim.stats(), "trained" if case.trained else "frozen"
     row(
-        *(f"{case.vocabulary:,}", head, f"{case.tokens:,}", way, f"{figures['peak'] / MIB:,.0f}"),
-        *(f"{stats.flops / 1e9:,.0f}", f"{stats.bytes_moved / GIB:,.1f}", f"{stats.launches:,}"),
-        f"{figures['loss']:.4f}",
-        *modelled_time.cells(figures["modelled_ms"], measure(case, "stock")["modelled_ms"] if against_stock else {}),
+        *(f"{case.vocabulary:,}", head, f"{case.tokens:,}", way, f"{(stats.peak_live - held) / MIB:,.0f}"),
+        *(f"{stats.flops / 1e9:,.0f}", f"{stats.bytes_moved / GIB:,.1f}", f"{stats.launches:,}", f"{loss.item():.4f}"),
     )
-
-
-def host_milliseconds(case, way):
-    """The same chunks and operators on the CPU, with a head so small that the arithmetic takes almost no time."""
-    with mock.patch.multiple(chunks, MOST_ROWS=chunks.full_chunk(case.vocabulary), FEWEST_ENTRIES=0):
-        tiny, times = operands(case._replace(vocabulary=16, width=2), "cpu"), []
-        for _ in range(21):
-            began = time.process_time()
-            WAYS[way](*tiny).backward()
-            times.append(time.process_time() - began)
-    return 1000 * statistics.median(times)
 
 
 def row(*cells):
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def table(title, *columns):
+def table(title):
     print(f"\n{title}:\n")
-    columns = columns or COLUMNS
-    row(*columns)
-    row(*["---"] * len(columns))
+    row(*COLUMNS)
+    row(*["---"] * len(COLUMNS))
 
 
 def peers():
@@ -145,8 +106,8 @@ def peers():
         for trained in (False, True):
             for way in list(WAYS)[:4]:
                 count(Case(vocabulary, 128, 1024, trained), way)
-    count(Case(32_000, 128, 10_240, trained=True), "mpsfix", against_stock=False)
-    count(Case(262_144, 128, 10_240, trained=False), "mpsfix", against_stock=False)
+    count(Case(32_000, 128, 10_240, trained=True), "mpsfix")
+    count(Case(262_144, 128, 10_240, trained=False), "mpsfix")
 
 
 def wide():
@@ -161,20 +122,12 @@ def wide():
             count(Case(32_000, 128, 1024, trained, 0), way)
 
 
-def host():
-    table("CPU time for 4,096 tokens", "Vocabulary", "Head", "Stock, ms", "mpsfix, ms")
-    for vocabulary in (32_000, 262_144):
-        for trained in (False, True):
-            times = (host_milliseconds(Case(vocabulary, 128, 4096, trained), way) for way in ("stock", "mpsfix"))
-            row(f"{vocabulary:,}", "trained" if trained else "frozen", *(f"{one:.1f}" for one in times))
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (peers, wide, host)}
+    parts = {part.__name__: part for part in (peers, wide)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts, help="one part of the three")
+    parser.add_argument("--only", choices=parts, help="one part of the two")
     only = parser.parse_args().only
     mpsfix.disable()  # the rewrite is called directly, and TRL's head must be its own
-    print(modelled_time.NOTICE)
+    print("Simulated device.")
     for name in [only] if only else parts:
         parts[name]()

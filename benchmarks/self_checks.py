@@ -9,16 +9,17 @@ import mpssim
 from mpsfix.features import self_checks
 
 importlib.import_module("transformers.modeling_utils")  # a program has paid for this already
-print("Simulated device. The modelled time includes compiles, and has an error of twofold or worse.\n")
-print("| Self-check | CPU time on Linux, ms | Modelled as torch 2.16, ms | As torch 2.4, ms | Peak, KiB |")
-print("| --- " * 5 + "|")
+print("Simulated device.\n")
+print("| Self-check | CPU time on Linux, ms | Launches | Compiles as torch 2.16 | As torch 2.4 | Peak, KiB |")
+print("| --- " * 6 + "|")
 for rewrite in self_checks.REWRITES:
-    seconds, modelled, peaks = [], [], []
+    milliseconds, counts, peaks = [], [], []
     for release in ("2.16", "2.4"):
         mpssim.reset(release)
         held, began = mpssim.stats().live, time.process_time()
         assert self_checks.run(rewrite, torch.bfloat16) is None
-        seconds.append(time.process_time() - began)
-        modelled.append(max(mpssim.modelled_ms().values()))
-        peaks.append(mpssim.stats().peak_live - held)
-    print(f"| `{rewrite}` | {1000 * seconds[0]:.0f} | {modelled[0]:.0f} | {modelled[1]:.0f} | {max(peaks) // 1024} |")
+        milliseconds.append(round(1000 * (time.process_time() - began)))
+        counts.append(mpssim.stats())
+        peaks.append((counts[-1].peak_live - held) // 1024)
+    cells = milliseconds[0], counts[0].launches, counts[0].compiles, counts[1].compiles, max(peaks)
+    print(f"| `{rewrite}` | {' | '.join(f'{cell:,}' for cell in cells)} |")

@@ -6,7 +6,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import modelled_time
 from mpsfix.cli.bench import trials
 from mpsfix.sizes import MIB
 from mpssim import RELEASES
@@ -14,7 +13,7 @@ from mpssim import RELEASES
 HERE = Path(__file__).parent
 STEPS = {"stories": 200, "speech": 60, "summaries": 60}
 COLUMNS = ("torch", "Run", "Tensors, MiB", "Driver, MiB", "Heaps created, MiB", "Compiles", "Cache releases", "Flops")
-COLUMNS += ("Loss differs by", *modelled_time.COLUMNS)
+COLUMNS += ("Loss differs by",)
 
 
 def measure(trial, release, keep):
@@ -31,10 +30,6 @@ def measure(trial, release, keep):
     return outcome
 
 
-def after_the_first_step(outcome):
-    return modelled_time.between(outcome.steps[0]["modelled_ms"], outcome.steps[-1]["modelled_ms"])
-
-
 def row(release, label, outcome, stock):
     last = outcome.steps[-1]
     return (
@@ -44,7 +39,6 @@ def row(release, label, outcome, stock):
         *(f"{last[count]:,}" for count in ("compiles", "empty_cache_calls")),
         f"{last['flops'] / stock.steps[-1]['flops']:.2f}x",
         f"{trials.loss_difference(outcome, stock):.1g}",
-        *modelled_time.cells(after_the_first_step(outcome), after_the_first_step(stock)),
     )
 
 
@@ -66,7 +60,7 @@ def main():
         trial = dataclasses.replace(way, workload=workload, steps=options.steps or STEPS[workload], seed=options.seed)
         return pool.submit(measure, trial, release, options.keep)
 
-    print(modelled_time.NOTICE)
+    print("Simulated device.")
     with ThreadPoolExecutor(options.jobs) as pool:
         tables = {
             workload: {

@@ -55,9 +55,8 @@ def test_the_figures_are_those_of_a_real_run(job, way, tmp_path):
         options = dict(workload.arguments, max_steps=STEPS, save_strategy="no", label_names=["labels"])
         arguments = transformers.TrainingArguments(tmp_path, **options)
         transformers.Trainer(workload.model, arguments, workload.collator(1), workload.rows).train()
-        return mpssim.stats()._asdict(), mpssim.modelled_ms()
+        return mpssim.stats()._asdict()
 
     figures(is_dry=True)  # a process does some work only once, such as measuring how far a draw moves the generator
     real, dry = figures(is_dry=False), figures(is_dry=True)
-    assert dry[0] == real[0]
-    assert dry[1] == pytest.approx(real[1])
+    assert dry == real

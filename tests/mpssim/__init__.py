@@ -24,7 +24,6 @@ RELEASES = ("2.4", "2.12", "2.13", "2.14", "2.15", "2.16")
 ALLOCATORS = ("2.12", "2.13", "2.14")
 #: M1 stands for M2 as well, and M4 for M3.
 CHIPS = ("M1", "M4", "M5")
-MODELLED_CHIPS = ("M1 Pro", "M4", "M4 Max", "M5 Pro")
 _hidden: dict[str, Any] = {}  # what torch.mps has, and the imitated release lacks
 _listeners: list[Callable[[], None]] = []  # called when `reset` has changed the release or the chip
 
@@ -62,15 +61,6 @@ def stats(allocator: str | None = None) -> Stats:
     values = (ctypes.c_size_t * len(Stats._fields))()
     library().mpssim_stats(_place(allocator), values)
     return Stats(*values)
-
-
-def modelled_ms() -> dict[str, float]:
-    """The modelled time so far, on each chip that this run stands for. Expect an error of 30%.
-
-    M1 differs from later chips in its long products alone. So a run as M4 stands for it too, unless it had one.
-    """
-    chips = MODELLED_CHIPS[:1] if chip() == "M1" else MODELLED_CHIPS[1:] if stats().long_products else MODELLED_CHIPS
-    return {name: 1000 * library().mpssim_seconds(MODELLED_CHIPS.index(name)) for name in chips}
 
 
 def operators() -> set[str]:
@@ -166,7 +156,7 @@ def library() -> ctypes.CDLL:
     place = _place(os.environ.get("MPSSIM_TORCH", "").strip() or RELEASES[-1])
     generation = _generation(os.environ.get("MPSSIM_CHIP", "").strip() or "M4")
     device = ctypes.CDLL(str(_build(torch_dir)))
-    device.mpssim_seconds.restype, device.mpssim_operators.restype = ctypes.c_double, ctypes.c_char_p
+    device.mpssim_operators.restype = ctypes.c_char_p
     device.mpssim_install(place, generation)
     if (dry := os.environ.get("MPSSIM_DRY", "").strip() or "0") not in ("0", "1"):
         raise ValueError(f"MPSSIM_DRY: use 0 or 1, not {dry!r}")

@@ -14,10 +14,11 @@
 #include <unordered_set>
 #include <utility>
 
-#include "clock.h"
 #include "heap_model.h"
 
 namespace mpssim {
+
+enum Precision { kFloat32, kFloat16, kBfloat16 };
 
 const c10::Device kMps(c10::DeviceType::MPS, 0);
 
@@ -64,7 +65,6 @@ struct Counts {
   std::array<size_t, 3> flops{};  // by Precision
   size_t slow_flops = 0, long_products = 0, bytes_moved = 0, launches = 0, waits = 0;
   std::set<std::string_view> operators;
-  Clock clock;
 };
 
 enum class Failure { kNone, kOther, kOutOfMemory };
@@ -118,12 +118,10 @@ struct Machine {
     counts.slow_flops += launch.on_slow_kernel ? launch.flops : 0;
     counts.long_products += launch.is_long_product;
     counts.operators.insert(launch.name);
-    counts.clock.launch(launch.bytes, launch.flops, launch.precision, launch.on_slow_kernel);
     for (Ledger& ledger : ledgers) {
       if (ledger.release > launch.graph_until) break;
       if (!ledger.graphs.insert(launch.signature).second) continue;
       ledger.compiles += 1;
-      if (ledger.release == release()) counts.clock.compile();
       ledger.memory.hold_for_graph(launch.graph_bytes);
     }
   }
@@ -133,7 +131,6 @@ struct Machine {
     std::lock_guard held(lock);
     metal_started = true;
     counts.waits += 1;
-    counts.clock.wait();
     const Failure failed = failure.exchange(Failure::kNone);
     if (failed == Failure::kNone) return;
     TORCH_CHECK_WITH(OutOfMemoryError, failed != Failure::kOutOfMemory,

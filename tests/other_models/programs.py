@@ -153,7 +153,7 @@ def timms_checkpointing(model):
     model.set_grad_checkpointing()
 
 
-def in_a_loop(model, loss_of, after_step, backward=torch.Tensor.backward):
+def in_a_loop(model, loss_of, backward=torch.Tensor.backward):
     """Two steps; each one's loss and gradient norm."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer, numbers = torch.optim.AdamW(weights, 1e-4), []
@@ -162,26 +162,25 @@ def in_a_loop(model, loss_of, after_step, backward=torch.Tensor.backward):
         numbers += [loss.item(), float(nn.utils.clip_grad_norm_(weights, 1.0))]
         optimizer.step()
         optimizer.zero_grad()
-        after_step()
     return numbers
 
 
-def unchanged(model, loss_of, after_step):
-    return in_a_loop(model.to("mps"), loss_of, after_step)
+def unchanged(model, loss_of):
+    return in_a_loop(model.to("mps"), loss_of)
 
 
-def prepared(model, loss_of, after_step):
-    return in_a_loop(mpsfix.prepare(model).to("mps"), loss_of, after_step)
+def prepared(model, loss_of):
+    return in_a_loop(mpsfix.prepare(model).to("mps"), loss_of)
 
 
-def with_accelerate(model, loss_of, after_step):
+def with_accelerate(model, loss_of):
     import accelerate
 
     accelerator = accelerate.Accelerator()
-    return in_a_loop(accelerator.prepare(model), loss_of, after_step, accelerator.backward)
+    return in_a_loop(accelerator.prepare(model), loss_of, accelerator.backward)
 
 
-def with_trainer(model, loss_of, after_step):
+def with_trainer(model, loss_of):
     import transformers
 
     import support
@@ -194,9 +193,7 @@ def with_trainer(model, loss_of, after_step):
         def forward(self, labels):
             return {"loss": loss_of(self.inner)}
 
-    callback = transformers.TrainerCallback()
-    callback.on_step_end = lambda *_, **__: after_step()
-    parts = {"callbacks": [callback], "data_collator": None}
+    parts = {"data_collator": None}
     trainer = support.trainer(WithLoss(), [{"labels": 0}], with_trainer=parts, logging_steps=1)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
@@ -208,7 +205,7 @@ def on_an_arm_processor():
     return mock.patch("platform.processor", lambda: "arm")
 
 
-def with_lightning(model, loss_of, after_step):
+def with_lightning(model, loss_of):
     import lightning
 
     numbers = []
@@ -220,9 +217,6 @@ def with_lightning(model, loss_of, after_step):
 
         def on_before_optimizer_step(self, optimizer):
             numbers.append(float(nn.utils.clip_grad_norm_(self.parameters(), 1.0)))
-
-        def on_train_batch_end(self, *_):
-            after_step()
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), 1e-4)
@@ -244,12 +238,12 @@ class Program:
     caller: Callable
     enable_checkpointing: Callable
 
-    def run(self, share_of_rows=1.0, checkpointing=False, after_step=lambda: None):
+    def run(self, share_of_rows=1.0, checkpointing=False):
         torch.manual_seed(0)
         model = self.build().train()
         if checkpointing:
             self.enable_checkpointing(model)
-        return self.caller(model, functools.partial(self.loss, rows=int(self.rows * share_of_rows)), after_step)
+        return self.caller(model, functools.partial(self.loss, rows=int(self.rows * share_of_rows)))
 
 
 small_vit = functools.partial(from_timm, "vit_tiny_patch16_224", img_size=96, patch_size=8, embed_dim=96)

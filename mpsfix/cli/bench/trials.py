@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -11,10 +12,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-#: Marks a child's lines for its parent, among whatever the libraries print.
-REPORT = "@mpsfix "
+#: This variable tells a child the file descriptor of the pipe to its parent.
+_PIPE_VARIABLE = "PIPE_TO_MPSFIX"
 StepFigures = dict[str, Any]
 
 
@@ -29,10 +31,10 @@ class Trial:
     steps: int = 200
     seed: int = 0
     seconds: float | None = None
-    #: Stop before the machine swaps.
+    #: Whether the run stops before the machine swaps.
     guarded: bool = False
     checkpointing: bool = False
-    #: MPSFIX_SKIP and MPSFIX_MEMORY_LIMIT.
+    #: These are the values of MPSFIX_SKIP and MPSFIX_MEMORY_LIMIT.
     skip: str = ""
     memory_limit: str = ""
 
@@ -50,7 +52,7 @@ WITHOUT_ONE_REWRITE = tuple(
     Trial(f"mpsfix without {name}", with_mpsfix=True, skip=name)
     for name in ("padding", "unpadding", "lean", "loss", "attention", "fit")
 )
-#: Too little for these workloads, so `fit` has to recompute.
+#: This limit is too low for these workloads, so `fit` has to recompute.
 WITHIN_A_LIMIT = Trial("mpsfix within 1 GB", with_mpsfix=True, memory_limit="1GB")
 LORA_WORKLOADS = ("lora", "tuning")
 CPU = Trial("CPU", on_cpu=True)
@@ -72,11 +74,13 @@ class TrialResult:
 
 
 def report(message: Mapping[str, Any]) -> None:
-    print("\n" + REPORT + json.dumps(message), flush=True)
+    """Sends a message from a child to the `on_report` of its parent."""
+    with Connection(os.dup(int(os.environ[_PIPE_VARIABLE]))) as pipe:
+        pipe.send(dict(message))
 
 
 def child_environment(with_mpsfix: bool = False) -> dict[str, str]:
-    """Without the user's settings, which would make stock something else."""
+    """Returns this process's variables without the user's settings, which would change the stock run."""
     ours = ("MPSFIX", "PYTORCH_MPS_", "ACCELERATE_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return {**kept, "MPSFIX": str(int(with_mpsfix)), "HF_HUB_OFFLINE": "1"}
@@ -86,14 +90,18 @@ def run_child(
     command: Sequence[str], environment: Mapping[str, str], on_report: Callable[[dict[str, Any]], object]
 ) -> str | None:
     """Returns the reason if the child fails."""
+    receiver, sender = Pipe(duplex=False)
+    variables, passed = {**environment, _PIPE_VARIABLE: str(sender.fileno())}, [sender.fileno()]
     with (
+        receiver,
         tempfile.TemporaryFile("w+", errors="replace") as errors,
-        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True) as child,
+        subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL, stderr=errors, pass_fds=passed) as child,
     ):
+        sender.close()
         try:
-            for line in child.stdout or ():
-                if line.startswith(REPORT):
-                    on_report(json.loads(line.removeprefix(REPORT)))
+            with contextlib.suppress(EOFError):
+                while True:
+                    on_report(receiver.recv())
         except BaseException:
             child.kill()
             raise
@@ -128,13 +136,13 @@ def run(
 
 
 def loss_difference(outcome: TrialResult, reference: TrialResult) -> float | None:
-    """The largest, over the steps that both ran."""
+    """Returns the largest difference of the losses, over the steps that both ran."""
     pairs = zip(outcome.steps, reference.steps, strict=False)
     return max((abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs), default=None)
 
 
 def time_ratio(outcome: TrialResult, reference: TrialResult) -> float | None:
-    """Over the steps that both ran, since batches differ in length. Not the first, which pays for starting up."""
+    """Compares the steps that both ran, since batches differ in length. The first is left out, as it starts up."""
     pairs = list(zip(outcome.steps, reference.steps, strict=False))[1:]
     ours, theirs = (math.fsum(pair[side]["seconds"] for pair in pairs) for side in (0, 1))
     return ours / theirs if pairs else None
