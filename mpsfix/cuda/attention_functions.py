@@ -29,7 +29,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor:
-    """The last query lines up with the last key, and a query that sees no key gives zeros."""
+    """As in flash-attn, the last query lines up with the last key, and a query that sees no key gives zeros."""
     if return_attn_probs:
         raise MpsfixError("flash-attn's return_attn_probs has no equivalent in torch's attention. Leave it out.")
     query, key, value = _heads_first(q, k, v)
@@ -52,7 +52,7 @@ def flash_attn_func(
     return (F.dropout(scores.softmax(-1), dropout_p).to(v.dtype) @ value * sees_any).transpose(1, 2).contiguous()
 
 
-#: The parameters after q, k and v, which the other forms take in the same order.
+#: The other flash-attn functions take these parameters too, in the same order.
 _OPTIONS = tuple(inspect.signature(flash_attn_func).parameters)[3:]
 
 
@@ -75,7 +75,7 @@ def flash_attn_varlen_func(
     *args: Any,
     **options: Any,
 ) -> Tensor:
-    """The rows lie end to end, and are attended one at a time."""
+    """Computes attention for one sequence at a time. The sequences are concatenated along the first dimension."""
     if options.pop("block_table", None) is not None or len(args) > len(_OPTIONS):
         raise MpsfixError("flash-attn's block_table has no equivalent in torch's attention.")
     options |= dict(zip(_OPTIONS, args, strict=False))
@@ -108,7 +108,7 @@ def index_first_axis(tensor: Tensor, indices: Tensor) -> Tensor:
 
 
 def unpad_input(hidden_states: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """The real tokens, their places, where each row ends, the longest row's length, and each row's."""
+    """Returns the real tokens, their flat indices, the cumulative row lengths, the longest length, and all lengths."""
     lengths, places = attention_mask.sum(-1, dtype=torch.int32), attention_mask.flatten().nonzero()[:, 0]
     ends = F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
     return hidden_states.flatten(0, 1)[places], places, ends, int(lengths.max()), lengths
@@ -126,7 +126,7 @@ class LowerTriangularMask:
 
 @dataclass(frozen=True)
 class BlockDiagonalMask:
-    """One row holds several examples."""
+    """Describes a row that holds several examples, each of which attends only to itself."""
 
     query_lengths: Sequence[int]
     key_lengths: Sequence[int]
@@ -150,7 +150,10 @@ def memory_efficient_attention(
     *,
     op: object = None,
 ) -> Tensor:
-    """The heads may also be missing, or come in groups. Here the first query lines up with the first key."""
+    """Implements xformers' function, whose tensors may have no head dimension, or two for groups of heads.
+
+    Unlike flash-attn, its causal mask lines up the first query with the first key.
+    """
     if isinstance(attn_bias, BlockDiagonalMask):
         inner, of_keys = LowerTriangularMask() if attn_bias.is_causal else None, list(attn_bias.key_lengths)
         rows = zip(
@@ -209,7 +212,7 @@ _fmha = _module("xformers.ops.fmha", **_MASKS, attn_bias=_bias, memory_efficient
 _ops = _module(
     "xformers.ops", **_MASKS, fmha=_fmha, memory_efficient_attention=memory_efficient_attention, unbind=torch.unbind
 )
-#: The versions are those whose arguments these functions take.
+#: Each package reports the version whose arguments these functions accept.
 _packages = (
     _module("flash_attn", **_FLASH, flash_attn_interface=_interface, bert_padding=_padding, __version__="2.8.3"),
     _module("xformers", ops=_ops, __version__="0.0.32"),

@@ -1,4 +1,4 @@
-"""xformers and flash-attn have only CUDA kernels. What asks for them gets torch's own attention."""
+"""xformers and flash-attn have only CUDA kernels, so code that asks for them gets torch's own attention."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ _IMPORT_PARAMETERS = ("name", "globals", "locals", "fromlist", "level")
 class DiffusersXformers(CudaFix):
     @patch("diffusers.models.modeling_utils")
     def patch_models(self, module: ModuleType) -> None:
-        """A pipeline asks each of its models."""
-        # diffusers 0.44 moved the work to the private method, and announced the end of the public one.
+        """Patches only the models, since a pipeline passes the request on to each of its models."""
+        # From diffusers 0.44 the private method does the work, and the public one is deprecated.
         switches = ("_set_use_memory_efficient_attention_xformers", "set_use_memory_efficient_attention_xformers")
         if switch := next((name for name in switches if hasattr(module.ModelMixin, name)), None):
             self.patcher.wrap(module.ModelMixin, switch, self._switch)
@@ -28,17 +28,17 @@ class DiffusersXformers(CudaFix):
     def _switch(self, call: Call) -> object:
         if not call.get("valid") or is_probing_for(ModuleNotFoundError, self.settings, past_libraries=True):
             return call.proceed()
-        self._announce_torchs()
+        self._announce_substitute()
         return None
 
     def _choose_backend(self, call: Call) -> object:
         needs_cuda = str(call.get("backend")).lower().lstrip("_").startswith(("xformers", "flash"))
         if not needs_cuda or is_probing_for(RuntimeError, self.settings, past_libraries=True):
             return call.proceed()
-        self._announce_torchs()
+        self._announce_substitute()
         return None
 
-    def _announce_torchs(self) -> None:
+    def _announce_substitute(self) -> None:
         self.announce(
             "xformers and flash-attn need CUDA, so diffusers uses torch's attention. The results are the same."
         )
@@ -47,7 +47,10 @@ class DiffusersXformers(CudaFix):
 class AttentionPackages(CudaFix):
     @patch(AT_ONCE)
     def patch_imports(self, _: ModuleType) -> None:
-        """Not a finder, whose modules would be in `sys.modules` for every library to find."""
+        """Wraps `__import__`.
+
+        An import finder would put the substitutes in `sys.modules`, where libraries find them.
+        """
         self.check_cuda_is_promised()
         self.patcher.wrap(
             builtins,
@@ -60,7 +63,7 @@ class AttentionPackages(CudaFix):
 
     @patch("diffusers.utils.import_utils", optional=True)
     def patch_diffusers(self, module: ModuleType) -> None:
-        """Its training scripts ask this, and raise."""
+        """diffusers' training scripts call `is_xformers_available`, and raise if it is false."""
         self.check_cuda_is_promised()
         if not hasattr(module, "is_xformers_available"):
             raise NotNeeded("this diffusers does not use xformers")

@@ -24,7 +24,8 @@ from mpsfix.log import add_note
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
 
-# float16 needs the gradient scaler, without which small gradients vanish.
+# These are the first torch releases with mixed precision on MPS. float16 comes later because it needs the gradient
+# scaler, without which small gradients vanish.
 _FIRST_RELEASE = {"torch.bfloat16": (2, 6), "torch.float16": (2, 8)}
 _MIXED_DTYPES = re.compile(r"(?i)same (dtype|type)|should be the same|expected scalar type")
 _WHY_DTYPES_DIFFER = (
@@ -34,10 +35,11 @@ _WHY_DTYPES_DIFFER = (
 
 
 class Autocast(CudaFix):
-    """autocast's methods are replaced, since torch.compile runs them while it traces, and skips `Patcher.wrap`."""
+    """Uses `Patcher.replace` for autocast's methods, since torch.compile would skip those of `Patcher.wrap`."""
 
     def set_up(self) -> None:
-        # Scripts make their scaler before they move their model, and torch has then turned it off.
+        # A script may make its GradScaler before it puts anything on "cuda", and torch then disables the scaler. Each
+        # such scaler is set up again when the script is redirected.
         self._early_scalers: weakref.WeakKeyDictionary[object, Callable[[object], None]] = weakref.WeakKeyDictionary()
 
     @patch("torch")
@@ -50,7 +52,7 @@ class Autocast(CudaFix):
 
     @patch("transformers.utils.generic", optional=True)
     def reach_maybe_autocast(self, module: ModuleType) -> None:
-        """transformers' `maybe_autocast` makes no block where the autocast that it names is off already."""
+        """transformers' `maybe_autocast` skips the block if the named device's autocast is off, even if MPS's is on."""
         if (original := getattr(module, "maybe_autocast", None)) is None:
             raise NotNeeded("this transformers calls torch.autocast itself")
 
@@ -58,7 +60,6 @@ class Autocast(CudaFix):
         def maybe_autocast(
             device_type: str, dtype: torch.dtype | None = None, enabled: bool = True, *args: Any, **kwargs: Any
         ) -> object:
-
             is_guard = not enabled and device_type in ("cpu", "cuda") and torch.is_autocast_enabled("mps")
             return (torch.autocast if is_guard else original)(device_type, dtype, enabled, *args, **kwargs)
 
@@ -66,8 +67,7 @@ class Autocast(CudaFix):
 
     @patch("torch._dynamo.eval_frame", optional=True)
     def hide_from_the_compiler(self, module: ModuleType) -> None:
-        """A block is entered again after a graph break, and torch.compile would compile what that calls."""
-
+        """Keeps torch.compile from compiling this fix's functions when it enters a block again after a graph break."""
         members = (*vars(autocast_blocks).values(), *vars(Autocast).values(), _record_request, _is_float32_block)
         codes = [member.__code__ for member in members if isinstance(member, FunctionType)]
         for code in codes:
@@ -75,7 +75,6 @@ class Autocast(CudaFix):
             codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
 
     def _replace_methods(self, autocast: Any) -> None:
-
         set_up, enter, leave = autocast.__init__, autocast.__enter__, autocast.__exit__
 
         @functools.wraps(set_up)
@@ -83,10 +82,10 @@ class Autocast(CudaFix):
             block: Any, device_type: str, dtype: object = None, enabled: bool = True, *args: object, **kwargs: object
         ) -> None:
             is_redirected = device_type == "cuda" and enabled and self._cuda_means_target()
-            # torch would warn that it turns this block off.
+            # A redirected block is passed as disabled. Otherwise torch would warn that CUDA is not available.
             set_up(block, device_type, dtype, enabled and not is_redirected, *args, **kwargs)
             _record_request(block, enabled, dtype)
-            # `custom_bwd` restores the state that CUDA had in the forward pass, and asks for no float32.
+            # The block of `custom_bwd` only restores CUDA's state from the forward pass. It is no request for float32.
             block._only_restores = sys._getframe(1).f_code.co_name == "decorate_bwd"
 
         @functools.wraps(enter)
@@ -118,17 +117,17 @@ class Autocast(CudaFix):
         return self.redirected or (self.settings.device == "cuda" and self.redirect())
 
     def _states_of(self, block: Any) -> list[DeviceState]:
-        """What the block sets, beside the state that torch sets for it.
+        """Returns the autocast states that the block must set, in addition to the one that torch sets.
 
-        In a redirected script CUDA's state is kept equal to the target's. No tensor obeys it, but
+        In a redirected script CUDA's state is kept equal to the target's. It affects no tensor, but
         `torch.is_autocast_enabled()`, `custom_fwd` and `custom_bwd` read it.
         """
-
         devices = ["cuda", self.target] if self.redirected else ["mps"]
         states: list[DeviceState] = []
         is_on, dtype = block._enabled, block.fast_dtype
         if block.device == "cpu" and _is_float32_block(block):
-            dtype = block.prev_fastdtype  # its float32 is only a mark, which a block inside it must not inherit
+            # `_record_request` sets float32 only as a marker, and a nested block must not inherit it.
+            dtype = block.prev_fastdtype
             states = [("cpu", False, dtype)]
         if self.redirected and block.device in devices:
             if block.device == "cuda" and is_on and dtype != torch.float32:
@@ -192,7 +191,7 @@ class Autocast(CudaFix):
 
 
 def _record_request(block: Any, enabled: object, dtype: object) -> None:
-    """Keeps what the program asked for in the block's own values, from which torch.compile makes it anew."""
+    """Stores the program's request in the block's own attributes, from which torch.compile rebuilds the block."""
     block._is_recorded = True
     if block.device == "cuda":
         block._enabled = bool(enabled)
@@ -201,18 +200,18 @@ def _record_request(block: Any, enabled: object, dtype: object) -> None:
 
 
 def _is_float32_block(block: Any) -> bool:
-    """Whether a block for "cuda" or "cpu" is meant to keep half precision away from the GPU.
+    """Returns whether a block for "cuda" or "cpu" is meant to keep the GPU out of half precision.
 
-    One for "cpu" that names a 16-bit dtype is not. That is how a checkpoint's replay restores the CPU's state, just
-    after it has restored the GPU's.
+    A block for "cpu" that names a 16-bit dtype is not. Gradient checkpointing uses such a block to restore the CPU's
+    state, just after it has restored the GPU's.
     """
-
     is_recorded = hasattr(block, "_is_recorded")
     if getattr(block, "_only_restores", False):
         return False
     if block.device == "cpu":
         return not block._enabled and (block.fast_dtype == torch.float32 or not is_recorded)
-    # torch has turned off every block for "cuda" that is older than mpsfix. One for bfloat16 was meant to be on.
+    # torch has disabled every "cuda" block that was made before mpsfix was active. If such a block names bfloat16, the
+    # program meant it to be on.
     is_off = not block._enabled and (is_recorded or block.fast_dtype != torch.bfloat16)
     return block.device == "cuda" and (is_off or block.fast_dtype == torch.float32)
 
@@ -224,7 +223,7 @@ def _without_default_dtype(call: Call) -> None:
 
 
 def _with_float32_on_mps(call: Call) -> object:
-    """A function that wants float32 under CUDA's autocast wants it under MPS's too."""
+    """Makes a function that casts its inputs to float32 under CUDA's autocast do so under MPS's too."""
     wants_float32 = call.get("device_type") == "cuda" and call.get("cast_inputs") is torch.float32
     if wants_float32 and call.get("fwd") is not None:
         call.set("fwd", call.function(call.get("fwd"), device_type="mps", cast_inputs=call.get("cast_inputs")))

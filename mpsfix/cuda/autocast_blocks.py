@@ -1,4 +1,4 @@
-"""Lets one `torch.autocast` block set the autocast of further devices, until it ends."""
+"""Lets a `torch.autocast` block set the autocast state of other devices too, until the block ends."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import torch
 
-#: A device, whether its autocast is on, and its dtype.
+#: A state holds a device, whether its autocast is on, and its dtype.
 DeviceState = tuple[str, bool, torch.dtype]
 
 
 class _OpenBlocks(threading.local):
     def __init__(self) -> None:
-        #: The blocks that this thread is in, outermost first, each with the states that its end restores.
-        #: A decorator is one object for all calls and all threads, so it cannot hold them itself.
+        #: This lists the thread's open blocks, outermost first, each with the states to restore at its end. A block
+        #: cannot store those itself, since as a decorator it is shared by all calls and threads.
         self.blocks: list[tuple[torch.autocast, list[DeviceState]]] = []
 
 
@@ -26,7 +26,7 @@ def begin(block: torch.autocast, states: list[DeviceState]) -> None:
 
 
 def end(block: torch.autocast) -> bool:
-    """True if the block had turned MPS's autocast off."""
+    """Restores the states that the block changed. Returns whether it had turned MPS's autocast off."""
     blocks = _thread.blocks
     # The block is usually the last, but one in a suspended generator may end at any time.
     for place in range(len(blocks) - 1, -1, -1):
@@ -39,7 +39,7 @@ def end(block: torch.autocast) -> bool:
 
 
 def mps_state_before_float32_block() -> list[DeviceState]:
-    """Empty unless this thread is in a block that has turned MPS's autocast off."""
+    """Returns, as a list of one, the latest enabled MPS state that an open block has replaced, or an empty list."""
     states = (state for _, to_restore in reversed(_thread.blocks) for state in to_restore if state[0] == "mps")
     return [state for state in states if state[1]][:1]
 

@@ -1,4 +1,4 @@
-"""Under MPSFIX_DEVICE=cuda the program's own code is told that there is a CUDA card. Libraries hear the truth."""
+"""Under MPSFIX_DEVICE=cuda the program's own code is told that there is a CUDA GPU. Libraries see none."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from mpsfix.patching.fix import patch
 
 
 class _IsCuda:
-    """For code such as `if weight.is_cuda: batch = batch.cuda()`."""
+    """Replaces `Tensor.is_cuda`, so that code such as `if weight.is_cuda: batch = batch.cuda()` moves its batch."""
 
     def __init__(self, original: Any) -> None:
         self._original = original

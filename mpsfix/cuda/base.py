@@ -1,4 +1,4 @@
-"""What the fixes for scripts that were written for CUDA share."""
+"""The base class of the fixes for scripts that were written for CUDA."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from mpsfix.patching.fix import Fix, NotNeeded
 
 
 class CudaFix(Fix):
-    """Substitutes for something of CUDA's: on MPS, or on any machine's CPU under MPSFIX_DEVICE=cpu."""
+    """Replaces a CUDA feature with its equivalent on MPS, or on any machine's CPU under MPSFIX_DEVICE=cpu."""
 
     patches_depend_on: ClassVar[tuple[str, ...]] = ("device",)
-    #: Whether the script has put something on "cuda", and got `target`.
+    #: A script is "redirected" once it has asked for "cuda" and has been given `target` instead.
     redirected = False
 
     @property
@@ -36,7 +36,10 @@ class CudaFix(Fix):
             raise NotNeeded("MPSFIX_DEVICE is not cuda")
 
     def redirect(self) -> bool:
-        """From here on "cuda" means `target`. False if it cannot: there is no MPS, or the `cuda` fix is off."""
+        """Makes "cuda" mean `target` from now on.
+
+        Returns False if there is no MPS, or this or the `cuda` fix is off.
+        """
         from mpsfix.cuda.device import CudaDevice  # That module imports this one.
 
         if is_possible := self.is_on() and self.peer(CudaDevice).is_on():
@@ -44,7 +47,7 @@ class CudaFix(Fix):
         return is_possible
 
     def redirect_unless_probing(self, refusal: type[Exception]) -> bool:
-        """Not where the script tries CUDA, and would catch `refusal`."""
+        """Redirects, unless the script is only testing for CUDA and has a handler for `refusal`."""
         return (self.redirected or not is_probing_for(refusal, self.settings, past_libraries=True)) and self.redirect()
 
     def on_redirect(self) -> None:

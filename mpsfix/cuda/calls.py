@@ -17,7 +17,7 @@ from mpsfix.patching.fix import patch
 
 Answer = Callable[[VirtualGpu, Call], object]
 
-# Work that any caller may ask for.
+# These calls perform an action, and libraries may make them as well as scripts.
 _ACTIONS: dict[str, Answer] = {
     "init": lambda gpu, call: None,
     "set_device": lambda gpu, call: None,
@@ -34,7 +34,7 @@ _ACTIONS: dict[str, Answer] = {
     "set_rng_state": lambda gpu, call: gpu.set_generator_state(call.get("new_state")),
     "set_rng_state_all": lambda gpu, call: gpu.set_generator_state(next(iter(call.get("new_states")), None)),
 }
-# A library that got an answer to these in a program that never said "cuda" would take it for a gpu.
+# Libraries get answers to these only in a redirected script. In any other they would conclude that CUDA exists.
 _QUESTIONS: dict[str, Answer] = {
     "current_device": lambda gpu, call: 0,
     "get_device_name": lambda gpu, call: gpu.properties().name,
@@ -56,7 +56,7 @@ _MEMORY_FIGURES: dict[str, Answer] = {
     "memory_reserved": lambda gpu, call: gpu.read_memory().reserved,
     "max_memory_reserved": lambda gpu, call: gpu.read_memory().peak_reserved,
 }
-# Libraries choose CUDA kernels and DataParallel by these.
+# Libraries never get these answers, since they would choose CUDA kernels or DataParallel from them.
 _FOR_SCRIPTS_ONLY: dict[str, Answer] = {
     "device_count": lambda gpu, call: 1,
     "is_bf16_supported": lambda gpu, call: gpu.has_bfloat16(),
@@ -64,7 +64,8 @@ _FOR_SCRIPTS_ONLY: dict[str, Answer] = {
     "get_device_capability": lambda gpu, call: (gpu.properties().major, gpu.properties().minor),
 }
 ANSWERS = _ACTIONS | _QUESTIONS | _MEMORY_FIGURES | _FOR_SCRIPTS_ONLY
-# Stock torch ignores these without CUDA. So the last one takes effect when the script is redirected.
+# Without CUDA, stock torch ignores these calls. mpsfix keeps the last one, and applies it when the script is
+# redirected.
 _SETS_GENERATOR = ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all")
 
 
@@ -83,7 +84,7 @@ class CudaCalls(CudaFix):
                 self.patcher.wrap(module, name, answer, ask_device=False)
             else:
                 self.patcher.wrap(module, name, answer, ask_device=False, as_proxy=True)
-        self.patcher.wrap(module, "device.__init__", self._select_no_card, ask_device=False)
+        self.patcher.wrap(module, "device.__init__", self._select_no_gpu, ask_device=False)
 
     def on_redirect(self) -> None:
         self.patcher.wrap(sys.modules["torch.random"], "fork_rng", self._fork_generators)
@@ -95,10 +96,10 @@ class CudaCalls(CudaFix):
                 ANSWERS[name](gpu, call)
 
     def _fork_generators(self, call: Call) -> object:
-        """torch finds no CUDA gpu whose state it could restore."""
+        """Makes `fork_rng` restore the target's generator, since torch finds no CUDA GPU to restore."""
         devices = call.get("devices")
-        is_for_card = call.get("device_type") in (None, "cuda") and (devices is None or list(devices))
-        if not (is_for_card and call.get("enabled", True)):
+        is_for_cuda = call.get("device_type") in (None, "cuda") and (devices is None or list(devices))
+        if not (is_for_cuda and call.get("enabled", True)):
             return call.proceed()
         call.set("devices", [])
         return _forked(self._gpus[self.target], functools.partial(call.function, *call.args, **call.kwargs))
@@ -109,18 +110,20 @@ class CudaCalls(CudaFix):
             self.redirect()
         if name == "get_rng_state_all" and caller.is_script and not self.redirected:
             self._has_given_no_states = True
-        # An empty list restores nothing on CUDA either. It is an error only if the script took it here, too early.
+        # An empty list restores nothing on CUDA either. It is an error only if the script got the list from
+        # `get_rng_state_all` before it was redirected.
         is_lost_state = self._has_given_no_states and self.redirected and caller.is_script
         if name == "set_rng_state_all" and call.get("new_states") == [] and not is_lost_state:
             return call.proceed()
         if name in _SETS_GENERATOR and not self.redirected:
             if caller.package != "torch":
                 self._early_generator_call = name, call
-            elif name == "manual_seed_all":  # `torch.manual_seed` seeds MPS too, and so ends whatever came before it
+            elif name == "manual_seed_all":
+                # This call comes from `torch.manual_seed`, which seeds MPS too and so overrides any earlier call.
                 self._early_generator_call = None
         if not self._may_answer(name, caller):
             return call.proceed()
-        # Asking for a figure starts Metal, which transformers and accelerate have done already.
+        # Reading a memory figure starts Metal, so it is done only where mpsfix or accelerate has started Metal already.
         in_use = self._has_answered or "accelerate.state" in sys.modules
         if not (self.redirected or (name in _MEMORY_FIGURES and in_use and self.is_on())):
             try:
@@ -129,7 +132,8 @@ class CudaCalls(CudaFix):
                 if is_probing_for(type(error), self.settings) or not self.is_on():
                     raise
         self._has_answered = True
-        if name in ("get_rng_state", "initial_seed"):  # the calls that set what these read must work too
+        # After a script reads the seed or state, its calls that set them must take effect too.
+        if name in ("get_rng_state", "initial_seed"):
             self.redirect()
         if caller.is_script or not self.redirected:
             self.announce(f"torch.cuda's memory, seed and synchronize calls go to {self.target_name}.")
@@ -142,7 +146,7 @@ class CudaCalls(CudaFix):
             return False
         return caller.is_script or name in _ACTIONS or (self.redirected and name not in _FOR_SCRIPTS_ONLY)
 
-    def _select_no_card(self, call: Call) -> None:
+    def _select_no_gpu(self, call: Call) -> None:
         if self._may_answer("device", find_caller()) and self.is_on():
             call.set("device", -1)
         call.proceed()

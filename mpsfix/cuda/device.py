@@ -16,7 +16,7 @@ from mpsfix.patching.callers import is_probing_for
 from mpsfix.patching.fix import patch
 from mpsfix.patching.tensor_functions import Operation, Substitute
 
-# Where these take a device by position.
+# These operations take their device as the positional argument with this index.
 _DEVICE_POSITIONS = {"Tensor.to": 1, "Generator": 0, "as_tensor": 2}
 
 
@@ -29,14 +29,15 @@ class CudaDevice(CudaFix):
         if _pins_memory(operation) or (operation.name == "Tensor.record_stream" and self.redirected):
             return True
         if operation.name == "Tensor.type" and any(map(is_cuda_type, (*operation.args, *operation.kwargs.values()))):
-            return False  # `legacy_types` asks again, with torch's own type
-        # Older torch takes a bare index for a CUDA card. A forked worker cannot use CUDA either.
+            return False  # The `legacy_types` fix repeats the call with torch's own type.
+        # Older torch reads a bare device index as a CUDA GPU, and then names CUDA in its error. A forked worker keeps
+        # its error, since it could not use CUDA either.
         return (
             self._moved(operation, "CUDA" in str(error)) is not None and not sys.modules["torch.mps"]._is_in_bad_fork()
         )
 
     def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
-        if operation.name == "Tensor.record_stream":  # all work goes to one queue
+        if operation.name == "Tensor.record_stream":  # MPS has one queue, so there is no stream to record.
             return lambda: None
         if not _pins_memory(operation):
             self.begin_redirecting()
@@ -45,7 +46,7 @@ class CudaDevice(CudaFix):
             "pin_memory() gives ordinary memory, since pinning only speeds up copies to a CUDA GPU.", "pinning"
         )
         if operation.name == "Tensor.pin_memory":
-            return lambda: operation.args[0].clone()  # a pinned tensor is a copy
+            return lambda: operation.args[0].clone()  # On CUDA, pinning also returns a copy.
         return operation.with_keywords(pin_memory=False).run
 
     @patch("torch._prims.rng_prims", optional=True)
@@ -93,23 +94,23 @@ class CudaDevice(CudaFix):
     def _with_device_map(self, call: Call) -> object:
         places, limits = call.get("device_map"), call.get("max_memory")
         named = places if isinstance(places, dict) else {"": places}
-        if any(map(self._is_card, named.values())):
+        if any(map(self._is_cuda, named.values())):
             if self._script_expects(AssertionError):
                 return call.proceed()
             self.begin_redirecting()
             call.set(
-                "device_map", {name: self.target if self._is_card(place) else place for name, place in named.items()}
+                "device_map", {name: self.target if self._is_cuda(place) else place for name, place in named.items()}
             )
-        if self.target == "mps" and isinstance(limits, dict) and any(map(self._is_card, limits)):
+        if self.target == "mps" and isinstance(limits, dict) and any(map(self._is_cuda, limits)):
             self.begin_redirecting()
-            call.set("max_memory", {"mps" if self._is_card(place) else place: size for place, size in limits.items()})
+            call.set("max_memory", {"mps" if self._is_cuda(place) else place: size for place, size in limits.items()})
         return call.proceed()
 
     def _script_expects(self, refusal: type[Exception]) -> bool:
         return not self.redirected and is_probing_for(refusal, self.settings, past_libraries=True)
 
-    def _is_card(self, place: object) -> bool:
-        """Newer torch takes a bare index for the Mac's GPU, and then it stays."""
+    def _is_cuda(self, place: object) -> bool:
+        """Returns whether `place` means a CUDA GPU. Index 0 does not where torch itself reads it as the Mac's GPU."""
         if type(place) is int:
             return self.target == "cpu" or place > 0 or torch.device(place).type != "mps"
         return cuda.is_device(place)
@@ -119,10 +120,11 @@ class CudaDevice(CudaFix):
             from mpsfix.cuda import generator_class
 
             tensor_functions.redirect_operations(self, self._before_operation)
-            # A program can tell older torch's substitute from the class, so only one that has asked for CUDA gets it.
+            # On older torch a subclass replaces `torch.Generator`. A program could notice that, so it is done only
+            # after the program has asked for CUDA.
             if not generator_class.CAN_CHANGE_IN_PLACE:
                 self.patcher.on_undo(generator_class.intercept_calls())
-            # The tensor that torch.compile traces with has a `cuda` of its own, which asks CUDA for its index.
+            # torch.compile traces with FunctionalTensor, whose own `cuda` method asks CUDA for the current device.
             if module := sys.modules.get("torch._subclasses.functional_tensor"):
                 self.patcher.replace(module.FunctionalTensor, "cuda", torch.Tensor.cuda)
         if self.redirected:
@@ -139,8 +141,8 @@ class CudaDevice(CudaFix):
         moved = self._moved(operation, True)
         return None if moved is None else moved.run
 
-    def _moved(self, operation: Operation, index_is_card: bool) -> Operation | None:
-        """The same operation for `target`, if it names a CUDA card. Its copy is a blocking one."""
+    def _moved(self, operation: Operation, index_is_cuda: bool) -> Operation | None:
+        """Returns the same operation on `target`, or None if it names no CUDA GPU. A move becomes a blocking one."""
         name, args, kwargs = operation
         position = _DEVICE_POSITIONS.get(name, len(args))
         if name == "Tensor.cuda":
@@ -149,13 +151,13 @@ class CudaDevice(CudaFix):
         if name == "Tensor.type" and (dtype := _dtype_of_cuda_type(args[1] if args[1:] else kwargs.get("dtype"))):
             return operation._replace(name="Tensor.to", args=(args[0], self.target, dtype), kwargs={})
         device = args[position] if position < len(args) else kwargs.get("device")
-        if not (cuda.is_device(device) or (index_is_card and type(device) is int)):
+        if not (cuda.is_device(device) or (index_is_cuda and type(device) is int)):
             return None
         if position < len(args):
             args = (*args[:position], self.target, *args[position + 1 :])
         else:
             kwargs = kwargs | {"device": self.target}
-        if name == "Tensor.to":  # `Module.to` gives non_blocking by position
+        if name == "Tensor.to":  # `Module.to` passes `non_blocking` by position.
             args = (*args[:3], False, *args[4:]) if args[3:] else args
             kwargs = {key: value for key, value in kwargs.items() if key != "non_blocking"}
         return operation._replace(args=args, kwargs=kwargs)
@@ -166,7 +168,7 @@ def _pins_memory(operation: Operation) -> bool:
 
 
 def _dtype_of_cuda_type(tensor_type: object) -> object:
-    """For `torch.cuda.FloatTensor` and the like, or their names."""
+    """Returns the dtype of a type such as `torch.cuda.FloatTensor`, or of its name. Returns None for anything else."""
     if isinstance(tensor_type, str) and tensor_type.startswith("torch.cuda."):
         tensor_type = getattr(sys.modules["torch.cuda"], tensor_type.removeprefix("torch.cuda."), None)
     return getattr(tensor_type, "dtype", None) if getattr(tensor_type, "is_cuda", None) is True else None

@@ -1,4 +1,4 @@
-"""FlashAttention needs CUDA. torch's own attention computes the same."""
+"""FlashAttention needs CUDA, so a model that asks for it gets torch's own attention, which gives the same result."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ from mpsfix.patching import probes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
 
-#: Marks the model itself, so that a copy such as a DPO's reference has it too. A mark on the config would be saved.
+#: This attribute is set on the model, so that a copy such as DPO's reference model has it too. On the config it would
+#: be saved to disk.
 _ASKED = "_asked_for_flash_attention"
 
 
 class FlashAttention(CudaFix):
     def set_up(self) -> None:
-        #: By `id`, the configs of the models that asked. The models inside one share its config.
+        #: This holds the `id` of each config whose model asked for flash attention. Inner models share that config.
         self._configs: set[int] = set()
 
     @patch("transformers.modeling_utils")
@@ -68,7 +69,7 @@ class FlashAttention(CudaFix):
             try:
                 return call.proceed()
             except (ImportError, OSError, ValueError):
-                pass  # the model's Metal kernel cannot be had
+                pass  # The model's Metal kernel is not available.
         call.set("attn_implementation", self._substitute(call.instance.config))
         vars(call.instance)[_ASKED] = True
         return call.proceed()
@@ -85,7 +86,7 @@ class FlashAttention(CudaFix):
         return config
 
     def _substitute(self, config: Any) -> str | None:
-        """None lets transformers choose: SDPA where the model has it."""
+        """Returns the attention to use instead. None lets transformers choose, which gives SDPA if the model has it."""
         configs = list(_with_parts(config))
         choice = "eager" if any(map(_differs_under_sdpa, configs)) else None
         for part in configs[1:]:

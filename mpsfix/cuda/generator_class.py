@@ -1,4 +1,4 @@
-"""Reaches the call `torch.Generator(...)`, while `torch.Generator` stays a class that `match` and `type` can use.
+"""Intercepts calls of `torch.Generator(...)`, while `torch.Generator` stays a class that `match` and `type` can use.
 
 Import this only after `torch._prims.rng_prims`, where torch gives the class its own metaclass.
 """
@@ -16,7 +16,7 @@ from mpsfix.patching.tensor_functions import make_generator
 
 _GENERATOR = torch._C.Generator
 _TORCHS_METACLASS: Any = type(_GENERATOR)
-#: Newer torch gives the class a metaclass that is written in Python, and Python lets one such be swapped for another.
+#: Newer torch gives the class a metaclass that is written in Python, and only such a metaclass can be swapped.
 CAN_CHANGE_IN_PLACE = _TORCHS_METACLASS is not type
 _set_metaclass = functools.partial(vars(object)["__class__"].__set__, _GENERATOR)
 
@@ -36,7 +36,10 @@ CALL_CODE = _Metaclass.__call__.__code__
 
 
 def intercept_calls() -> Callable[[], object]:
-    """Returns the undo. On older torch `torch.Generator` becomes a subclass, whose calls make torch's own class."""
+    """Starts intercepting, and returns a function that undoes it.
+
+    On older torch `torch.Generator` becomes a subclass, whose calls return instances of torch's own class.
+    """
     if not CAN_CHANGE_IN_PLACE:
         return wrapped.replace(torch, "Generator", _Subclass)
     _set_metaclass(_Metaclass)

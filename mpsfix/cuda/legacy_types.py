@@ -1,4 +1,4 @@
-"""torch's old tensor types: `torch.cuda.FloatTensor` and its kin, and names such as "torch.mps.FloatTensor"."""
+"""torch's old tensor types, such as `torch.cuda.FloatTensor`, and their names, such as "torch.mps.FloatTensor"."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OF_MPS = "torch.mps."
 
 
 class _CudaType(type):
-    """Its instances stand for `torch.cuda.FloatTensor` and the like. They are classes, as torch.compile expects."""
+    """Makes the substitutes for types such as `torch.cuda.FloatTensor`. torch.compile expects them to be classes."""
 
     original: Any
     fix: LegacyTypes
@@ -68,7 +68,8 @@ class LegacyTypes(CudaFix):
         return is_cuda_type(asked := _asked_type(operation)) or _dtype_named(asked, _OF_MPS) is not None
 
     def substitute_for(self, operation: Operation, error: Exception) -> Substitute | None:
-        if isinstance(asked := _asked_type(operation), _CudaType):  # with torch's own type it fails as in stock
+        # With torch's own type the call fails as in stock, and the `cuda` fix handles that failure.
+        if isinstance(asked := _asked_type(operation), _CudaType):
             return operation._replace(args=(operation.args[0], asked.original), kwargs={}).run
         self.announce(
             'torch rejects type names such as "torch.mps.FloatTensor" in x.type(), so mpsfix converts the tensor.',
@@ -84,7 +85,7 @@ class LegacyTypes(CudaFix):
             return args[0].to(self.target, original.dtype)
         with torch.device("cpu"):
             made = getattr(torch, original.__name__)(*args, **kwargs)
-        # Sizes alone leave the values undefined, and the `float64` fix might refuse whatever the memory held.
+        # A tensor made from sizes is uninitialized, and the `float64` fix might refuse its arbitrary values.
         are_sizes = all(isinstance(one, int | torch.Size) for one in args)
         return (made.zero_() if are_sizes else made).to(self.target)
 
@@ -121,7 +122,7 @@ def _asked_type(operation: Operation) -> object:
 
 
 def _dtype_named(name: object, prefix: str) -> torch.dtype | None:
-    """For a name such as "torch.mps.FloatTensor"."""
+    """Returns the dtype for a name such as "torch.mps.FloatTensor", or None if the name lacks the prefix."""
     if not (isinstance(name, str) and name.startswith(prefix)):
         return None
     kind = name.removeprefix(prefix)

@@ -10,7 +10,7 @@ from mpsfix.cuda.process_group import hook_would_not_run, too_many_processes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import patch
 
-#: 0 is what `torch.cuda.device_count()` gives.
+#: These values of `devices` mean one device. 0 is among them because `torch.cuda.device_count()` returns it.
 _ONE_DEVICE = ("auto", "0", "1", "-1", "0,", "[0]", "(0,)")
 
 
@@ -41,20 +41,23 @@ class Lightning(CudaFix):
         devices, nodes = call.get("devices", "auto"), call.get("num_nodes", 1)
         if str(devices).strip() not in _ONE_DEVICE or nodes > 1:
             raise too_many_processes(f"devices={devices!r} and num_nodes={nodes}")
-        if getattr(strategy, "_ddp_comm_hook", None):  # Lightning registers it only on CUDA
+        if getattr(strategy, "_ddp_comm_hook", None):  # Lightning registers the hook only on CUDA.
             raise hook_would_not_run("`ddp_comm_hook`")
         self.announce(f"Lightning trains in this one process, on {self.target_name}.")
         call.set("accelerator", self.target)
         call.set("devices", 1)
         if any(start in str(getattr(strategy, "_start_method", strategy)) for start in ("fork", "spawn", "notebook")):
-            call.set("strategy", "auto")  # a forked process cannot use Metal
+            call.set("strategy", "auto")  # A forked process cannot use Metal.
         elif is_ddp:
             self.patcher.wrap_once(type(call.instance), "_check_config_and_set_final_flags", self._check_as_for_the_cpu)
             self._allowed.add(call.instance)
         return call.proceed()
 
     def _check_as_for_the_cpu(self, call: Call) -> object:
-        """Only this check refuses ddp on MPS. The `distributed` fix makes the strategy itself work."""
+        """Runs Lightning's check as if for the CPU, since nothing else in Lightning refuses ddp on MPS.
+
+        The `distributed` fix makes the strategy itself work.
+        """
         if call.instance not in self._allowed:
             return call.proceed()
         call.set("accelerator", "cpu")

@@ -1,8 +1,8 @@
 """Keeps the examples that are packed into one row apart, in a model that asked for flash attention.
 
 Flash attention ignores a mask of ones. It then begins an example at each of `cu_seq_lens_q`, or else wherever the
-positions start again. transformers' masks for the other attentions begin one wherever a position is not the last plus
-one, and only in a call with no mask and no cache.
+positions start again. For other attention implementations, transformers begins an example wherever a position is not
+the previous one plus one, and only in a call with no mask and no cache.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _COMPILED = "a compiled function needs your help for that. Pass `use_cache=False
 
 
 class _Searches(threading.local):
-    #: How often transformers has looked for packed examples, to make a mask.
+    #: This counts how often transformers has looked for packed examples while making a mask.
     searches = 0
 
 
@@ -45,7 +45,7 @@ def count_search(call: Call) -> object:
 
 
 def guarded_in_compiled_code(prepare_mask: Callable[..., object], configs: Container[int]) -> Callable[..., object]:
-    """A compiled function calls the model past mpsfix. So the graph itself checks that no examples are mixed."""
+    """Makes the compiled graph assert that examples stay apart, since mpsfix does not see a compiled model call."""
     names, message = list(inspect.signature(prepare_mask).parameters), str(_refusal(_COMPILED))
 
     @functools.wraps(prepare_mask)
@@ -76,7 +76,8 @@ def arrange_as_flash_attention_would(call: ModelCall) -> AbstractContextManager[
     starts, jumps = _starts_of_examples(positions, ends), positions.diff() != 1
     has_cache = any(inputs.get(name) is not None for name in ("past_key_values", "cache"))
     if not starts.any():
-        if mask is None and not has_cache and jumps.any():  # a mask keeps an example whole whose positions skip
+        # Without a mask, transformers would split an example wherever its positions skip.
+        if mask is None and not has_cache and jumps.any():
             tokens = next(inputs[name] for name in ("input_ids", "inputs_embeds") if inputs.get(name) is not None)
             call.set("attention_mask", tokens.new_ones(tokens.shape[:2], dtype=torch.long))
         return None
@@ -103,7 +104,10 @@ def _expecting_a_search(call: ModelCall) -> Iterator[None]:
 
 
 def _text_positions(inputs: dict[str, Any]) -> Tensor | None:
-    """[rows, tokens], on the CPU. Qwen's vision models put them before the three axes of an image."""
+    """Returns the text positions as [rows, tokens] on the CPU, or None.
+
+    Qwen's vision models pass four sets of positions: the text's, and then three for the axes of an image.
+    """
     if not isinstance(positions := inputs.get("position_ids"), Tensor):
         return None
     positions = positions[0] if positions.ndim == 3 and len(positions) == 4 else positions
@@ -115,7 +119,7 @@ def _is_all_ones(mask: object) -> bool:
 
 
 def _starts_of_examples(positions: Tensor, ends: Tensor | None) -> Tensor:
-    """Whether an example begins at each token but a row's first."""
+    """Returns, for each token after the first of its row, whether an example begins there."""
     if ends is None:
         return (positions == positions.amin(1, keepdim=True))[:, 1:]
     tokens = torch.arange(positions.numel(), device="cpu").view(positions.shape)

@@ -1,4 +1,4 @@
-"""A Mac has one GPU and no NCCL. In a group of one process there is nothing to exchange, so none is needed."""
+"""A Mac has one GPU and no NCCL. A group of one process has nothing to exchange, so it works without NCCL."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mpsfix.patching.call import Call
 from mpsfix.patching.callers import is_probing_for
 from mpsfix.patching.fix import patch
 
-#: By collective: the positions of its output and of its input. None where it works in place.
+#: This gives the positions of each collective's output and input arguments, or None if it works in place.
 _COLLECTIVES: dict[str, tuple[int, int] | None] = {
     **dict.fromkeys(("all_reduce", "all_reduce_coalesced", "broadcast", "reduce")),
     **dict.fromkeys(("all_gather", "all_gather_into_tensor", "all_gather_single", "scatter"), (0, 1)),
@@ -27,7 +27,8 @@ _COLLECTIVES: dict[str, tuple[int, int] | None] = {
     **dict.fromkeys(("all_to_all", "all_to_all_single"), (0, 1)),
     "gather": (1, 0),
 }
-#: On a DistributedDataParallel that only calls its module: where the inputs go, or "" to leave them.
+#: A DistributedDataParallel that only calls its module has this attribute. It names the device that inputs are moved
+#: to, or is "" if they stay where they are.
 _INPUT_DEVICE = "_inputs_go_to"
 
 
@@ -77,8 +78,8 @@ class ProcessGroup(CudaFix):
     def _start_group(self, call: Call) -> object:
         self._patch_collectives(sys.modules["torch.distributed.distributed_c10d"])
         distributed = sys.modules["torch.distributed"]
-        names_card = cuda.is_device(device := call.get("device_id")) or (self.redirected and mps.is_device(device))
-        asks_for_cuda = names_card or "nccl" in str(call.get("backend")).lower()
+        names_gpu = cuda.is_device(device := call.get("device_id")) or (self.redirected and mps.is_device(device))
+        asks_for_cuda = names_gpu or "nccl" in str(call.get("backend")).lower()
         if not asks_for_cuda or not self.redirect_unless_probing(RuntimeError):
             return call.proceed()
         size = distributed.get_world_size() if distributed.is_initialized() else call.get("world_size", -1)
@@ -92,7 +93,10 @@ class ProcessGroup(CudaFix):
         return call.proceed()
 
     def _barrier(self, call: Call) -> object:
-        """Some releases make its tensor on the accelerator, and some refuse `device_ids` for gloo."""
+        """Ignores a failed barrier in a group of one process.
+
+        Some torch releases make the barrier's tensor on the accelerator, and some refuse `device_ids` for gloo.
+        """
         try:
             return call.proceed()
         except RuntimeError:
@@ -119,9 +123,9 @@ class ProcessGroup(CudaFix):
         return _Finished(outputs) if call.get("async_op") else None
 
     def _set_up_ddp(self, call: Call) -> object:
-        module, names_card = call.get("module"), bool(call.get("device_ids"))
+        module, names_gpu = call.get("module"), bool(call.get("device_ids"))
         weights = list(module.parameters()) if isinstance(module, torch.nn.Module) else []
-        is_moved = any(weight.is_mps for weight in weights) or (names_card and self.redirected and self.target == "cpu")
+        is_moved = any(weight.is_mps for weight in weights) or (names_gpu and self.redirected and self.target == "cpu")
         if not (is_moved and _is_alone(call.get("process_group")) and any(one.requires_grad for one in weights)):
             return call.proceed()
         if call.get("mixed_precision") is not None:
@@ -130,15 +134,16 @@ class ProcessGroup(CudaFix):
         # torch sets everything up for a tiny module on the CPU, so every method of the class still works.
         distributed, device = sys.modules["torch.distributed"], weights[0].device
         real = {"module": module, "device": device, "device_type": device.type}
-        real |= {"device_ids": [0] if names_card else None, "output_device": 0 if names_card else None}
+        real |= {"device_ids": [0] if names_gpu else None, "output_device": 0 if names_gpu else None}
         real |= {"process_group": call.get("process_group") or distributed.group.WORLD}
         for name, value in {"module": _module_on_the_cpu(), "device_ids": None, "output_device": None}.items():
             call.set(name, value)
-        call.set("process_group", distributed.new_group(backend="gloo"))  # the program's may serve MPS alone
+        # The program's own group may not support CPU tensors.
+        call.set("process_group", distributed.new_group(backend="gloo"))
         call.proceed()
         for name, value in real.items():
             setattr(call.instance, name, value)
-        setattr(call.instance, _INPUT_DEVICE, self.target if names_card else "")
+        setattr(call.instance, _INPUT_DEVICE, self.target if names_gpu else "")
         self._patch_batch_norm()
         return None
 
@@ -151,7 +156,7 @@ class ProcessGroup(CudaFix):
 
 
 class _Finished:
-    """What a collective returns under `async_op`."""
+    """Replaces the work handle that a collective returns under `async_op`. Its work is always complete."""
 
     def __init__(self, tensors: list[Any]) -> None:
         self._tensors = tensors
@@ -179,7 +184,7 @@ def _is_alone(group: object) -> bool:
 
 
 def _check_is_a_copy(arguments: dict[str, Any], outputs: list[Any], inputs: list[Any]) -> None:
-    """NCCL would scale the values of some calls, and refuse others."""
+    """Raises for a collective that is not a plain copy, because NCCL would scale its values or refuse it."""
     if "op" in arguments and arguments["op"] == sys.modules["torch.distributed"].ReduceOp.PREMUL_SUM:
         raise DeviceError("ReduceOp.PREMUL_SUM needs NCCL. Multiply the tensor yourself, and use ReduceOp.SUM.")
     if any(arguments.get(name) for name in ("src", "dst", "group_src", "group_dst")):
@@ -192,7 +197,8 @@ def _refuse_hook(call: Call) -> object:
     if not hasattr(call.instance, _INPUT_DEVICE):
         return call.proceed()
     default_hooks = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.default_hooks")
-    if default_hooks and call.get("hook") is default_hooks.allreduce_hook:  # it changes nothing in one process
+    # With one process this hook changes nothing.
+    if default_hooks and call.get("hook") is default_hooks.allreduce_hook:
         return None
     raise hook_would_not_run("a communication hook")
 
@@ -204,12 +210,12 @@ def _refuse_join(call: Call) -> object:
 
 
 def _module_on_the_cpu() -> object:
-    """Made without random numbers, so that the program's stay as they were."""
+    """Makes a module with one parameter. It draws no random numbers, so the program's own draws stay the same."""
     return torch.nn.ParameterList([torch.zeros(1, device="cpu", dtype=torch.float32)])
 
 
 def _forward_of_ddp(original: Any) -> Any:
-    """Not through `Patcher.wrap`, whose original torch.compile would trace."""
+    """Returns a replacement for `forward`. With `Patcher.wrap`, torch.compile would trace the original instead."""
 
     @functools.wraps(original)
     def forward(self: Any, *inputs: object, **kwargs: object) -> object:
@@ -223,7 +229,7 @@ def _forward_of_ddp(original: Any) -> Any:
 
 
 def _restore_ddp(call: Call) -> object:
-    """For a copy, or a pickle."""
+    """Restores a copied or unpickled DistributedDataParallel with a CPU module, and then puts the real one back."""
     if _INPUT_DEVICE not in (state := call.get("state")):
         return call.proceed()
     modules = state["_modules"]
@@ -234,14 +240,14 @@ def _restore_ddp(call: Call) -> object:
 
 
 def _without_syncing(call: Call) -> object:
-    """torch refuses a device other than its GPUs before it sees that the group has one process."""
+    """Runs a plain batch norm, since SyncBatchNorm refuses MPS before it checks whether there is only one process."""
     if not (call.instance.training and _is_alone(call.instance.process_group)):
         return call.proceed()
     return sys.modules["torch.nn.modules.batchnorm"]._BatchNorm.forward(call.instance, call.get("input"))
 
 
 def _with_inputs_moved(call: Call) -> object:
-    """As DataParallel does on one CUDA card."""
+    """Moves the inputs to the model's device, as DataParallel does on one CUDA GPU."""
     if is_on_mps(call.instance) and not call.instance.device_ids:
         call.args, call.kwargs = tree.map_tensors((call.args, call.kwargs), lambda tensor: tensor.to("mps"))
     return call.proceed()

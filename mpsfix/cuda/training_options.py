@@ -1,4 +1,4 @@
-"""Switches of TrainingArguments that make a CUDA card faster, and change nothing else."""
+"""Turns off the options that only save time or memory on a CUDA GPU."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ _STAYS = "on the device, since the CPU shares its memory with the Mac's GPU. The
 
 
 class Offloading(OptionFix):
-    option = "activation_offloading"  # TRL's
+    option = "activation_offloading"  # This option is TRL's.
     notice = f"activations are not offloaded, and stay {_STAYS}"
 
     @patch("transformers.cache_utils", optional=True)
@@ -76,7 +76,10 @@ class Offloading(OptionFix):
         raise NotNeeded("this transformers does not offload activations")
 
     def _without_offloading(self, original: Callable[..., None]) -> Callable[..., None]:
-        """Compiled models make a cache, and behind `super()` the compiler follows only closures of plain functions."""
+        """Returns a plain function to replace `Cache.__init__`.
+
+        Compiled models make a cache, and through `super()` torch.compile can follow only plain functions in a closure.
+        """
 
         def keeps_it() -> bool:
             if is_on := self.is_on():

@@ -1,4 +1,4 @@
-"""The Mac's GPU, or the CPU, with the manners of a CUDA gpu."""
+"""Presents the Mac's GPU, or the CPU, through the interface of a CUDA GPU."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CUDA_STATE_BYTES = 16
 class Properties(NamedTuple):
     name: str
     total_memory: int
-    #: Scripts read 8 as "has bfloat16".
+    #: This is the compute capability. Scripts take 8 or more to mean that bfloat16 works.
     major: int
     minor: int = 0
 
@@ -33,7 +33,7 @@ class Memory(NamedTuple):
 
 
 class VirtualGpu:
-    """What does not depend on the device. As it stands it holds no memory, and never has to be waited for."""
+    """Implements what is the same on every device. By default it reports no memory, and never waits."""
 
     def synchronize(self) -> None:
         pass
@@ -86,7 +86,7 @@ class VirtualGpu:
         return self.generator().get_state()
 
     def set_generator_state(self, state: torch.Tensor | None) -> None:
-        """A state that a real gpu saved becomes a seed, so that the same state still gives the same draws."""
+        """Restores a state. One from a real CUDA GPU becomes a seed, so the same state still gives the same draws."""
         if state is None:
             raise DeviceError(
                 "This list holds no random state. torch.cuda.get_rng_state_all() is empty until something has been "
@@ -132,7 +132,7 @@ class VirtualGpuOnMps(VirtualGpu):
         mps.release_buffers()
 
     def limit_memory(self, fraction: float) -> None:
-        if fraction > 0:  # to MPS, 0 means no limit
+        if fraction > 0:  # On MPS, 0 would mean no limit.
             mps.set_high_watermark(fraction)
 
     def reset_peaks(self) -> None:
@@ -141,7 +141,7 @@ class VirtualGpuOnMps(VirtualGpu):
             mps.reset_peak()
 
     def read_memory(self) -> Memory:
-        """A peak that torch does not keep is the largest reading so far."""
+        """Reads the memory figures. Where torch records no peak, the largest reading so far is used."""
         live, driver = mps.live_bytes(), mps.driver_bytes()
         peak = max(self._last.peak_allocated, mps.peak_live_bytes() if mps.has_device_allocator() else live)
         self._last = Memory(live, peak, driver, max(self._last.peak_reserved, driver, peak))
@@ -170,7 +170,7 @@ class VirtualGpuOnMps(VirtualGpu):
 
 
 class CudaEvent:
-    """Recording waits for the device, and reads the host's clock."""
+    """Replaces `torch.cuda.Event`. Recording waits for the device, and then reads the host's clock."""
 
     def __init__(self, gpu: VirtualGpu) -> None:
         self._gpu = gpu
@@ -196,7 +196,7 @@ class CudaEvent:
 
 
 class CudaStream:
-    """All work goes to one queue, so streams are in order already."""
+    """Replaces `torch.cuda.Stream`. All work goes to one queue, so no stream has to wait for another."""
 
     def __init__(self, gpu: VirtualGpu) -> None:
         self._gpu = gpu
