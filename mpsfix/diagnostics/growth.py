@@ -1,4 +1,4 @@
-"""Warns, once, of growth that no release can cure: the program's own leak, and swapping."""
+"""Warns once about growth that emptying the cache cannot stop: a leak in the program, and swapping."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Growth(Fix):
 
     def _before_model_call(self, call: ModelCall) -> None:
         self._model_was_called = True
-        if not call.generating:  # there a model's cache grows by design
+        if not call.generating:  # During generation the KV cache is meant to grow.
             self._watch_tensors("model calls")
         self._watch_swap()
 

@@ -1,4 +1,4 @@
-"""The usual `"cuda" if torch.cuda.is_available() else "cpu"` picks the CPU on a Mac, and says nothing."""
+"""Warns when `"cuda" if torch.cuda.is_available() else "cpu"` has silently put a large model on a Mac's CPU."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from mpsfix.patching.call import Call
 from mpsfix.patching.callers import Caller, find_caller
 from mpsfix.patching.fix import NotNeeded, patch
 
-# A smaller model may well be faster on the CPU.
+# A model with fewer parameters than this may well be faster on the CPU.
 _SIZEABLE = 20_000_000
 
 
@@ -36,7 +36,7 @@ class IdleGpu(CudaFix):
     def watch_the_question(self, _: ModuleType) -> None:
         self.patcher.wrap(torch.cuda, "is_available", self._is_available, ask_device=False, as_proxy=True)
         calls.MODEL_CALL.listen(self, self._before_model_call, off_mps_too=True)
-        # OPTIMIZER_STEP would ask for the device, and a program that has done so can no longer fork.
+        # OPTIMIZER_STEP would check for the device. That starts Metal, which a forked process then cannot use.
         hook = register_optimizer_step_post_hook(self._after_step)
         self.patcher.on_undo(hook.remove)
 

@@ -14,7 +14,7 @@ from mpsfix.patching.fix import Fix, patch
 
 
 class KnownError(NamedTuple):
-    #: Any of them. "…" stands for any text.
+    #: An error matches if it contains any of these texts. "…" stands for any text.
     texts: tuple[str, ...]
     advice: str
 

@@ -1,4 +1,4 @@
-"""MPS's out-of-memory error says where the memory is, and what to change."""
+"""Adds a note to MPS's out-of-memory error that says where the memory is, and what to change."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from mpsfix.models.calls import ModelCall
 from mpsfix.models.memory_needs import MemoryNeeds, Weights
 from mpsfix.patching.fix import Fix, patch
 
-#: `_apply` is what moves a module.
+#: An error inside one of these functions arose while loading. `Module.to` moves its weights in `_apply`.
 _LOADING = ("from_pretrained", "_apply")
 
 
@@ -76,12 +76,12 @@ class OutOfMemory(Fix):
         return "\n".join([*lines, self.peer(Fit).warnings.listing(found)])
 
     def _account(self, model: nn.Module, run: Run, wanted: int) -> MemoryNeeds:
-        """`wanted` is what would be live, had the allocation been made."""
+        """Breaks down the memory that the failed call needed. `wanted` is the live tensors plus the refused bytes."""
         fit = self.peer(Fit)
         planned = fit.last_needs(model) if fit.is_on() and run.phase == "train" else None
         if planned and planned.total > budget.live_ceiling(self.settings.memory_limit):
             return planned
-        # No plan explains the error, so the activations are those that the failed call had got to.
+        # The `fit` fix did not predict the error, so the activations are estimated from what the failed call held.
         weights, other = Weights.of(model), planned.other if planned else 0
         activations = max(0, wanted - weights.allocated - other)
         return MemoryNeeds(weights if run.phase == "train" else weights.for_inference(), activations, other=other)
@@ -93,7 +93,8 @@ class OutOfMemory(Fix):
             or not getattr(model, "supports_gradient_checkpointing", False)
         ):
             return None
-        renamed = hasattr(model, "is_activation_checkpointing")  # there the old name warns
+        # A release that has the new name warns about the old one.
+        renamed = hasattr(model, "is_activation_checkpointing")
         name = "activation_checkpointing" if renamed else "gradient_checkpointing"
         return (
             None if getattr(model, f"is_{name}", False) else f"{name}=True" if run.trainer else f"model.{name}_enable()"

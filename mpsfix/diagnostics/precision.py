@@ -1,4 +1,4 @@
-"""fp16 or bf16 on releases that cannot do it on MPS: say which upgrade or setting can."""
+"""Says which upgrade or setting helps, where the installed releases cannot train in fp16 or bf16 on MPS."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from mpsfix.log import add_note
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, patch
 
-# The first releases with autocast on MPS; fp16 also needs torch's gradient scaler.
+# These are the first releases with autocast on MPS. fp16 also needs torch's gradient scaler.
 _NEEDS = {
     "fp16": {"torch": "2.8", "accelerate": "1.11", "transformers": "4.42"},
     "bf16": {"torch": "2.6", "accelerate": "1.11", "transformers": "4.56", "macOS": "14"},
@@ -50,7 +50,6 @@ def _installed(name: str) -> str:
 
 
 def _advice(mode: str) -> str | None:
-
     old = [
         f"{name} {first} or later (you have {have})"
         for name, first in _NEEDS.get(mode, {}).items()

@@ -29,7 +29,7 @@ class _TrainingCall(NamedTuple):
     model: weakref.ref[nn.Module]
     rows: int
     length: int
-    #: Who computes the loss: the model, TRL's fused head, or the program.
+    #: This says what computes the loss: "model", "fused" (TRL's fused head) or "program".
     loss: str
     has_autocast: bool
 
@@ -37,7 +37,7 @@ class _TrainingCall(NamedTuple):
 class StockPeak:
     def __init__(self) -> None:
         self._tokens = self._live = 0
-        #: The largest call so far, until its model has been measured.
+        #: This holds the largest call so far, until `measure` has estimated its activations.
         self._unmeasured: _TrainingCall | None = None
         self._activations = 0
 
@@ -57,7 +57,10 @@ class StockPeak:
         self._tokens, self._live = ids.numel(), mps.live_bytes()
 
     def measure(self) -> None:
-        """Is called between steps, since the model may be gone by the end of the run. It acts after a larger call."""
+        """Estimates the activations of the largest call, if that call is new.
+
+        It runs between steps, since the model may be gone by the end of the run.
+        """
         call, self._unmeasured = self._unmeasured, None
         if call is not None and (model := call.model()) is not None:
             with contextlib.suppress(NotImplementedError, AttributeError, TypeError, ValueError, ZeroDivisionError):

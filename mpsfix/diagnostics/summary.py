@@ -21,7 +21,7 @@ from mpsfix.patching.fix import Fix, patch
 from mpsfix.patching.optimizer_step import OPTIMIZER_STEP
 from mpsfix.patching.status import FixStatus, Outcome
 
-#: For the first three fields of an `Outcome`.
+#: These are the headings for the first three fields of an `Outcome`.
 _HEADINGS = ("savings", "extra work", "not applied")
 #: A smaller saving is within the estimate's error.
 _SMALLEST_SAVING, _SMALLEST_SHARE = 16 * sizes.MIB, 0.1
@@ -29,7 +29,8 @@ _SMALLEST_SAVING, _SMALLEST_SHARE = 16 * sizes.MIB, 0.1
 
 class Summary(Fix):
     def set_up(self) -> None:
-        #: The process that has trained since the last summary; a forked child must not give its parent's.
+        #: This is the id of the process that has trained since the last summary. It keeps a forked child from printing
+        #: its parent's summary.
         self._trained_in: int | None = None
         self._has_given_summary = False
         self._peak_before_run = 0
@@ -78,7 +79,7 @@ class Summary(Fix):
         return result
 
     def _reset_peak(self, call: Call) -> object:
-        """Whoever resets torch's peak, the run's is kept."""
+        """Saves the run's peak before any caller resets torch's."""
         if (peak := mps.peak_live_bytes()) > self._peak_before_run or self._trained_in:
             self._peak = max(self._peak, peak)
         return call.proceed()
@@ -88,7 +89,7 @@ class Summary(Fix):
             self._give_summary()
 
     def _read_figures(self) -> str:
-        """Sets the figures, and words them."""
+        """Updates `figures`, and returns the summary's first line."""
         self.figures["budget"] = limit = budget.budget_bytes(self.settings.memory_limit)
         of_budget = f"(budget {sizes.describe(limit)}{', simulated device' * mps.simulated()})"
         if not mps.has_device_allocator():
@@ -96,7 +97,7 @@ class Summary(Fix):
             held = f"GPU memory between steps reached {sizes.describe(self._peak)} {of_budget}"
             return f"{held}. Reading the peak within a step needs torch 2.13 or later."
         self.figures["peak"] = peak = max(self._peak, mps.peak_live_bytes())
-        # torch's peak is the program's to reset, so an earlier run's may still stand.
+        # mpsfix leaves torch's peak for the program to reset, so it may still be the peak of an earlier run.
         bound = "at most " * (peak == self._peak_before_run)
         return f"peak tensor memory: {bound}{sizes.describe(peak)} {of_budget}{self._saving_in_words(peak)}."
 

@@ -1,4 +1,4 @@
-"""Notices the two kinds of growth that no release can cure."""
+"""Detects the two kinds of growth that emptying the cache cannot stop: leaked tensors and swapping."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ SMALLEST_SWAP_GROWTH = 512 * MIB
 
 
 class LeakDetector:
-    """Follows the lowest live memory of each window of calls, which ignores whatever one step holds for a while."""
+    """Tracks the lowest live memory in each window of calls, so that tensors held only briefly do not count."""
 
     def __init__(self) -> None:
         self._window: list[int] = []
@@ -20,7 +20,7 @@ class LeakDetector:
         self._first = self._last = -1
 
     def add(self, live: int) -> float | None:
-        """Bytes gained per call, once that is plainly a leak."""
+        """Adds a reading. Returns the bytes gained per call once the growth is clearly a leak, and otherwise None."""
         self._window.append(live)
         if len(self._window) < WINDOW:
             return None
@@ -42,6 +42,9 @@ class SwapDetector:
         self._lowest: int | None = None
 
     def add(self, swap: int) -> int | None:
-        """How much has gone to swap during the run, once that is more than a Mac's everyday drift."""
+        """Adds a reading.
+
+        Returns how much swap has grown in the run, or None while that is within a Mac's usual drift.
+        """
         self._lowest = swap if self._lowest is None else min(self._lowest, swap)
         return swap - self._lowest if swap - self._lowest >= SMALLEST_SWAP_GROWTH else None

@@ -1,1 +1,1 @@
-"""The fixes that each mend one fault of a library, of torch or of Metal."""
+"""The fixes that each repair one fault of a library, of torch or of Metal."""

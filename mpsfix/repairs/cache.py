@@ -1,4 +1,4 @@
-"""accelerate's ways of freeing memory really free MPS memory."""
+"""Makes accelerate's functions for freeing memory free MPS memory too."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ class Cache(Fix):
     def empty_cache_after_collecting(self, module: ModuleType) -> None:
         if hasattr(module, "clear_device_cache"):
             raise NotNeeded("this accelerate already empties the MPS cache")
-        # Both functions collect garbage just before they empty CUDA's cache. A wrapper around them would
-        # keep their arguments alive.
+        # `release_memory` and `find_executable_batch_size` call `gc.collect` just before they empty CUDA's cache. A
+        # wrapper around those functions would keep their arguments alive.
         self.patcher.replace(module, "gc", SimpleNamespace(collect=self._collect))
 
     @patch("accelerate.utils.memory", diffs=("accelerate-out-of-memory-error",))
@@ -49,7 +49,7 @@ class Cache(Fix):
 
     @patch("accelerate.utils.memory")
     def free_a_failed_cell_on_request(self, module: ModuleType) -> None:
-        if hasattr(module, "clear_device_cache"):  # else `_collect` does it
+        if hasattr(module, "clear_device_cache"):  # In older releases, `_collect` frees the failed cell.
             self.patcher.wrap(module, "clear_device_cache", _after_freeing_the_failed_cell)
 
     @patch("transformers.trainer", optional=True)
@@ -91,17 +91,18 @@ def _clear_frames(errors: list[BaseException]) -> None:
     for error in errors:
         traceback.clear_frames(error.__traceback__)
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            # Before Python 3.13, whoever printed the traceback has left a copy of the variables, which this renews.
+            # Before Python 3.13, printing a traceback can leave a copy of the frame's variables. Reading `f_locals`
+            # refreshes that copy.
             frame.f_locals  # noqa: B018
 
 
 def _ran_out_of_memory(error: BaseException) -> bool:
-    """The CPU's memory is the GPU's too."""
+    """Counts the CPU's out-of-memory errors too, since the CPU and the GPU share their memory."""
     return mps.is_out_of_memory(error) or isinstance(error, MemoryError) or "can't allocate memory" in str(error)
 
 
 def _free_the_failed_cell() -> None:
-    """A notebook or prompt keeps the last error for its debugger, and with it the tensors of the failed step."""
+    """Frees the tensors of a step that ran out of memory, which a notebook or REPL keeps with its last error."""
     errors = causes_of(getattr(sys, "last_value", None))
     if not any(_ran_out_of_memory(error) and error.__traceback__ for error in errors):
         return
@@ -131,7 +132,6 @@ def _free_memory(call: Call) -> object:
 
 
 def _out_of_memory_errors() -> list[Exception]:
-
     return [
         RuntimeError(f"{mps.OUT_OF_MEMORY} (MPS allocated: 1 GiB)"),
         RuntimeError("Invalid buffer size: 20 GiB"),

@@ -1,4 +1,4 @@
-"""Gradient checkpointing replays the dropout masks of the forward pass."""
+"""Makes gradient checkpointing on MPS recompute with the dropout masks of the forward pass."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from mpsfix.patching.fix import Fix, NotNeeded, patch
 
 class _CheckpointThread(threading.local):
     in_compiled_checkpoint = False
-    #: How often Python code has asked for the device's generator, as it must to save, restore or seed it.
+    #: This counts how often Python code has fetched the MPS generator, as it must to save, restore or seed it.
     generator_uses = 0
 
 
@@ -65,7 +65,10 @@ def _with_generator_as_now(call: Call) -> checkpoint.ReplayContext:
 
 
 def _as_compiled_checkpoint(call: Call) -> object:
-    """torch.compile turns `preserve_rng_state` off and leaves the masks to its backend. A plain one ignores them."""
+    """Marks a compiled checkpoint, so that its generator is restored regardless of `preserve_rng_state`.
+
+    torch.compile turns that option off and leaves the random state to its backend, but a simple backend ignores it.
+    """
     earlier, _thread.in_compiled_checkpoint = _thread.in_compiled_checkpoint, True
     try:
         return call.proceed()
@@ -74,7 +77,7 @@ def _as_compiled_checkpoint(call: Call) -> object:
 
 
 def _with_advice(call: Call) -> object:
-    """A backend that recomputes torch's own random operators can do so on other devices, and refuses MPS."""
+    """Adds advice to the error of a compiler backend that can replay random operators only on other devices."""
     try:
         return call.proceed()
     except AssertionError as error:

@@ -1,4 +1,4 @@
-"""Copies to MPS are made by the calling thread, and it waits for those that torch does not keep safe."""
+"""Keeps copies to MPS on the calling thread, and makes them blocking where a non-blocking copy is unsafe."""
 
 from __future__ import annotations
 
@@ -94,7 +94,6 @@ def _blocking_to(call: Call) -> object:
 
 
 def _with_blocking_copies(call: Call) -> object:
-
     with BlockingCopies(only_from_mps=mps.release().keeps_copy_source):
         return call.proceed()
 

@@ -1,4 +1,4 @@
-"""Arguments, accelerator, pipeline, model and batch agree on one device."""
+"""Makes TrainingArguments, the Accelerator, pipelines, the model and its batch agree on one device."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, NotNeeded, patch
 from mpsfix.repairs.operation_modes import MoveWhereRefused
 
-# Beside a main input that is on MPS already, other tensors may be on the CPU on purpose.
+# Arguments with these suffixes always move to the model's device. If the main input is on MPS already, other tensors
+# may be on the CPU on purpose.
 _ALWAYS_WITH_THE_MODEL = ("_ids", "mask", "labels", "_embeds", "_values", "_features", "_positions")
 
 
@@ -67,7 +68,7 @@ class Device(Fix):
             event.listen(self, functools.partial(_move_batch, method))
 
     def _forced(self) -> str | None:
-        """The device that a variable demands, if one does."""
+        """Returns the device that MPSFIX_DEVICE or ACCELERATE_USE_CPU demands, or None."""
         says_cpu = os.environ.get("ACCELERATE_USE_CPU", "").strip().lower() in ("1", "y", "yes", "t", "true", "on")
         if self.settings.device != "mps":
             return "cpu" if says_cpu or self.settings.device == "cpu" else None
@@ -93,7 +94,7 @@ class Device(Fix):
             device = self._forced()
             if device is None and asked is None and any(state.get("_cpu") for state in _shared_states()):
                 device = "cpu"
-            # Older releases take an index for a CUDA card, and by default leave the batch on the CPU.
+            # Older releases read a device index as a CUDA GPU, and by default leave the batch on the CPU.
             elif device is None and (model.device.type == "mps" if asked in (None, -1) else type(asked) is int):
                 device = "mps"
             if device:
@@ -109,9 +110,10 @@ class Device(Fix):
 
 def _move_batch(method: str, call: ModelCall) -> MoveWhereRefused | None:
     is_library_code = origin.is_library_code(getattr(type(origin.without_adapters(call.model)), method, None))
-    call.reports_inner_calls |= not is_library_code  # The program's own code may give them tensors on the CPU.
+    # The program's own code may pass CPU tensors to the models inside this one.
+    call.reports_inner_calls |= not is_library_code
     on_cpu = [tensor.is_cpu for tensor in tree.tensors((call.args, call.kwargs)) if tensor.ndim]
-    # A model that is split between devices has a plan of its own.
+    # A model that is split between devices decides for itself where its inputs go.
     if not any(on_cpu) or any(weight.is_cpu for weight in call.model.parameters()):
         return None
     if is_library_code:
@@ -121,7 +123,7 @@ def _move_batch(method: str, call: ModelCall) -> MoveWhereRefused | None:
                 call.set(name, tree.map_tensors(value, _to_mps))
         return None
     # Only the program's own code knows which tensors it wants on the CPU, such as an RNN's lengths.
-    if method == "generate":  # The prompt is joined to what the model gives, so it must move.
+    if method == "generate":  # The prompt is concatenated with the generated tokens, so it must move.
         call.args = (*tree.map_tensors(call.args[:1], _to_mps), *call.args[1:])
     return MoveWhereRefused(_to_mps)
 
@@ -151,7 +153,10 @@ def _with_accelerates_device(call: Call) -> object:
 
 
 def _with_own_device(call: Call) -> object:
-    """accelerate has one state for the process, and it belongs to whichever TrainingArguments was made last."""
+    """Points accelerate's state at this Trainer's device.
+
+    accelerate has one state for the whole process, and it follows whichever TrainingArguments was made last.
+    """
     device = call.instance.args.device
     for state in _shared_states():
         if "device" in state and {state["device"].type, device.type} == {"cpu", "mps"}:

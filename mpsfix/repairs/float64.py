@@ -25,7 +25,7 @@ ADVICE = (
     "MPSFIX_DEVICE=cuda converts it to float32 for you, and MPSFIX_DEVICE=cpu keeps it exact."
 )
 _NARROWER = {"torch.float64": "float32", "<class 'float'>": "float32", "torch.complex128": "complex64"}
-# The position of the values, in the operations that copy some.
+# These operations copy values from the positional argument with this index.
 _DATA_POSITIONS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "Tensor.new_tensor": 1}
 # These operations make their values from Python numbers.
 _FACTORIES_OF_NUMBERS = ("arange", "linspace", "logspace", "full", "full_like", "scalar_tensor", "Tensor.new_full")
@@ -44,7 +44,7 @@ class ValueDoesNotFit(MpsfixError, TypeError):
 
 
 class _Loading(threading.local):
-    #: The script has asked `from_pretrained` for float64, so what the library does is the script's request.
+    #: This is true while `from_pretrained` loads in float64. The library's requests then count as the script's.
     in_float64 = False
 
 
@@ -114,7 +114,8 @@ class Float64(Fix):
 
 def _asked_by_library() -> bool:
     caller = find_caller()
-    # Outside its samplers torch acts for its caller, or is about to give the tensor raw bytes.
+    # Outside `torch.utils.data`, torch either acts for its caller or is about to fill the tensor with raw bytes.
+    # Neither case counts as a library's request.
     return caller.module.startswith("torch.utils.data.") if caller.package == "torch" else not caller.is_script
 
 
@@ -128,7 +129,7 @@ def _is_refusal(error: BaseException) -> bool:
 
 
 def _destination(operation: Operation) -> torch.device:
-    """Of `Tensor.to`."""
+    """Returns the device on which a call of `Tensor.to` puts its result."""
     tensor, *rest = operation.args
     named = {key: value for key, value in operation.kwargs.items() if key != "copy"}
     device: torch.device = torch._C._nn._parse_to(*rest[:2], **named)[0] or tensor.device
@@ -136,8 +137,7 @@ def _destination(operation: Operation) -> torch.device:
 
 
 def _in_float32(operation: Operation, narrower: str | None) -> Substitute | None:
-    """`narrower` stands for the wide dtype that the operation names, if it names one."""
-
+    """Returns the operation in single precision, or None. `narrower` replaces the dtype that it names, if any."""
     name, args, kwargs = operation
     if narrower or name == "Tensor.double":
         _check_result(operation)
@@ -145,7 +145,7 @@ def _in_float32(operation: Operation, narrower: str | None) -> Substitute | None
         _announce()
         return lambda: args[0].float()
     if name == "Tensor.to" and _is_wide(args[0].dtype):
-        # A blocking copy, since nothing else keeps the narrow tensor alive.
+        # The copy is blocking, since nothing else keeps the narrowed tensor alive.
         narrow, layout = _narrow(args[0]), kwargs.get("memory_format", torch.preserve_format)
         return lambda: narrow.to(_destination(operation), memory_format=layout)
 
@@ -171,7 +171,7 @@ def _in_float32(operation: Operation, narrower: str | None) -> Substitute | None
 
 
 def _check_result(operation: Operation) -> None:
-    """Computes the float64 result on the CPU, where it may hold values that no float32 input had."""
+    """Computes the float64 result on the CPU, and raises if float32 cannot hold its values."""
     name, args = operation.name, operation.args
     if name in _FACTORIES_OF_NUMBERS:
         _narrow(operation.with_keywords(device="cpu").run())
@@ -198,7 +198,7 @@ def _batch_to(call: Call) -> object:
 
 
 def _rebuild_tensor(call: Call) -> object:
-    """`torch.load` has put the bytes on the device, and now gives them their dtype."""
+    """Narrows a float64 tensor whose bytes `torch.load` has already put on MPS."""
     storage = call.get("storage")
     if not (_is_wide(storage.dtype) and storage._untyped_storage.device.type == "mps"):
         return call.proceed()
@@ -216,7 +216,6 @@ def _announce() -> None:
 
 
 def _narrow(tensor: torch.Tensor) -> torch.Tensor:
-
     if not _is_wide(tensor.dtype):
         return tensor
     narrow = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
@@ -231,11 +230,11 @@ def _narrow(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _lost_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Those that float32 would change by more than rounding.
+    """Returns the values that float32 would change by more than rounding.
 
-    A tiny value beside ordinary ones, as in the tail of a distribution, changes by less than they do.
+    A tiny value beside ordinary ones, as in the tail of a distribution, does not count. Its absolute error is smaller
+    than theirs.
     """
-
     values = torch.stack([tensor.real, tensor.imag]) if tensor.is_complex() else tensor
     values = values if values.layout == torch.strided else values.to_sparse().coalesce().values()
     values = values[values.isfinite()]
@@ -250,8 +249,10 @@ def _lost_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _are_counts(large: torch.Tensor, is_alone: bool) -> bool:
-    """Whether their last digits may matter. Those of measurements, and of a round number like -1e12, do not."""
+    """Returns whether the values look like ids or timestamps, whose last digits matter.
 
+    The last digits of measurements, and of a round number like -1e12, do not.
+    """
     if len(torch.unique(large.float())) < _SHARE_KEPT_DISTINCT * len(torch.unique(large)):
         return True
     # One value alone may be a timestamp with a fraction.

@@ -1,4 +1,4 @@
-"""Asks the release policy before model calls and batches, and after optimizer steps."""
+"""Lets `ReleasePolicy` empty torch's cache before model calls and batches, and after optimizer steps."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ class Governor(Fix):
         self._count(self._policy.before_unpadded_layers(tokens))
 
     def _after_optimizer_step(self, on_mps: bool) -> None:
-        """For loops that have neither a transformers model nor a loader from accelerate."""
+        """Runs the policy in loops that have neither a transformers model nor a loader from accelerate."""
         if self._policy.calls == self._calls_at_last_step:
             self._before_call(None, None)
         self._calls_at_last_step = self._policy.calls
 
     @patch("accelerate.data_loader", optional=True)
     def patch_loaders(self, module: ModuleType) -> None:
-        """For loops whose model is no transformers model, which may have no optimizer either."""
+        """Runs the policy before each batch, for loops that have no transformers model and perhaps no optimizer."""
         for loader_class in ("DataLoaderShard", "DataLoaderDispatcher"):
             self.patcher.wrap(module, f"{loader_class}.__iter__", self._iterate)
 

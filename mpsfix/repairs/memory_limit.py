@@ -19,7 +19,7 @@ _SMALLEST_HEAP = 8 * sizes.MIB
 class MemoryLimit(Fix):
     patches_depend_on = ("memory_limit",)
 
-    # torch reads the low watermark once, so the one that it was given outlives `disable`.
+    # torch reads the low watermark only once, so a limit that was set before then still applies after `disable`.
     _limits_given_in_time: ClassVar[list[int]] = []
     _watermarks_are_set = False
 
@@ -35,7 +35,7 @@ class MemoryLimit(Fix):
             self.patcher.set_variable(mps.LOW_WATERMARK, f"{low:.6f}"),
             self.patcher.set_variable(mps.HIGH_WATERMARK, str(mps.DEFAULT_HIGH_WATERMARK)),
         ]
-        # torch reads both at its first use of the device, which at the latest is this reading.
+        # torch reads both variables at its first use of the device. This call is that use, unless one came earlier.
         if mps.driver_bytes() < _SMALLEST_HEAP:
             self._limits_given_in_time.append(limit)
         for restore in take_back:
@@ -58,9 +58,12 @@ class MemoryLimit(Fix):
     @patch("diffusers.models.modeling_utils", optional=True)
     @patch("accelerate.state", optional=True)
     def keep_a_tensor(self, module: ModuleType) -> None:
-        """An empty allocator is under every low watermark, and would give the first large tensor a whole GiB."""
+        """Keeps one tiny tensor on MPS under a small limit.
 
-        self.set_watermarks(module)  # first, also where the libraries were imported before mpsfix
+        An empty allocator is below every low watermark, so it would give the first large tensor a whole 1 GiB heap.
+        """
+        # The watermarks must be set before the tensor is made, even if the libraries were imported before mpsfix.
+        self.set_watermarks(module)
         if self._limit() < 2 * mps.LARGEST_HEAP and multiprocessing.parent_process() is None:
             self.patcher.on_undo([torch.empty(1, device="mps")].clear)
 

@@ -1,4 +1,4 @@
-"""Steers calls around the known faults of Metal's kernels, on the releases and chips that have them.
+"""Works around the known faults of Metal's kernels, on the releases and chips that have them.
 
 Each repair still runs torch's own kernel, with arguments that it is known to get right.
 """
@@ -19,14 +19,14 @@ from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, NotNeeded, patch
 
 _FAULTS = [fault for fault in faults.FAULTS if fault.fix == "metal"]
-#: A Mac errs in about one draw of 220, so this many in a row mean that the weights allow no pick.
+#: The fault hits about one draw in 220, so this many bad draws in a row mean that the weights allow no valid pick.
 _MOST_REDRAWS = 8
 
 
 class Metal(Fix):
     @patch("torch")
     def patch_kernels(self, torch: ModuleType) -> None:
-        # A program may rename the simulated chip at any time, so there each call asks for it.
+        # On the simulated device a program may change the chip at any time, so there each call checks the chip.
         chip_may_change = simulated_change.follow(self, torch)
         found = [one for one in _FAULTS if one.is_in_this_release() and (chip_may_change or one.is_on_this_chip())]
         if not found:
@@ -62,7 +62,6 @@ def _is_causal_in_half(
 
 def _attend_with_explicit_mask(call: Call) -> object:
     """The mask is additive, since this kernel adds whatever it is given to the scores."""
-
     query, key = call.args[:2]
     queries, keys = (torch.arange(tensor.shape[-2], device=query.device) for tensor in (query, key))
     call.set("attn_mask", query.new_zeros(len(queries), len(keys)).masked_fill_(keys > queries[:, None], -torch.inf))
@@ -74,14 +73,14 @@ def _is_long_decoding_in_half(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, dropout: float = 0, is_causal: bool = False,
     *_: object, **__: object,
 ) -> bool:  # fmt: skip
-    """These are the calls that take the kernel in two passes, which overruns its buffers in half precision."""
+    """Returns whether the call would use the two-pass kernel, which overruns its buffers in half precision."""
     if is_causal or (mask is not None and mask.is_floating_point()):
         return False
     return key.shape[-2] >= 1024 and query.shape[-2] <= 8 and query.shape[-1] in (64, 96, 128) and _is_half(query)
 
 
 def _attend_in_float32(call: Call) -> object:
-    """A mask of zeros would avoid that kernel too, but would compile a graph for every token."""
+    """Avoids the faulty half-precision kernel. A mask of zeros would too, but would compile a graph for every token."""
     dtype = call.args[0].dtype
     call.args = (*(tensor.float() for tensor in call.args[:3]), *call.args[3:])
     output, weights = call.proceed()
@@ -93,8 +92,10 @@ def _has_scaler(*_: object, grad_scale: object = None, found_inf: object = None,
 
 
 def _unscale_or_skip(call: Call) -> object:
-    """As on CUDA, the gradients are left unscaled. The optimizer itself takes back the count of a skipped step."""
+    """Skips the step after an overflow, and otherwise unscales the gradients in place, as CUDA's kernel does.
 
+    The optimizer itself corrects its step count after a skipped step.
+    """
     scale, overflowed = call.get("grad_scale"), call.get("found_inf")
     if overflowed is not None and overflowed.item():
         return None
@@ -134,13 +135,16 @@ def _has_weights(weights: Tensor, *_: object, **__: object) -> bool:
 
 
 def _redraw_impossible_picks(call: Call) -> object:
-    """The fault puts its pick first. Rows without one keep stock's picks, so a seeded run is otherwise the same."""
+    """Draws again for each row whose first pick has weight 0, since the fault shows in the first pick.
+
+    Other rows keep stock's picks, so a seeded run is otherwise the same.
+    """
     weights, picks = call.args[0], call.proceed()
     for _ in range(_MOST_REDRAWS):
         is_possible = weights.gather(-1, picks[..., :1]) != 0
         if is_possible.cpu().all():
             break
-        earlier = picks.clone()  # with `out=`, the next draw overwrites them
+        earlier = picks.clone()  # With `out=`, the next draw overwrites the picks.
         picks = call.proceed()
         picks.copy_(earlier.where(is_possible, picks))
     return picks
@@ -188,7 +192,7 @@ class _Repair(NamedTuple):
 
 _ATTENTION = ["_scaled_dot_product_attention_math_for_mps"]
 _ADAM = ["_fused_adam_", "_fused_adam_.tensor_lr", "_fused_adamw_", "_fused_adamw_.tensor_lr"]
-#: By the name of the fault.
+#: The keys are the names in `faults.FAULTS`.
 _REPAIRS = {
     "causal_attention": [_Repair(_ATTENTION, _is_causal_in_half, _attend_with_explicit_mask)],
     "long_decoding": [_Repair(_ATTENTION, _is_long_decoding_in_half, _attend_in_float32)],

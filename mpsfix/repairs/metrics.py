@@ -22,7 +22,7 @@ from mpsfix.patching.fix import Fix, patch
 
 @dataclass
 class _Readings:
-    """What mpsfix measures for one tracker."""
+    """Holds what mpsfix measures for one TrainerMemoryTracker."""
 
     figures: dict[str, dict[str, int]] = field(default_factory=dict)
     live_at_start: int = 0
@@ -41,7 +41,8 @@ class Metrics(Fix):
             frame = _stage_frame(tracker.stages)
             return tracker.stages[frame.f_code.co_name] if frame else stock_derive_stage(tracker)
 
-        # Not a wrapper, which would stop as the fix fails, while the frames of the one on `start` are still there.
+        # `derive_stage` is replaced, not wrapped. A wrapper would be bypassed once the fix fails, but the wrapper of
+        # `start` would still be on the stack, and stock would then look at the wrong frame.
         self.patcher.replace(module.TrainerMemoryTracker, "derive_stage", derive_stage)
         self.patcher.wrap(module, "TrainerMemoryTracker.start", self._start)
         self.patcher.wrap(module, "TrainerMemoryTracker.stop", self._stop)
@@ -58,11 +59,11 @@ class Metrics(Fix):
             return
         frame = _stage_frame(tracker.stages)
         trainer_arguments = getattr(frame and frame.f_locals.get("self"), "args", None)
-        tracker.torch = None  # upstream then keeps to the CPU's figures
+        tracker.torch = None  # The stock tracker then measures only the CPU.
         call.proceed()
         if mps.is_device(getattr(trainer_arguments, "device", "mps")):
             readings = self._readings.setdefault(tracker, _Readings())
-            if readings.meter:  # the last stage ended in an error
+            if readings.meter:  # The last stage ended in an error, and left its meter running.
                 readings.meter.stop()
             mps.release_buffers()
             readings.live_at_start, readings.meter = mps.live_bytes(), PeakMeter()
@@ -93,19 +94,23 @@ class Metrics(Fix):
 
 
 def _stage_frame(stages: Container[str]) -> FrameType | None:
-    """The nearest caller that names a stage. Upstream looks exactly two frames up, which any wrapper spoils."""
+    """Returns the frame of the nearest caller that is named after a stage.
+
+    Stock looks exactly two frames up, which is wrong under any wrapper.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name not in stages:
         frame = frame.f_back
     return frame
 
 
-# A language model peaks a few nodes behind its loss, where the logits' gradients meet.
+# Memory is sampled at this many backward nodes after each module's output. A language model peaks a few nodes after its
+# loss, where the gradients of the logits are all live.
 _BACKWARD_NODES_PER_MODULE = 6
 
 
 class PeakMeter:
-    """torch's own peak where it has one. Otherwise samples, taken by whichever thread is running the model."""
+    """Measures the peak of live tensors. Where torch records no peak, hooks sample it in the model's thread."""
 
     def __init__(self) -> None:
         self._sampled = mps.live_bytes()
@@ -131,7 +136,7 @@ class PeakMeter:
         self._sample()
         node = next((tensor.grad_fn for tensor in tree.tensors(output)), None)
         for _ in range(_BACKWARD_NODES_PER_MODULE):
-            if node is None or not node.next_functions:  # the nodes of weights outlive the step
+            if node is None or not node.next_functions:  # A weight's node outlives the step, so a hook on it would too.
                 return
             node.register_hook(self._sample)
             node = node.next_functions[0][0]

@@ -1,4 +1,4 @@
-"""A script written for the CPU reads its outputs as arrays, also after Trainer has moved its model."""
+"""Lets a script that was written for the CPU call `.numpy()` on outputs, after Trainer has moved its model to MPS."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class NumpyCopies(Fix):
 
 
 def _read_only_copy(operation: Operation) -> object:
-    """A write to the array could not reach the tensor, as it does on the CPU."""
+    """Returns a read-only array, since a write to the copy would not change the tensor as it does on the CPU."""
     tensor, *rest = operation.args
     array = tensor.cpu().numpy(*rest, **operation.kwargs)
     array.flags.writeable = False

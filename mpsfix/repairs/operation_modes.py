@@ -38,7 +38,7 @@ class MoveWhereRefused(TorchFunctionMode):
         kwargs = kwargs or {}
         try:
             return function(*args, **kwargs)
-        except (RuntimeError, TypeError) as error:  # the text may be about the device, or about float64
+        except (RuntimeError, TypeError) as error:  # The message may be about the device, or about float64.
             tensors = tree.tensors((args, kwargs))
             mixed = any(one.is_mps for one in tensors) and any(one.is_cpu and one.ndim for one in tensors)
             if not mixed or mps.is_device_error(error) or _writes_to_cpu(function, args, kwargs):
@@ -48,7 +48,7 @@ class MoveWhereRefused(TorchFunctionMode):
 
 
 def _writes_to_cpu(function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
-    """Such a write would go to the moved copy, and be lost."""
+    """Returns whether the operation writes to a CPU tensor. On a retry the write would go to a copy, and be lost."""
     name = getattr(function, "__name__", "")
     in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
     return any(one.is_cpu for one in tree.tensors((args[:1] if in_place else (), kwargs.get("out"))))

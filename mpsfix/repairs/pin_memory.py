@@ -1,4 +1,4 @@
-"""Trainer does not ask for pinned memory, which torch refuses with a warning wherever there is MPS."""
+"""Keeps Trainer from asking for pinned memory, which torch refuses with a warning wherever there is MPS."""
 
 from __future__ import annotations
 
@@ -16,4 +16,5 @@ class PinMemory(Fix):
 
 def _without_pinning(call: Call) -> None:
     call.proceed()
-    vars(call.instance)["dataloader_pin_memory"] = False  # one release freezes its arguments
+    # One transformers release freezes TrainingArguments, so a plain assignment would raise.
+    vars(call.instance)["dataloader_pin_memory"] = False

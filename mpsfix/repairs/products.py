@@ -67,7 +67,7 @@ class Products(RewriteFix):
         return product if product is None or beta == 0 else product.add_(addend, alpha=beta)
 
     def _on_linear(self, call: Call) -> object:
-        """The forward pass has a kernel of its own, which no release is known to have put right."""
+        """Uses slices whatever the peak, since no release is known to get the kernel of `linear` right."""
         (hidden, weight), bias = call.args[:2], call.get("bias")
         product = self._in_slices(hidden.flatten(0, -2), weight.T)
         if product is None:
@@ -85,7 +85,7 @@ class Products(RewriteFix):
     def _long_gradients(
         self, hidden: Tensor, grad: Tensor, weight: Tensor, wanted: Sequence[bool]
     ) -> dict[int, Tensor]:
-        """By their place among the gradients of input, weight and bias."""
+        """Returns the gradients that were computed in slices, by index: 0 for input, 1 for weight and 2 for bias."""
         rows, found = grad.reshape(-1, len(weight)), {}
         long_input, long_weight = _which_are_long(grad, weight, wanted)
         if long_input and (product := self._multiply(rows, weight)) is not None:
@@ -96,14 +96,12 @@ class Products(RewriteFix):
         return found
 
     def _multiply(self, left: Tensor, right: Tensor, scale: float = 1) -> Tensor | None:
-        """None where torch's own is to run."""
-
+        """Returns the product from slices, or None if torch's own kernel should run."""
         if left.dim() == 2 and is_only_slow(left) and not _stays_under_the_peak(bytes_needed(left, right)):
             return None
         return self._in_slices(left, right, scale)
 
     def _in_slices(self, left: Tensor, right: Tensor, scale: float = 1) -> Tensor | None:
-
         if self.why_self_check_fails("products", left.dtype, training=False):
             return None
         self.figures.add("products_in_slices")
@@ -117,7 +115,11 @@ def _result(call: Call, product: Tensor | None, out: Tensor | None) -> object:
 
 
 def _stays_under_the_peak(size: int) -> bool:
-    """A head's backward pass does, since its loss has just freed more. The rest is for rounding and the self-check."""
+    """Returns whether `size` more bytes would stay under the peak so far.
+
+    They do in a head's backward pass, since its loss has just freed more. The margin allows for rounded allocations and
+    for the self-check.
+    """
     return mps.has_device_allocator() and mps.live_bytes() + size * 1.05 + MIB / 2 <= mps.peak_live_bytes()
 
 
@@ -136,7 +138,7 @@ def _is_long_product(dims: int, left: Tensor, right: Tensor, out: Tensor | None 
 
 
 def _are_long_operands(dims: int, left: Tensor, right: Tensor, out: Tensor | None) -> bool:
-    """Like the tests below, it leaves to torch the arguments that torch refuses."""
+    """Returns False for arguments that torch refuses, as the checks below do, so that torch raises its own error."""
     if not (left.dim() == dims and left.size(-1) >= mps.LONG_SUM and right.dim() == dims and left.numel()):
         return False
     return (*left.shape[:-2], left.shape[-1]) == right.shape[:-1] and _are_alike(left, right, out)
@@ -175,7 +177,6 @@ def _has_long_gradient(hidden: Tensor, grad: Tensor, weight: Tensor, wanted: Seq
 
 def _which_are_long(grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> tuple[bool, bool]:
     """The input's gradient sums over the layer's outputs, and the weight's over the tokens."""
-
     tokens, (outputs, inputs) = grad.numel() // len(weight), weight.shape
     return (
         wanted[0] and chip_needs_slices(tokens, outputs, inputs),

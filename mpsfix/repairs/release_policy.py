@@ -47,22 +47,24 @@ class ReleasePolicy:
         self.calls = 0
         self._seen: dict[Hashable, set[tuple[tuple[int, ...], ...]]] = {}
         self._shapes_vary = False
-        self._need = 0  # the most that the driver has held after one call from a clean cache
+        self._need = 0  # This is the most driver memory seen after one call that began with an empty cache.
         self._live_at_need = 0
         self._calls_since_release = 0
         self._largest_since_release = 0
         self._most_tokens_since_release = 0
         self._cache_grows = False
         self._useless_releases = 0
-        self._pinned: int | None = None  # the least, beside live tensors, that a release has left in the driver
+        # This is the least driver memory, apart from live tensors, that any release has left.
+        self._pinned: int | None = None
         self._baseline: _Baseline | None = None
         self._next_relief = 0
         self._relief_interval = _CALLS_BETWEEN_HOST_CHECKS
 
     def before_call(self, shapes: Shapes | None, phase: Hashable = None, limit: int | None = None) -> int | None:
-        """The bytes freed, if it has released.
+        """Releases the cache if that is due. Returns the bytes freed, or None if there was no release.
 
-        `shapes` is None where the work to come is unknown, or grows out of sight as a generation cache does.
+        `shapes` is None if the coming work is unknown, or grows in a way that the inputs do not show, as a KV cache
+        does.
         """
         self.calls += 1
         freed = None
@@ -80,14 +82,17 @@ class ReleasePolicy:
         return freed
 
     def before_unpadded_layers(self, tokens: int) -> int | None:
-        """Within a call whose layers take this many tokens, whatever the shape of its batch. Returns as above."""
+        """Releases the cache if the layers are about to get more real tokens than any call since the last release.
+
+        Returns the bytes freed, or None if there was no release.
+        """
         earlier = self._most_tokens_since_release
         self._most_tokens_since_release = max(earlier, tokens)
         self._shapes_vary |= earlier not in (0, tokens)
         if self._device.release().merges_buffers or not 0 < earlier < tokens:
             return None
         driver = self._device.driver_bytes()
-        self._device.release_buffers()  # none would fit
+        self._device.release_buffers()  # No cached buffer would be large enough.
         return driver - self._device.driver_bytes()
 
     def _is_one_too_many(self, shapes: Shapes, phase: Hashable) -> bool:
@@ -100,7 +105,7 @@ class ReleasePolicy:
 
     def _released(self, size: int, live: int, driver: int, limit: int | None) -> bool:
         if live < self._live_at_need // 4 and self._live_at_need - live > GIB:
-            self._need = self._live_at_need = 0  # that model is gone; learn the next one's need
+            self._need = self._live_at_need = 0  # That model has been freed, so the next one's need is measured anew.
         if self.calls % _CALLS_BETWEEN_HOST_CHECKS == 0 and self._host_needs_relief(driver, limit):
             self._drop_graphs()
             return True
@@ -109,9 +114,9 @@ class ReleasePolicy:
         return self._released_buffers(size, live, driver, limit)
 
     def _released_merged_heaps(self, driver: int, limit: int | None) -> bool:
-        """Freed buffers serve any size, so heaps are spare only past what the peak of tensors explains."""
+        """Decides for a torch whose freed buffers merge and fit any size, so only heaps beyond the peak are spare."""
         if driver <= self._need + _SMALLEST_MARGIN and self.calls % _CALLS_BETWEEN_HOST_CHECKS:
-            return False  # the next two readings are slower
+            return False  # This spares most calls the two slower readings below.
         graphs = self._device.graph_bytes() or 0
         if graphs > self._most_for_graphs(limit):
             self._need = 0
@@ -124,11 +129,12 @@ class ReleasePolicy:
         return True
 
     def _released_buffers(self, size: int, live: int, driver: int, limit: int | None) -> bool:
-        # Growth that two releases in a row did not cure is graphs, and the next waits until they are worth dropping.
+        # If two releases in a row freed little, the growth is in graphs. The next release then waits until the graphs
+        # are large enough to be worth dropping.
         margin = self._margin() if self._useless_releases < 2 else max(self._margin(), self._most_for_graphs(limit))
         overgrown = driver > self._need + margin
         self._cache_grows |= overgrown
-        # No cached buffer fits the largest batch yet, so a full cache would only sit under the new ones.
+        # If this batch is the largest so far, no cached buffer fits it, and its new buffers would add to a full cache.
         about_to_grow = (
             self._cache_grows
             and size > self._largest_since_release
@@ -139,10 +145,11 @@ class ReleasePolicy:
             return False
         self._device.release_buffers()
         left = self._device.driver_bytes()
-        # A cache that live tensors pin is not worth releasing ahead of time.
+        # If live tensors kept every heap in use, an early release before a larger batch would free nothing either.
         self._cache_grows = left < driver
         self._useless_releases = 0 if driver - left >= _SMALLEST_MARGIN else self._useless_releases + overgrown
-        # What a release leaves is pinned heaps and graphs. This torch cannot tell them apart, until the graphs go.
+        # A release leaves the heaps that live tensors use, and the graphs. This torch does not report them separately,
+        # so growth in their sum is assumed to be graphs.
         self._pinned = left - live if self._pinned is None else min(self._pinned, left - live)
         if left - live - self._pinned > self._most_for_graphs(limit) and self._device.release().has_device_allocator:
             self._drop_graphs()
@@ -166,7 +173,8 @@ class ReleasePolicy:
         if self._host.short_of_memory() or (limit is not None and footprint > limit + GIB):
             if self.calls < self._next_relief:
                 return False
-            # The shortage may be another program's doing, which no release of ours cures.
+            # Another program may be causing the shortage, and releases would not help then. So each retry waits twice
+            # as long.
             self._relief_interval *= 2
             self._next_relief = self.calls + self._relief_interval
             return True

@@ -1,4 +1,4 @@
-"""A resumed run draws the random numbers of the unbroken one."""
+"""Saves the MPS generator in checkpoints, so that a resumed run draws the random numbers of an uninterrupted one."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ class Resume(CheckpointFileFix):
     @patch("accelerate.accelerator")
     def patch_accelerator(self, module: ModuleType) -> None:
         upstream_saves_it = probes.version_of("accelerate") >= (1, 16) and mps.release().restores_generator
-        # Checkpoints from before an upgrade still hold the generator in our file.
+        # The file is always read, since a checkpoint that was saved under an older accelerate has the generator only
+        # there.
         self.keep_file_with_accelerator(module, write=not upstream_saves_it)
         if upstream_saves_it:
             raise NotNeeded("this accelerate already saves the MPS random generator")
@@ -36,6 +37,5 @@ class Resume(CheckpointFileFix):
         return base64.b64encode(bytes(mps.generator_state().tolist())).decode()
 
     def restore_state(self, models: Sequence[nn.Module], state: str, version: int) -> None:
-
         values = list(base64.b64decode(state, validate=True))
         mps.set_generator_state(torch.tensor(values, dtype=torch.uint8, device="cpu"))

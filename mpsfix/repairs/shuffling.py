@@ -19,7 +19,7 @@ class Shuffling(Fix):
     @patch("torch")
     def repair_refusals(self, _: ModuleType) -> None:
         tensor_functions.repair_refusals(self, self.concerns, self.substitute_for)
-        # The module of `random_split` took this name while torch was loading.
+        # The module of `random_split` imported `randperm` while torch was loading, so it still has the unpatched one.
         self.patcher.replace(sys.modules["torch.utils.data.dataset"], "randperm", torch.randperm)
 
     def concerns(self, operation: Operation, error: Exception) -> bool:

@@ -1,4 +1,4 @@
-"""The library functions that carry a batch to a device."""
+"""Helpers for the fixes that patch the `to` method of transformers' batch classes."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ PROCESSOR_BATCHES = "transformers.feature_extraction_utils"
 
 
 def batch_class(module: ModuleType) -> type:
-    """The class, in either module, whose `to` moves its tensors."""
+    """Returns the module's batch class, whose `to` moves its tensors."""
     found: type = module.BatchEncoding if module.__name__ == TOKENIZER_BATCHES else module.BatchFeature
     return found
 
 
 def goes_to_mps(call: Call) -> bool:
-    """For a call of `to`."""
+    """Returns whether this call of a batch's `to` names MPS."""
     return mps.is_device(call.kwargs.get("device", call.args[0] if call.args else None))

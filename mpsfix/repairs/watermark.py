@@ -1,4 +1,4 @@
-"""Setting only the high watermark works."""
+"""Lowers torch's low watermark for a program that sets only the high one, since torch refuses high below low."""
 
 from __future__ import annotations
 

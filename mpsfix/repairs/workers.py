@@ -1,4 +1,7 @@
-"""macOS starts a DataLoader's workers as new programs, where Linux forks. What they cannot be given loads here."""
+"""Loads data in the main process where a DataLoader's workers cannot start.
+
+macOS spawns workers where Linux forks them, so the dataset and the collator must be picklable and importable.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ _IN_THE_MAIN_PROCESS = {"num_workers": 0, "prefetch_factor": None, "persistent_w
 _GUARD = re.compile("__main__|MainProcess|parent_process")
 #: These functions only seed a worker, and the main process has been seeded already.
 _SEEDING_FUNCTIONS = ("transformers.trainer_utils.seed_worker", "fabric.utilities.seed.pl_worker_init_function")
-#: So does a function of the program's that names nothing else.
+#: The program's own `worker_init_fn` counts as only seeding if it uses no names but these.
 _NAMES_FOR_SEEDING = {
     *("torch", "np", "numpy", "random", "utils", "data", "get_worker_info", "id", "int", "args", "SEED"),
     *("seed", "set_seed", "manual_seed", "initial_seed", "get_state"),
@@ -44,7 +47,6 @@ class Workers(Fix):
         self.patcher.wrap(module, "DataLoader._get_iterator", self._get_iterator, ask_device=False)
 
     def _get_iterator(self, call: Call) -> object:
-
         loader = call.instance
         context = loader.multiprocessing_context or torch.multiprocessing
         if not loader.num_workers:
@@ -62,7 +64,8 @@ class Workers(Fix):
             state = generator.get_state()
             try:
                 with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "Got pickle error")  # it advises forking
+                    # This warning advises forking, which is unsafe with Metal.
+                    warnings.filterwarnings("ignore", "Got pickle error")
                     return call.proceed()
             except Exception as error:
                 if not _arose_in_pickling(error):
@@ -71,7 +74,8 @@ class Workers(Fix):
                 if need:
                     self._explain_failure(reason, need)
                     raise
-            generator.set_state(state)  # the attempt drew a seed, and the rows must be shuffled as with workers
+            # The failed attempt drew a seed. Restoring the state keeps the rows in the order that workers would give.
+            generator.set_state(state)
         self.announce(f"a DataLoader loads in the main process, without its workers, because {reason}.", reason)
         loader.multiprocessing_context = None
         vars(loader).update(_IN_THE_MAIN_PROCESS)
@@ -86,7 +90,7 @@ class Workers(Fix):
 
 
 def _why_workers_are_needed(loader: DataLoader[object]) -> str | None:
-    """Why the main process might give other rows than the workers."""
+    """Returns why the main process might load other rows than the workers would, or None."""
     set_up: object = loader.worker_init_fn
     set_up = set_up.func if isinstance(set_up, functools.partial) else set_up
     name = f"{getattr(set_up, '__module__', '')}.{getattr(set_up, '__name__', '')}"
@@ -100,7 +104,10 @@ def _why_workers_are_needed(loader: DataLoader[object]) -> str | None:
 
 
 def _why_a_fork_would_fail(loader: DataLoader[object]) -> str | None:
-    """Other tensors on MPS, such as class weights, do no harm as long as the workers do not read them."""
+    """Returns a reason if the dataset keeps its rows on MPS, judged by a tensor of the dataset's length.
+
+    Other tensors on MPS, such as class weights, do no harm as long as the workers do not read them.
+    """
     held = list(_held_by(loader.dataset))
     on_mps = {len(value) for value in held if issubclass(type(value), torch.Tensor) and value.is_mps and value.dim()}
     datasets = [loader.dataset, *(value for value in held if issubclass(type(value), torch.utils.data.Dataset))]
@@ -110,10 +117,11 @@ def _why_a_fork_would_fail(loader: DataLoader[object]) -> str | None:
 
 
 def _why_workers_would_fail(loader: DataLoader[object]) -> str | None:
-    """The failures that would come only inside a worker, as a hang or a death."""
+    """Returns the reason for a failure that would show only inside a spawned worker, as a hang or a crash."""
     main = sys.modules["__main__"]
     path, name = getattr(main, "__file__", None), getattr(getattr(main, "__spec__", None), "name", "")
-    if path is None or path == "<stdin>" or name.endswith("__main__"):  # workers do not run it again
+    # Workers do not import such a main module again.
+    if path is None or path == "<stdin>" or name.endswith("__main__"):
         held = (
             value for root in (loader.collate_fn, loader.dataset, loader.worker_init_fn) for value in _held_by(root)
         )
@@ -125,7 +133,7 @@ def _why_workers_would_fail(loader: DataLoader[object]) -> str | None:
 
 
 def _held_by(root: object) -> Iterator[Any]:
-    """Nearest first. Of a function only its closure counts, and not the module that it was written in."""
+    """Yields the objects that `root` refers to, breadth first. For a function it follows only the closure."""
     closed = (type, ModuleType, FrameType)
     queue, seen = collections.deque([root]), {id(root)}
     for _ in range(_OBJECTS_SEARCHED):

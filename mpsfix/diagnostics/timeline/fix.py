@@ -96,13 +96,12 @@ class Timeline(Fix):
 
 
 def _log(call: Call) -> object:
-
     logs, on_mps = call.get("logs"), call.instance.args.device.type == "mps"
     shown = {name: size for name, size in readings(on_mps).items() if on_mps or name in ("footprint", "swap")}
     figures = {f"memory_{name}_mib": round(size / sizes.MIB, 1) for name, size in shown.items()}
     logs.update(figures)
     try:
         return call.proceed()
-    finally:  # the same dict is what `evaluate` and `train` return
+    finally:  # `evaluate` and `train` return this same dict, so the figures must not stay in it.
         for name in figures:
             logs.pop(name, None)

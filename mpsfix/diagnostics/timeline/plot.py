@@ -15,7 +15,7 @@ from mpsfix.diagnostics.timeline.reader import RecordedRun, Series
 from mpsfix.sizes import GIB
 
 _MOST_POINTS = 1500
-#: By column: its name, its line's style and its width.
+#: This gives the label, line style and line width of each column.
 _LINES: dict[str, tuple[str, LineStyleType, float]] = {
     "peak": ("peak of tensors", "solid", 2.4),
     "budget": ("budget", "dashdot", 1.3),
@@ -51,7 +51,7 @@ def draw(runs: Sequence[RecordedRun], path: Path) -> None:
         *zip(*handles, strict=True), loc="outside upper left", ncols=min(3, len(handles)), frameon=False
     )
     for text in legend.get_texts():
-        text.set_parse_math(False)  # a file's name may hold a dollar sign
+        text.set_parse_math(False)  # A file's name may contain a dollar sign.
     memory.set(ylabel="memory, GiB", ylim=(0, None))
     time.set(xlabel="step", ylabel="step time, s", ylim=(0, None))
     if any(run.simulated for run in runs):

@@ -22,7 +22,7 @@ from mpsfix.sizes import GIB
 
 PHASES = ("train", "eval", "generate")
 _NUMBERS = ("seconds", "live", "driver", "footprint", "swap")
-#: Version 1 has neither, and in version 2 either may be null. A column then has 0.
+#: Version 1 of the format lacks these fields, and in version 2 they may be null. They are then read as 0.
 _OPTIONAL_NUMBERS = ("peak", "budget")
 _LONGEST_LINE = 2**22
 _LARGEST_FILE = 2 * GIB
@@ -33,7 +33,7 @@ Series = NDArray[np.float64]
 class RecordedRun:
     name: str
     simulated: bool
-    #: Whether the last line was cut off, and skipped.
+    #: This is true if the last line was incomplete, and so was skipped.
     cut_off: bool
     seconds: Series
     live: Series
@@ -43,7 +43,7 @@ class RecordedRun:
     peak: Series
     budget: Series
     recomputed_layers: Series
-    #: Indices into PHASES.
+    #: Each value is an index into PHASES.
     phase: Series
     releases: Series
     freed: Series

@@ -16,7 +16,7 @@ from mpsfix.diagnostics.timeline import FORMAT, VERSION
 from mpsfix.diagnostics.timeline.step_peaks import StepPeaks
 from mpsfix.tree import Shapes
 
-# A loop that never steps a torch optimizer must still leave lines.
+# A step ends after this many calls, so that a loop with no torch optimizer is still recorded.
 _MOST_CALLS_IN_A_STEP = 64
 
 
@@ -95,7 +95,10 @@ class Recorder:
             self.end_step()
 
     def _open(self) -> None:
-        """At the first step, so that launchers and data workers leave no file. A forked child starts its own."""
+        """Opens the file at the first step, so that launchers and data workers leave none.
+
+        A forked child opens a file of its own.
+        """
         if self._process == os.getpid():
             return
         self._wanted.parent.mkdir(parents=True, exist_ok=True)
@@ -112,7 +115,7 @@ class Recorder:
         self._write({"format": FORMAT, "version": VERSION, "simulated": mps.simulated(), **self.about})
 
     def _write(self, record: Mapping[str, object]) -> None:
-        # Unbuffered, so that a killed run keeps every finished step.
+        # The write is unbuffered, so that a killed run keeps every finished step.
         line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
         while line:
             line = line[os.write(self._descriptor, line) :]

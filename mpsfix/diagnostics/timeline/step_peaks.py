@@ -1,4 +1,4 @@
-"""The peak of tensors in each step. torch has one peak, and the program may be reading and resetting it too."""
+"""Measures the peak of tensors in each step, without disturbing a program that reads or resets torch's one peak."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ class StepPeaks:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._is_own_reading = self._is_own_reset = False
-        #: The peaks that resets at the end of steps have taken from the program, by their place in torch's statistics.
+        #: These are the peaks that the program would still see, had mpsfix not reset them after each step. The keys are
+        #: paths in torch's statistics.
         self._taken_from_program: dict[tree.Path, int] = {}
         self._taken_from_step = 0
 

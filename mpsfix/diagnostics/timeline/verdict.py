@@ -1,4 +1,4 @@
-"""Is memory flat, and if not, where does it grow?"""
+"""Says whether a recorded run's memory is flat and, if not, where it grows."""
 
 from __future__ import annotations
 
@@ -36,12 +36,13 @@ class GrowthRate:
 
 
 def growths(run: RecordedRun) -> list[GrowthRate] | None:
-    """Over the steps of the most common phase, after warm-up. None where they are too few to tell."""
+    """Returns the growth in the steps of the most common phase, after warm-up, or None if there are too few steps."""
     steps = np.flatnonzero(run.phase == np.bincount(run.phase.astype(int), minlength=1).argmax())
     if len(steps) < _FEWEST_STEPS:
         return None
     steps = steps[max(2, len(steps) // 10) :]
-    # Each is judged by its floor: the cache is a sawtooth under a governor, and tensors vary with the batch.
+    # Each series is judged by its low values, because the cache rises and falls as the governor empties it, and tensors
+    # vary with the batch.
     places = {
         "in tensors": run.live,
         "in the cache": run.driver - run.live,
@@ -56,7 +57,7 @@ def _rate(steps: np.ndarray, column: Series, smallest: int) -> float | None:
     middles = np.array([window.mean() for window in windows])
     floors = np.array([np.quantile(column[window], 0.1) for window in windows])
     threshold = max(smallest, _SMALLEST_SHARE * floors[0])
-    # One early jump to a level is not growth: it takes two rises, and an end that is the high point.
+    # A single jump is not growth. The series must rise at least twice, and end near its highest level.
     rises = np.count_nonzero(np.diff(floors) > threshold / (2 * _WINDOWS))
     if floors[-1] - floors[0] < threshold or rises < 2 or floors[-1] < floors.max() - threshold / 2:
         return None

@@ -24,16 +24,16 @@ _REMEDIES = "Set MPSFIX_SPILL_DIR to a folder with room, or shrink them with pre
 
 
 class Irregular(Exception):
-    """A batch that does not line up with the earlier ones. The buffer is as it was before."""
+    """Raised for a batch whose structure or shape does not fit the earlier ones. The buffer is left unchanged."""
 
 
 @dataclass(frozen=True)
 class Storage:
-    #: Bytes that may stay in memory.
+    #: Up to this many bytes stay in memory.
     threshold: int
     #: None stands for the temporary folder.
     folder: Path | None = None
-    #: How many batches will come, where that is known. It tells how much space is needed.
+    #: This is the total number of batches, if known. It is used to estimate the space that is needed.
     expected_batches: int | None = None
 
 
@@ -43,7 +43,7 @@ class PredictionBuffer:
         self._folder = storage.folder or Path(tempfile.gettempdir())
         self._disk_error: OSError | None = None
         self._batches = 0
-        #: The containers of the first batch, or of each if they are not joined, with no tensors in them.
+        #: An outline is a batch's containers without their tensors. Joined batches share the first batch's outline.
         self._outlines: list[object] = []
         self._columns: list[Column] = [] if joined else [Column(joined=False)]
         self._dtypes: list[torch.dtype] = []
@@ -64,12 +64,13 @@ class PredictionBuffer:
         self._bytes += sum(array.nbytes for array in arrays)
         for index, array in enumerate(arrays):
             if self._joined and array.itemsize > (dtype := _numpy_dtype(self._dtypes[index])).itemsize:
-                array = array.astype(dtype)  # batches may only grow when they move to their places
+                # `join_on_disk` works in place, so a stored batch must not be larger than its final form.
+                array = array.astype(dtype)
             self._columns[index if self._joined else 0].append(array)
         self._on_disk_or_in_ram(self._spill)
 
     def arrays(self) -> object:
-        """Ends the buffer."""
+        """Returns the gathered arrays, and closes the buffer."""
         if self._joined:
             columns = zip(self._columns, map(_numpy_dtype, self._dtypes), strict=True)
             arrays = iter([self._on_disk_or_in_ram(functools.partial(self._join, *column)) for column in columns])
@@ -84,7 +85,10 @@ class PredictionBuffer:
             self._columns.pop().close()
 
     def _line_up(self, tensors: list[torch.Tensor]) -> None:
-        """Follows stock: equal lengths promote the dtype, as `torch.cat` does, and unequal ones keep the first."""
+        """Checks the batch's shapes, and updates each column's dtype and width.
+
+        As in stock, equal lengths promote the dtype like `torch.cat`, and unequal ones keep the earlier dtype.
+        """
         shapes = [tuple(tensor.shape[1:]) for tensor in tensors]
         if not self._batches:
             self._columns = [Column(joined=True) for _ in tensors]
@@ -125,7 +129,7 @@ class PredictionBuffer:
             self._disk_error = error.with_traceback(None)
         self._check_room_in_ram(self._disk_error)
         for column in self._columns:
-            column.load()  # gives the space back, so that a checkpoint can still be saved
+            column.load()  # This frees the disk space, so that a checkpoint can still be saved.
         log.once("spill failed", f"{self._refusal(self._disk_error)}. They stay in RAM. {_REMEDIES}")
         return action()
 
@@ -150,7 +154,7 @@ class PredictionBuffer:
 
 
 def _tensors_of(batch: object, like: object) -> list[torch.Tensor]:
-    """As stock does, it takes what the first batch had, in that order."""
+    """Returns the batch's tensors in the order of `like`. As in stock, entries that `like` lacks are ignored."""
     leaves = tree.leaves(batch)
     tensors = []
     for path in tree.leaves(like):
@@ -167,7 +171,7 @@ def _padded_bytes(column: Column, dtype: np.dtype[np.generic]) -> int:
 
 
 def _to_numpy(tensor: torch.Tensor) -> Array:
-    # A copy even from the CPU, where the tensor may be a small view that keeps all the logits alive.
+    # A CPU tensor is copied too, since it may be a small view that keeps all the logits alive.
     host = tensor.detach().contiguous().cpu() if not tensor.is_cpu else tensor.detach()
     dtype = torch.float32 if host.dtype == torch.bfloat16 else host.dtype
     return host.to(dtype, copy=tensor.is_cpu, memory_format=torch.contiguous_format).numpy()

@@ -92,7 +92,7 @@ class Column:
             return self.separate()[0]
         joined = np.empty(self.joined_shape(), dtype)
         end = len(joined)
-        while self.batches:  # each goes as it is copied, so the predictions are never in memory twice
+        while self.batches:  # Each batch is freed once it is copied, so the predictions are never in memory twice.
             batch = np.atleast_1d(self._read(-1))
             _fill(joined[end - len(batch) : end], batch, padding)
             end -= len(batch)
@@ -100,7 +100,7 @@ class Column:
         return joined
 
     def join_on_disk(self, dtype: np.dtype[np.generic], padding: int) -> Array:
-        """Moves each batch to its padded place in the same file, last first, so that none overwrites one still to go.
+        """Moves each batch to its padded place in the same file, last first, so that no unmoved batch is overwritten.
 
         Batches that are in place already, as all are when the lengths are equal, are not touched.
         """

@@ -22,7 +22,7 @@ _GROWTH_WORTH_A_RELEASE = 256 * sizes.MIB
 
 
 class _Loop(threading.local):
-    """The evaluation loop that this thread is in."""
+    """Holds the state of the evaluation loop that this thread is in."""
 
     buffers: list[PredictionBuffer] | None = None
     batches: int | None = None
@@ -41,7 +41,7 @@ class Evaluation(Fix):
 
     @patch("transformers.trainer", diffs=("transformers-evaluation-concatenation",))
     def gather_in_buffers(self, module: ModuleType) -> None:
-        self._has_containers = hasattr(module, "EvalLoopContainer")  # from transformers 4.40
+        self._has_containers = hasattr(module, "EvalLoopContainer")  # The class exists from transformers 4.40.
         if self._has_containers:
             self.patcher.wrap(module, "EvalLoopContainer.add", self._first_add)
         else:
@@ -67,7 +67,9 @@ class Evaluation(Fix):
             undo.callback(replace(self._loop, "batches", operator.length_hint(call.get("dataloader")) or None))
             # A notebook keeps the last traceback, and with it every buffer.
             undo.callback(_close, buffers)
-            if not self._has_containers:  # a buffer does this setting's work, and can be ended only once
+            # A buffer already moves batches to the CPU. `eval_accumulation_steps` would close it in the middle of the
+            # loop, so that setting is turned off.
+            if not self._has_containers:
                 undo.callback(vars(trainer.args).update, eval_accumulation_steps=trainer.args.eval_accumulation_steps)
                 vars(trainer.args)["eval_accumulation_steps"] = None
             result = call.proceed()
@@ -76,7 +78,7 @@ class Evaluation(Fix):
         return result
 
     def _on_prediction_step(self, call: Call) -> object:
-        """With either setting, stock empties the cache as it goes, but only CUDA's."""
+        """Empties the MPS cache under `eval_accumulation_steps` or `batch_eval_metrics`, as stock does for CUDA."""
         arguments = call.get("args")
         asked = arguments.eval_accumulation_steps or getattr(arguments, "batch_eval_metrics", False)
         if asked and arguments.device.type == "mps":
@@ -88,14 +90,16 @@ class Evaluation(Fix):
         return call.proceed()
 
     def _first_add(self, call: Call) -> object:
-        """A buffer stands in for the container's own methods, so it stays even if the fix stops."""
+        """Replaces the container's methods with a buffer's, so that gathering goes on even if the fix is turned off."""
         container, stock_add = call.instance, call.function
         if self._loop.buffers is None or container.tensors is not None or container.arrays is not None:
             return call.proceed()
         buffer = self._new_buffer(container.do_nested_concat, container.padding_index)
 
         def get_arrays() -> object:
-            while undo:  # emptied, because a cycle through it would keep the files until the next collection
+            # The list is emptied, since a reference cycle through it would keep the files open until the next garbage
+            # collection.
+            while undo:
                 undo.pop()()
             container.arrays = buffer.arrays() if len(buffer) else None
             return container.arrays
@@ -109,8 +113,7 @@ class Evaluation(Fix):
         return container.add(call.get("tensors"))
 
     def _gather_in_locals(self, module: ModuleType) -> None:
-        """The loop keeps what `nested_concat` returns, and ends with `nested_numpify`. It now keeps a buffer."""
-
+        """Makes `nested_concat` return a buffer, and `nested_numpify` turn it into arrays at the end of the loop."""
         stock_concat, stock_numpify = module.nested_concat, module.nested_numpify
 
         def nested_concat(gathered: Any, batch: object, padding_index: int = -100) -> object:
@@ -131,7 +134,6 @@ class Evaluation(Fix):
         self.patcher.replace(module, "nested_numpify", nested_numpify)
 
     def _new_buffer(self, joined: bool, padding: int) -> PredictionBuffer:
-
         folder, ram = self.settings.spill_dir, system.ram_bytes()
         if folder and system.is_in_ram(folder):
             log.once(
@@ -144,8 +146,7 @@ class Evaluation(Fix):
         return buffer
 
     def _added(self, buffer: PredictionBuffer, batch: object) -> bool:
-        """False where stock code has to take over what the buffer holds. Nothing gathered is ever dropped."""
-
+        """Adds the batch. Returns False if it cannot, and the caller then hands the buffer's contents to stock code."""
         with self.contained():
             try:
                 buffer.add(batch)

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-_LARGEST_WRITE = 2**30  # macOS refuses 2 GiB at once
+_LARGEST_WRITE = 2**30  # macOS refuses to read or write 2 GiB in one call.
 
 
 def free_bytes(folder: Path) -> int | None:
@@ -38,7 +38,7 @@ class SpillFile:
             buffer = buffer[count:]
 
     def into_memory_map(self) -> mmap.mmap:
-        """The map keeps the file, for as long as any array uses it."""
+        """Maps the file into memory and closes it. The data stays available as long as any array uses the map."""
         with contextlib.closing(self._file):
             return mmap.mmap(self._file.fileno(), 0)
 
