@@ -2,7 +2,7 @@
 
 
 class MpsfixError(Exception):
-    """Something that the user must put right."""
+    """The user must correct something, such as a setting or an input."""
 
 
 class SettingError(MpsfixError, ValueError):
@@ -10,7 +10,7 @@ class SettingError(MpsfixError, ValueError):
 
 
 class DeviceError(MpsfixError, RuntimeError):
-    """The device that was asked for cannot be had."""
+    """The device that was asked for is not available, or cannot do what was asked."""
 
 
 class SpillError(MpsfixError, OSError):

@@ -13,7 +13,8 @@ class _UnlessConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(logger.handlers) == 1 and not (logger.propagate and logging.root.handlers):
-            logging.StreamHandler(sys.stderr).emit(record)  # which survives a closed stream
+            # Unlike `print`, a StreamHandler does not pass on the error of a closed stream.
+            logging.StreamHandler(sys.stderr).emit(record)
 
 
 logger.addHandler(_UnlessConfigured())
@@ -44,7 +45,7 @@ def add_note(error: BaseException, advice: str | None) -> None:
 
 
 def _progress_bars_cleared() -> contextlib.AbstractContextManager[object]:
-    """Around the logger and not in the handler, since the program's own handlers write to the same terminal."""
+    """Clears tqdm's bars around the whole logging call, since the program's own handlers write to the same terminal."""
     bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
     # Without a bar, tqdm would first have to create its lock, which is a semaphore of the system.
     return bars.external_write_mode(sys.stderr) if bars and bars._instances else contextlib.nullcontext()

@@ -33,7 +33,7 @@ def variable(name: str) -> str:
 
 
 def switched_off(environ: Mapping[str, str]) -> bool:
-    """Whether MPSFIX turns the import off."""
+    """Returns whether the variable MPSFIX keeps `import mpsfix` from activating the fixes."""
     text = _clean(environ.get("MPSFIX", ""))
     try:
         return bool(text) and not _switch(text)
@@ -42,7 +42,7 @@ def switched_off(environ: Mapping[str, str]) -> bool:
 
 
 def load(environ: Mapping[str, str], keywords: Mapping[str, object], fix_names: Collection[str]) -> Settings:
-    """Keywords outrank variables. An empty value, or None, means the default."""
+    """Parses the settings. Keywords override variables, and an empty value or None means the default."""
     parsers: dict[str, Callable[[str], Any]] = {
         "device": lambda text: _choice(text, ("auto", "mps", "cpu", "cuda")),
         "memory_limit": _memory_limit,
@@ -137,5 +137,5 @@ def _fix_names(text: str, known: Collection[str]) -> frozenset[str]:
     names = frozenset(re.findall(r"[^,;\s]+", text.lower().replace("-", "_")))
     if unknown := names - {*known, "all"}:
         raise ValueError(f"there is no fix {min(unknown)!r}; use {', '.join(known)} or all, with commas between")
-    # The timeline changes nothing, and recording a stock run is what "all" is for.
+    # "all" leaves the timeline on, since it changes no result, and "all" is used to record a stock run.
     return names - {"all"} | set(known) - {"timeline"} if "all" in names else names

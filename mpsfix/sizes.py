@@ -10,7 +10,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+|\d+,\d{1,2})\s*(?:([kmgt])(?:i?b)?|(%)|b|b
 
 
 def parse(text: str, ram: int) -> int | None:
-    """Bytes, or None for text that is no size. GB means GiB, as it does in a Mac's memory size."""
+    """Returns bytes, or None for text that is not a size. GB means GiB, as it does in a Mac's memory size."""
     match = _SIZE.fullmatch(text.strip().lower())
     if not match:
         return None

@@ -21,14 +21,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             return _run(arguments)
         finally:
-            print(end="", flush=True)  # here, and not at exit, where the error could not be caught
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+            print(end="", flush=True)  # A broken pipe can be caught here, but not in Python's own flush at exit.
+    except BrokenPipeError:  # The reader has closed the pipe, as `| head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
         return _BROKEN_PIPE
 
 
 def _run(arguments: Sequence[str] | None) -> int:
-    mpsfix.disable()  # the import has activated it; the commands' children must start from the user's environment
+    mpsfix.disable()  # The import has activated mpsfix, but child processes must start from the user's own environment.
     parser = argparse.ArgumentParser(prog="mpsfix", description="Hugging Face fine-tuning on Apple Silicon.")
     parser.add_argument("--version", action="version", version=f"mpsfix {mpsfix.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

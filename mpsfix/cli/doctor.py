@@ -61,7 +61,7 @@ def _examine() -> dict[str, Any]:
         ),
         *_self_check_problems(checks, checks_error),
     ]
-    # Only these parts can hold a path.
+    # Only the parts that are made anonymous below can contain a path.
     device["detail"] = machine.anonymous(str(device["detail"]))
     return {
         **findings,
@@ -77,7 +77,7 @@ def _examine() -> dict[str, Any]:
 
 
 def _unrepaired_faults(names: Sequence[str], fixes: Mapping[str, Mapping[str, str]]) -> list[dict[str, str | None]]:
-    """Most programs never meet them, so they do not count as problems."""
+    """Lists the faults that no active fix repairs. Most programs never meet them, so they are not problems."""
     active = {name for name, fix in fixes.items() if fix["state"] == ACTIVE}
     return [
         {
@@ -166,7 +166,7 @@ def _variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
 
 
 def _as_text(findings: Mapping[str, Any]) -> str:
-    """The machine and its problems come first. The rest is for a bug report."""
+    """Puts the machine and its problems first, and then the details for a bug report."""
     device, budget = findings["mps"], findings["budget"]
     this_machine = {
         "machine": f"{findings['chip']}, {sizes.describe(findings['ram'])} of RAM, {findings['system']}",
@@ -189,7 +189,7 @@ def _as_text(findings: Mapping[str, Any]) -> str:
 
 
 def _fixes_by_state(fixes: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
-    """Only the skipped and the failed are named. `--json` has each fix, with its reason."""
+    """Counts the fixes in each state, and names the skipped and failed ones. `--json` lists every fix."""
     states: dict[str, list[str]] = {}
     for name, fix in fixes.items():
         states.setdefault(fix["state"], []).append(name)

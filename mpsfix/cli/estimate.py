@@ -1,4 +1,4 @@
-"""What `mpsfix plan` estimates from: a config, and the model built from it on the meta device, without any memory."""
+"""Reads a config for `mpsfix plan`, and builds its model on the meta device, where it takes no memory."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ _ACCEPTED = "Give a name on the Hugging Face Hub, such as Qwen/Qwen3-8B, or a fo
 _LARGEST_CONFIG = 8 * sizes.MIB
 _MOST_LAYERS, _MOST_PARTS, _MOST_MODULES = 1000, 100_000, 100_000
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".onnx")
-#: transformers makes a list entry, or a module, for each of what these options count.
+#: These patterns match the options that are counts. transformers makes a list entry or a module for each item.
 _COUNTS_LAYERS = re.compile(r"(layers?|blocks?|depths?|attention_types)$")
 _COUNTS_PARTS = re.compile(r"(labels|experts?|heads?|groups|codebooks)$")
 
 
 def read_config(name: str) -> Any:
-    """Code that comes with a model is never run."""
+    """Loads the model's config. A model's remote code is never run."""
     place = os.path.expanduser(name)
     if os.path.isdir(place) and not os.path.isfile(os.path.join(place, "config.json")):
         raise SettingError(f"The folder {name} has no config.json. {_ACCEPTED} For an adapter, give its base model.")
@@ -49,7 +49,7 @@ def read_config(name: str) -> Any:
 
 
 def _check_limits(name: str, file: str) -> None:
-    """Before transformers reads the file, since it would read any file whole, and build whatever that describes."""
+    """Refuses an oversized config first, since transformers would read any file whole and build what it describes."""
     limit = f"`mpsfix plan` reads only a config, of up to {sizes.describe(_LARGEST_CONFIG)}"
     if file.lower().endswith(_WEIGHTS):
         raise SettingError(f"{name} is a file of weights, and {limit}. {_ACCEPTED}")
@@ -88,7 +88,7 @@ def _first_line(error: BaseException) -> str:
 
 
 def dtype_of(config: Any) -> str:
-    """As `from_pretrained` loads it. Before transformers 5 that was float32 unless asked."""
+    """Returns the dtype in which transformers 5 loads the model. Older releases default to float32."""
     parts = (whole := config.to_dict()), whole.get("text_config") or {}
     named = next(filter(None, (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))), None)
     return named if named in ("bfloat16", "float16") else "float32"
@@ -124,7 +124,7 @@ class _TooManyModules(Exception):
 
 @contextlib.contextmanager
 def _counting_modules() -> Iterator[None]:
-    """Counts that are each within their limit may multiply, as layers and experts do."""
+    """Limits the number of modules, since counts such as layers and experts multiply even if each is allowed."""
     count = itertools.count(1)
 
     def on_module(*_: object) -> None:

@@ -1,6 +1,6 @@
 """Facts about this machine and its Python, for `doctor` and `bench`.
 
-Run as a program, it tries the device. That happens in a child, which a broken MPS may crash.
+Run as a program, this module tests the device. The test runs in a child process, since a broken MPS may crash it.
 """
 
 from __future__ import annotations
@@ -42,7 +42,11 @@ def describe() -> dict[str, Any]:
 
 
 def try_device(environment: dict[str, str], with_fixes: bool = False) -> dict[str, Any]:
-    """`works`, `simulated`, `detail` and `budget`; on request also `self_checks`, `faults`, `fixes`, `import_error`."""
+    """Tests the device in a child process, and returns the keys `works`, `simulated`, `detail` and `budget`.
+
+    `with_fixes` adds `self_checks`, `faults` and `fixes`. If the child fails after the test, its error is under
+    `self_checks_error` or `import_error`.
+    """
     found: dict[str, Any] = {}
     command = [sys.executable, "-m", __name__, *(["fixes"] if with_fixes else [])]
     failure = trials.run_child(command, environment, found.update)
@@ -54,7 +58,7 @@ def try_device(environment: dict[str, str], with_fixes: bool = False) -> dict[st
 
 
 def anonymous(text: str) -> str:
-    """Without the home folder or the user's name."""
+    """Returns the text with home folders and the user's name replaced."""
     if len(home := os.path.expanduser("~")) > 1:
         text = re.sub(rf"{re.escape(home)}\b", "~", text)
     text = re.sub(r"/(Users|home)/[^/\s]+", "~", text)

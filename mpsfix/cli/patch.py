@@ -59,13 +59,14 @@ def _check(options: argparse.Namespace, change: Change, chosen: list[tuple[Diff,
         try:
             print(f"{diff.name}: {_act(options, change, diff, place)}")
         except PatchError as error:
-            print(f"{diff.name}: {error}".encode(errors="backslashreplace").decode())  # a path need not be text
+            # A path may hold bytes that are not valid UTF-8.
+            print(f"{diff.name}: {error}".encode(errors="backslashreplace").decode())
             status = 1
     return status
 
 
 def _act(options: argparse.Namespace, change: Change, diff: Diff, place: Target) -> str:
-    """Adds the action on one diff to `change`, and returns what to say of it."""
+    """Adds the action on one diff to `change`, and returns the result to print."""
     try:
         if options.action == "apply":
             return _AFTER_APPLY[change.apply(diff, place)]

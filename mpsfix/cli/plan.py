@@ -90,7 +90,7 @@ def _ram(text: str) -> int:
 
 
 def _budget(ram: int | None) -> tuple[int, int, str]:
-    """The budget, the share of it that tensors may fill, and what it is the budget of."""
+    """Returns the budget, the bytes of it that tensors may fill, and a label that says where it comes from."""
     if ram is None and (limit := settings.load(os.environ, {}, FIX_NAMES).memory_limit):
         return limit, budget.ceiling_of(limit, is_limit=True), "MPSFIX_MEMORY_LIMIT"
     if ram is None and mps.available():

@@ -12,7 +12,7 @@ from mpsfix import settings
 from mpsfix.errors import SettingError
 from mpsfix.fixes import FIX_NAMES
 
-# For an environment whose start-up file Python has skipped.
+# This program activates mpsfix and runs the script, where Python has skipped mpsfix's start-up file.
 _BOOTSTRAP = """\
 import mpsfix, os, runpy, sys
 del sys.argv[0]

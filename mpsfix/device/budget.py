@@ -12,7 +12,7 @@ _SHARE_OF_HEAPS_IN_USE = 0.85
 
 
 def budget_bytes(limit: int | None) -> int:
-    """`limit` is MPSFIX_MEMORY_LIMIT."""
+    """Returns `limit`, which is MPSFIX_MEMORY_LIMIT, or else a share of the memory that macOS recommends."""
     return limit or int(mps.recommended_bytes() * _SHARE_OF_RECOMMENDED)
 
 
@@ -26,10 +26,11 @@ def live_ceiling(limit: int | None) -> int:
 
 
 def ceiling_of(budget: int, is_limit: bool, graphs: int = 0) -> int:
-    """How many bytes of tensors keep driver memory within the budget.
+    """Returns how many bytes of tensors keep driver memory within the budget.
 
-    Graphs count against it, and so do the gaps between tensors. Without a limit a single tensor may also claim a
-    whole new heap; a limit has the last heaps cut to size, and leaves room for one small one.
+    Graphs count against the budget, and so do the gaps between tensors. Without a limit, a single tensor may also claim
+    a whole new heap. Under a limit, torch sizes the last heaps to fit their tensors, so only one small heap has to be
+    allowed for.
     """
     allowed = watermarks.hard_mark_for_limit(budget, low_mark_is_set=True) if is_limit else budget - mps.LARGEST_HEAP
     return int(max(allowed - graphs, budget / 2) * _SHARE_OF_HEAPS_IN_USE)
@@ -37,5 +38,5 @@ def ceiling_of(budget: int, is_limit: bool, graphs: int = 0) -> int:
 
 @functools.lru_cache(maxsize=1)
 def _graph_bytes(driver_bytes: int) -> int:
-    """Slow to read, so it is read again only when driver memory has changed."""
+    """Returns the graphs' memory, which is slow to read. `driver_bytes` is only the key of the cached result."""
     return mps.graph_bytes() or 0

@@ -1,4 +1,4 @@
-"""What this torch knows of CUDA."""
+"""Recognizes CUDA builds of torch, and CUDA devices."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 
 
 def built() -> bool:
-    """Whether this torch is a build for CUDA or ROCm, where "cuda" must keep its meaning."""
+    """Returns whether this torch is a build for CUDA or ROCm, where "cuda" must keep its meaning."""
     version = sys.modules.get("torch.version")
     return bool(getattr(version, "cuda", None) or getattr(version, "hip", None))
 

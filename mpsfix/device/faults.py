@@ -16,15 +16,15 @@ _FROM_M5 = r"Apple (M[5-9]|M\d\d|A19|A[2-9]\d)"
 class Fault:
     name: str
     effect: str
-    #: The number of its public report, in the repository pytorch/pytorch.
+    #: This is the number of the fault's public report, in the repository pytorch/pytorch.
     report: int
-    #: The first release that has it. Where that is unknown, it is the oldest that could.
+    #: This is the first torch release with the fault or, if that is unknown, the oldest that could have it.
     first: tuple[int, int]
-    #: The release that ends it, or None where none is known to.
+    #: This is the first torch release without the fault, or None if none is known.
     ended_in: tuple[int, int] | None
-    #: The fix that repairs it, if one does.
+    #: This names the fix that repairs the fault, if one does.
     fix: str | None = None
-    #: A pattern that the name of an affected chip matches.
+    #: The name of an affected chip matches this pattern. The empty pattern matches every chip.
     chips: str = ""
 
     def is_in_this_release(self) -> bool:
@@ -75,5 +75,5 @@ FAULTS = (
 
 
 def present() -> list[Fault]:
-    """The faults of this release on this chip."""
+    """Returns the faults of this torch release on this chip."""
     return [fault for fault in FAULTS if fault.is_in_this_release() and fault.is_on_this_chip()]

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from mpsfix.device import execution, mps
 
-#: M1 and M2 get a long sum right where its result has fewer rows or columns.
+#: M1 and M2 get a long sum right if the result has fewer rows or columns than this.
 _WIDE_RESULT = 16
 #: Past this size or stride, old releases of torch and of macOS use a kernel that sums in the operands' own type.
 _LARGEST_SIZE = 32_768
 _MOST_ROWS, _FEWEST_TERMS, _MOST_TERMS = 1024, 256, 16_384
-#: Of one slice: 1 to 16 MiB.
+#: These bound the float32 entries of one slice, so that it takes 1 to 16 MiB.
 _FEWEST_ENTRIES, _MOST_ENTRIES = 2**18, 2**22
 
 
@@ -37,20 +37,20 @@ def needs_slices(left: Tensor, right: Tensor) -> bool:
 
 
 def is_only_slow(left: Tensor) -> bool:
-    """Whether torch's own `mm` is right, for a product that needs slices."""
+    """Returns whether torch's own `mm` is slow but correct, for a product that `needs_slices` has selected."""
     if left.dtype != torch.float32 and mps.mm_has_a_size_limit():
         return False
     return not mps.chip_fails_long_sums() or (mps.release().has_kernel_for_long_sums and left.shape[1] > _LARGEST_SIZE)
 
 
 def bytes_needed(left: Tensor, right: Tensor) -> int:
-    """The result, a slice of each operand, and three partial sums."""
+    """Returns the bytes of the result, one slice of each operand, and three partial sums."""
     (rows, terms), columns = slices_for(left, right), right.shape[1]
     return len(left) * columns * right.element_size() + 4 * (terms * (rows + columns) + 3 * rows * columns)
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
-    """`mm` or `bmm`, in the dtype of `right`. Without autocast."""
+    """Returns `mm` or `bmm` in the dtype of `right`, from slices if needed. The caller must turn autocast off."""
     if not needs_slices(left, right):
         return _product(left.to(right.dtype), right)
     if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad) and not execution.is_followed():
@@ -78,17 +78,21 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _compact(piece: Tensor) -> Tensor:
-    """Contiguous, since a view has the strides of the whole."""
+    """Returns a contiguous float32 piece. A view would keep the large strides of the whole matrix."""
     return piece.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
 
 def slices_for(left: Tensor, right: Tensor) -> Slices:
-    """Two slices take no more than `left` in half precision, of which a stock backward pass has just held several."""
+    """Chooses the size of the slices.
+
+    Within the bounds above, two slices take no more memory than `left` does in half precision. A stock backward pass
+    has just held several tensors of that size.
+    """
     rows = min(left.shape[-2], _MOST_ROWS)
     entries = min(max(left.numel() // 4, _FEWEST_ENTRIES), _MOST_ENTRIES)
     terms = entries // (left.shape[:-2].numel() * max(rows, right.shape[-1]))
     terms = min(max(terms, _FEWEST_TERMS), _MOST_TERMS)
-    return Slices(rows, 1 << (terms.bit_length() - 1))  # a power of two, so that few shapes compile
+    return Slices(rows, 1 << (terms.bit_length() - 1))  # A power of two keeps the number of compiled shapes small.
 
 
 class _InSlices(torch.autograd.Function):

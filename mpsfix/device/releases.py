@@ -1,4 +1,4 @@
-"""What each torch release does on MPS, as read from its macOS wheel. A later release is taken for the newest."""
+"""What each torch release does on MPS, as read from its macOS wheel. A later release is treated as the newest here."""
 
 from __future__ import annotations
 
@@ -6,26 +6,26 @@ import functools
 import re
 from dataclasses import dataclass
 
-#: From which release on. They are the simulated device's counts, and a test keeps them so.
+#: Each pair is a first torch release and its count of graphs. A test keeps these equal to the simulated device's.
 _GRAPHS_PER_LENGTH = (((2, 16), 12), ((2, 15), 15), ((2, 14), 22), ((2, 13), 24), ((2, 5), 29), ((0, 0), 79))
 
 
 @dataclass(frozen=True)
 class Release:
     version: tuple[int, int]
-    #: Setting the generator's state restores its position. Before, that rewinds it to the seed.
+    #: Setting the generator's state restores its position. In older releases it rewinds the generator to its seed.
     restores_generator: bool
-    #: torch.accelerator has a peak and frees buffers alone, and torch.mps.empty_cache() drops the graphs too.
+    #: torch.accelerator reports a peak and can free only the buffers, while torch.mps.empty_cache() also drops graphs.
     has_device_allocator: bool
     #: A non-blocking copy to MPS keeps its source alive.
     keeps_copy_source: bool
-    #: Freed buffers merge, and torch.accelerator.memory_reserved() is the heaps without the graphs.
+    #: Freed buffers merge, and torch.accelerator.memory_reserved() counts the heaps but not the graphs.
     merges_buffers: bool
     #: `sum` compiles a graph for each shape.
     compiles_sums: bool
     #: A backbone of nn.Linear and fused attention compiles graphs where no gradient is wanted.
     compiles_in_inference: bool
-    #: How many graphs a Llama's training step compiles for one new length.
+    #: A Llama's training step compiles this many graphs for one new length.
     graphs_per_length: int
     #: Attention without dropout keeps each layer's length² matrix until backward.
     keeps_attention_matrix: bool
@@ -37,7 +37,7 @@ class Release:
     has_kernel_for_long_sums: bool
     has_autocast: bool
     has_fused_adamw: bool
-    #: Dropout is one kernel, which keeps a mask of bytes. Before, the mask has the tensor's dtype.
+    #: Dropout is one kernel, which keeps a mask of bytes. In older releases the mask has the tensor's dtype.
     has_fused_dropout: bool
     #: torch can say which hooks on saved tensors are in force.
     shows_saved_tensor_hooks: bool
@@ -45,7 +45,7 @@ class Release:
     vmap_loses_subclasses: bool
 
     def fuses_attention(self, query_size: int, value_size: int) -> bool:
-        """Whether heads of these sizes have a kernel that builds no scores, where no gradient is wanted."""
+        """Returns whether inference with these head sizes has a fused kernel, which builds no score matrix."""
         is_usual = query_size == value_size and query_size in (32, 64, 72, 80, 96, 128, 256)
         return self.version >= ((2, 13) if is_usual else (2, 16))
 

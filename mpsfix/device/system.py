@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 _RUSAGE_INFO_V0 = 0
-_CRITICAL_PRESSURE = 4  # 2, "warning", is the resting state of some Macs
+_CRITICAL_PRESSURE = 4  # Level 2, "warning", is not used, because some Macs stay at it while idle.
 
 
 class RusageInfo(ctypes.Structure):
@@ -40,7 +40,7 @@ def ram_bytes() -> int:
 
 
 def footprint_bytes() -> int:
-    """On a Mac, Activity Monitor's Memory column, which counts GPU memory. Elsewhere, private resident memory."""
+    """Returns Activity Monitor's Memory column, which counts GPU memory. Off a Mac, returns private resident memory."""
     info = RusageInfo()
     if (library := _libsystem()) and library.proc_pid_rusage(os.getpid(), _RUSAGE_INFO_V0, ctypes.byref(info)) == 0:
         return int(info.phys_footprint)
@@ -82,7 +82,7 @@ def chip() -> str | None:
 
 
 def is_in_ram(folder: Path) -> bool:
-    """Whether the folder's file system keeps its files in memory."""
+    """Returns whether the folder's file system keeps its files in memory."""
     import psutil
 
     folder = folder.resolve()
@@ -93,7 +93,7 @@ def is_in_ram(folder: Path) -> bool:
 
 
 def _sysctl(name: str) -> bytes:
-    """The raw value; empty where there is none."""
+    """Returns the raw value, or empty bytes if there is none."""
     if not (library := _libsystem()):
         return b""
     value = ctypes.create_string_buffer(256)

@@ -19,7 +19,7 @@ from mpsfix.sizes import MIB, describe
 if TYPE_CHECKING:
     import torch
 
-#: Whether it holds (None where it cannot be checked), and what was seen.
+#: A finding says whether an assumption holds (None if it cannot be checked), and what was measured.
 Finding = tuple[bool | None, str]
 _NEEDS_TIME: Finding = (None, "the simulated device has no timing")
 _SLACK = 4 * MIB
@@ -49,7 +49,7 @@ def _growth(action: Callable[[], object]) -> int:
 
 
 def _heap_sizes() -> Finding:
-    expected = {1: 8, 4: 32, 64: 1024, 640: 640}  # sizes that no release rounds
+    expected = {1: 8, 4: 32, 64: 1024, 640: 640}  # No torch release rounds these sizes.
     seen = {}
     for mib in expected:
         mps.release_everything()
@@ -75,7 +75,7 @@ def _reuse() -> Finding:
 def _merging() -> Finding:
     quarters = [_tensor(250) for _ in range(4)]
     quarters.clear()
-    mps.synchronize()  # nothing merges that the GPU may still be using
+    mps.synchronize()  # torch does not merge buffers that the GPU may still be using.
     grew = _growth(lambda: _tensor(500))
     return (grew <= _SLACK) == _torch_is_at_least(2, 14), f"500 MiB after four of 250 MiB took {describe(grew)}"
 
@@ -156,7 +156,8 @@ def _time_shapes(first: int) -> float:
 
     def work() -> None:
         for length in range(first, first + 40):
-            torch.ones(length, 64, device="mps") @ square  # of all operators, only products are graphs in every release
+            # Matrix products are the only operators that compile a graph in every torch release.
+            torch.ones(length, 64, device="mps") @ square
         mps.synchronize()
 
     return _seconds(work)
@@ -165,7 +166,7 @@ def _time_shapes(first: int) -> float:
 def _recompiles_after(release: Callable[[], None], first_length: int, expected: bool) -> Finding:
     if mps.simulated():
         return _NEEDS_TIME
-    _time_shapes(first_length - 40)  # pays for whatever happens only once
+    _time_shapes(first_length - 40)  # This warm-up keeps one-time costs out of the timings.
     cold, warm = _time_shapes(first_length), _time_shapes(first_length)
     release()
     after = _time_shapes(first_length)
@@ -205,7 +206,8 @@ def _heaps_fit_above_the_low_mark() -> Finding:
 
 
 def _hard_limit() -> Finding:
-    mps.set_high_watermark(64 * MIB / mps.recommended_bytes())  # far below: before 2.5 the divisor is an estimate
+    # The limit is far below the tensor's size, because before torch 2.5 the recommended size is only an estimate.
+    mps.set_high_watermark(64 * MIB / mps.recommended_bytes())
     error = _error_of(lambda: _tensor(600))
     return error is not None and mps.OUT_OF_MEMORY in str(error), str(error or "no error")[:60]
 
@@ -252,7 +254,7 @@ def check_all() -> dict[str, Finding]:
 
 
 def _check_group(group: str) -> None:
-    os.environ.pop("PYTORCH_ALLOC_CONF", None)  # from 2.16 it can change the sizes of heaps
+    os.environ.pop("PYTORCH_ALLOC_CONF", None)  # From torch 2.16 this variable can change the sizes of heaps.
     import torch  # noqa: F401 (loaded before any check sets a variable)
 
     for assumption in ASSUMPTIONS:

@@ -102,7 +102,8 @@ def _results(outcomes: Mapping[str, trials.TrialResult], simulated: bool) -> str
         steps = f"{len(outcome.steps)}" + (f" ({outcome.stopped})" if outcome.stopped else "")
         if not outcome.steps:
             return label, steps, *[""] * (len(columns) - 2)
-        # The mean, because compiles and releases are rare and slow. The first step pays for starting up.
+        # A median would hide compiles and cache releases, which are rare and slow. The first step is left out, because
+        # it includes the start-up.
         seconds = statistics.fmean(step["seconds"] for step in outcome.steps[1:] or outcome.steps)
         peaks = (max(step[figure] for step in outcome.steps) for figure in ("live", "driver", "footprint"))
         stock = outcomes[trials.STOCK.label]

@@ -45,7 +45,7 @@ class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
         self.positions = 0
 
     def count_positions(self, vocabulary: int) -> None:
-        """Not by a hook on the embedding, for which padding would stand aside."""
+        """Counts the embedded tokens by wrapping the function, since a module hook would make padding stand aside."""
 
         def embedding(original: Callable[..., object], _: None, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
             self.positions += args[0].numel() if len(args[1]) == vocabulary else 0
@@ -59,7 +59,7 @@ class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **_: object) -> None:
         if "loss" not in logs:
             return
-        now = time.perf_counter()  # reading the loss has waited for the device
+        now = time.perf_counter()  # Reading the loss has already waited for the device.
         driver = 0 if self._trial.on_cpu else mps.driver_bytes()
         live = mps.peak_live_bytes() if driver and mps.has_device_allocator() else 0
         step = {"loss": float(logs["loss"]), "seconds": now - self._step_began, "driver": driver, "live": live}
@@ -98,7 +98,7 @@ def _train(trial: trials.Trial, extra: Extra, folder: str) -> None:
 
 def main(extra: Extra = dict) -> None:
     trial = trials.Trial(**json.loads(sys.argv[1]))
-    # For a single step that jumps past the check between steps.
+    # The check between steps cannot stop one step that would swap, so torch's hard limit does that.
     if trial.guarded and not trial.on_cpu and not trial.memory_limit:
         ratio = system.ram_bytes() * _SHARE_OF_RAM_FOR_ONE_STEP / mps.recommended_bytes()
         mps.set_high_watermark(min(mps.DEFAULT_HIGH_WATERMARK, ratio))

@@ -40,7 +40,7 @@ class Workload:
 
 
 def stories(steps: int, draw: random.Random) -> Workload:
-    """The run of transformers issue 33717: a tiny Llama with a full vocabulary, on stories of up to 1,024 tokens."""
+    """Builds the run of transformers issue 33717: a tiny Llama with a full vocabulary, on up to 1,024 tokens."""
     batch, vocabulary = 4, 32000
     lengths = [min(1024, int(draw.lognormvariate(5.3, 0.45))) for _ in range(batch * steps)]
     texts = [torch.tensor([draw.randrange(3, vocabulary) for _ in range(length)]) for length in lengths]
@@ -50,14 +50,14 @@ def stories(steps: int, draw: random.Random) -> Workload:
         num_hidden_layers=4,
         num_attention_heads=8,
         intermediate_size=256,
-        max_position_embeddings=51,  # fewer than the stories have, which a rotary model allows
+        max_position_embeddings=51,  # The stories are longer than this, which a rotary model allows.
     )
     rows = [{"input_ids": text, "labels": text} for text in texts]
     return Workload(transformers.LlamaForCausalLM(config), rows, 2, {"per_device_train_batch_size": batch})
 
 
 def speech(steps: int, draw: random.Random) -> Workload:
-    """As in transformers issue 30119: SpeechT5, with text and spectrogram lengths that both vary."""
+    """Builds the run of transformers issue 30119: SpeechT5, with text and spectrogram lengths that both vary."""
     config = transformers.SpeechT5Config(
         hidden_size=192,
         encoder_layers=2,
@@ -84,7 +84,7 @@ def speech(steps: int, draw: random.Random) -> Workload:
 
 
 def summaries(steps: int, draw: random.Random) -> Workload:
-    """A small T5 with a full vocabulary, from articles of up to 512 tokens to summaries of up to 192."""
+    """Builds a small T5 with a full vocabulary, on articles of up to 512 tokens and summaries of up to 192."""
     batch = 4
     config = transformers.T5Config(
         d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4, dropout_rate=0.0, decoder_start_token_id=0
@@ -99,20 +99,20 @@ def summaries(steps: int, draw: random.Random) -> Workload:
 
 
 def lora(steps: int, draw: random.Random, layers: int = 30, length: int = 700) -> Workload:
-    """The LoRA that people usually run: in bfloat16, on every linear layer, with dropout, on ragged batches."""
+    """Builds a typical LoRA run: in bfloat16, on every linear layer, with dropout, on rows of varying length."""
     model = _with_lora(_small_llama(layers).bfloat16(), r=16, target_modules="all-linear", lora_dropout=0.05)
     return _on_chats(model, steps, draw, batch=4, longest=length, shortest_share=0.1)
 
 
 def tuning(steps: int, draw: random.Random, layers: int = 30, length: int = 1000, lora: bool = True) -> Workload:
-    """In float32, with little padding: a LoRA on queries and values, or a full fine-tune."""
+    """Builds a float32 run with little padding: a LoRA on queries and values, or a full fine-tune."""
     model = _small_llama(layers)
     model = _with_lora(model, r=8, target_modules=["q_proj", "v_proj"]) if lora else model
     return _on_chats(model, steps, draw, batch=2, longest=length, shortest_share=0.5)
 
 
 def _small_llama(layers: int) -> Any:
-    """With the proportions of SmolLM2-135M."""
+    """Builds a Llama with the layer sizes of SmolLM2-135M."""
     config = transformers.LlamaConfig(
         vocab_size=49152,
         hidden_size=576,
@@ -135,7 +135,7 @@ def _with_lora(model: Any, **options: Any) -> Any:
 
 
 def _on_chats(model: Any, steps: int, draw: random.Random, batch: int, longest: int, shortest_share: float) -> Workload:
-    """The first third of each, its prompt, carries no labels."""
+    """Makes random chats. The first third of each chat is its prompt, and has no labels."""
 
     def chat(tokens: int) -> Row:
         ids = torch.tensor([draw.randrange(3, model.config.vocab_size) for _ in range(tokens)])
@@ -146,8 +146,8 @@ def _on_chats(model: Any, steps: int, draw: random.Random, batch: int, longest: 
 
 
 def checkpoint_every_layer(model: Any) -> dict[str, bool]:
-    """Returns the training argument for it, under this release's name."""
-    model.enable_input_require_grads()  # or, in older releases, no gradient reaches a LoRA
+    """Returns the training argument that turns checkpointing on, under the name that this transformers uses."""
+    model.enable_input_require_grads()  # In older releases, no gradient reaches a LoRA without this.
     renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
     return {"activation_checkpointing" if renamed else "gradient_checkpointing": True}
 

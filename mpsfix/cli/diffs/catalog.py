@@ -15,15 +15,15 @@ class Diff:
     path: Path
     subject: str
     project: str
-    #: The release that it was made against.
+    #: The diff was made against this release.
     base: str
-    #: Where it stands upstream.
+    #: This is the diff's Upstream-Status trailer.
     status: str
-    #: For a backport, the release that made it needless.
+    #: A backport is not needed from this release on. Other diffs have None.
     needless_since: str | None
-    #: The revisions that earlier releases of mpsfix had, which users may have applied.
+    #: Earlier releases of mpsfix shipped these revisions of the diff, so users may have applied them.
     earlier: tuple[Path, ...] = ()
-    #: Whether it may be left out on a release other than its base, if it does not match.
+    #: If true, the diff is skipped where it does not match a release other than its base.
     optional_elsewhere: bool = False
 
     @property
@@ -32,14 +32,14 @@ class Diff:
 
 
 def load() -> list[Diff]:
-    folder = _PACKAGE / "_patches"  # in a wheel; a checkout has them beside the package
+    folder = _PACKAGE / "_patches"  # A wheel has the diffs here, and a checkout has them beside the package.
     return [
         _read(path) for path in sorted((folder if folder.is_dir() else _PACKAGE.parent / "patches").glob("*.patch"))
     ]
 
 
 def files_of(revision: Path) -> dict[str, bool]:
-    """The files that a diff changes, and whether it creates each."""
+    """Returns the files that a diff changes, and whether it creates each."""
     headers = re.findall(r"^diff --git a/(\S+) .*\n(new file)?", revision.read_text("utf-8"), re.MULTILINE)
     return {name: bool(new) for name, new in headers}
 

@@ -26,7 +26,7 @@ class MismatchError(PatchError):
 
 
 class Change:
-    """Pending contents of files. Nothing is written before `commit`."""
+    """Collects the new contents of files. Nothing is written before `commit`."""
 
     def __init__(self) -> None:
         # A Mac without the developer tools has a `git` that only offers to install them.
@@ -35,19 +35,20 @@ class Change:
         self._contents: _Contents = {}
 
     def state(self, diff: Diff, target: Target) -> str:
-        """APPLIED, EARLIER or APPLIES. Raises, naming the file, where `apply` would."""
+        """Returns APPLIED, EARLIER or APPLIES. Raises the error that `apply` would raise, which names the file."""
         return self._with(diff, target)[0]
 
     def apply(self, diff: Diff, target: Target) -> str:
-        """Returns the state before."""
+        """Applies the diff, and returns the state that it had before."""
         state, self._contents = self._with(diff, target)
         return state
 
     def revert(self, diff: Diff, target: Target) -> str:
-        """Takes out whichever revision is applied, and returns the state before."""
+        """Reverts whichever revision is applied, and returns the state that the diff had before."""
         state, self._contents = self._without(diff, target)
         if state == APPLIES and not any(self._fits(diff, revision, target) for revision in diff.earlier):
-            _patched(self._contents, diff, diff.path, target)  # raises if the files were edited after all
+            # This raises if the files match the diff neither before nor after it is applied.
+            _patched(self._contents, diff, diff.path, target)
         return state
 
     def commit(self) -> None:
@@ -73,16 +74,16 @@ class Change:
 
 
 def _patched(contents: _Contents, diff: Diff, revision: Path, target: Target, reverse: bool = False) -> _Contents:
-    """`contents`, with one revision of a diff applied or taken out."""
+    """Returns `contents` with one revision of a diff applied or reverted."""
     options = ["--reverse"] if reverse else []
     if reverse and revision != diff.path:
-        options.append("-C2")  # a later diff may have changed the edge of an earlier revision's context
+        options.append("-C2")  # A later diff may have changed the outermost context lines of an earlier revision.
     contents, end = dict(contents), b"\n"
     for name, is_new in sorted(catalog.files_of(revision).items(), key=lambda file: file[1]):
         if (path := target.locate(name, is_new)) is None:
             continue
         before = contents[path] if path in contents else files.read(path)
-        if before is not None:  # new files come last, and get the line ends of the others
+        if before is not None:  # New files come last, and get the line ends of the others.
             end = files.line_end(before) or b"\n"
         try:
             after = _git_apply(revision, name, before and before.replace(end, b"\n"), options)
@@ -104,7 +105,7 @@ def _mismatch(path: Path, content: bytes | None, diff: Diff, target: Target) -> 
 
 
 def _git_apply(revision: Path, name: str, content: bytes | None, options: list[str]) -> bytes | None:
-    # No repository and no configuration, so that white space stays byte for byte.
+    # git runs without a repository or a configuration, so that it leaves white space exactly as it is.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     environment |= {"GIT_DIR": os.devnull, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
     with tempfile.TemporaryDirectory() as folder:
@@ -112,7 +113,8 @@ def _git_apply(revision: Path, name: str, content: bytes | None, options: list[s
         if content is not None:
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(content)
-        text = revision.read_text("utf-8").encode()  # with LF, however mpsfix itself was checked out
+        # Reading the diff as text gives it LF line ends, even if mpsfix was checked out with CRLF.
+        text = revision.read_text("utf-8").encode()
         command = ["git", "apply", f"--include={name}", *options]
         subprocess.run(command, input=text, cwd=folder, env=environment, capture_output=True, check=True)
         return copy.read_bytes() if copy.exists() else None

@@ -17,9 +17,9 @@ _MODE_OF_A_NEW_FILE = 0o644
 
 
 def read(path: Path) -> bytes | None:
-    """None where there is no such file."""
+    """Returns the file's bytes, or None if there is no such file."""
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # reading a pipe would never end
+        if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe might never end.
             raise PatchError(f"{path} is not a regular file.")
         return path.read_bytes()
     except OSError as error:
@@ -31,7 +31,7 @@ def read(path: Path) -> bytes | None:
 
 
 def decode(path: Path, content: bytes) -> str:
-    """As Python would read it."""
+    """Decodes a source file as Python would."""
     try:
         if b"\0" not in content:
             return importlib.util.decode_source(content)
@@ -41,7 +41,7 @@ def decode(path: Path, content: bytes) -> str:
 
 
 def line_end(content: bytes) -> bytes | None:
-    """None where the lines do not all end alike."""
+    """Returns the line end that the content uses, or None if it mixes several."""
     both = content.count(b"\r\n")
     counts = {b"\r\n": both, b"\n": content.count(b"\n") - both, b"\r": content.count(b"\r") - both}
     used = [end for end, count in counts.items() if count] or [b"\n"]
@@ -49,7 +49,7 @@ def line_end(content: bytes) -> bytes | None:
 
 
 def replace_all(contents: Mapping[Path, bytes | None]) -> None:
-    """Gives each file its new content, or none of them. None removes a file."""
+    """Replaces all of the files, or none of them if one fails. A content of None removes its file."""
     before = {path: read(path) for path in contents}
     done: list[Path] = []
     try:
@@ -71,13 +71,13 @@ def _replace(path: Path, content: bytes | None) -> None:
         path.unlink(missing_ok=True)
     else:
         _write(real, content)
-    for source in {path, real}:  # installers may mark compiled files as never stale
+    for source in {path, real}:  # Installers may write .pyc files that Python never checks against their source.
         for compiled in source.parent.glob(f"__pycache__/{source.stem}.*.pyc"):
             compiled.unlink(missing_ok=True)
 
 
 def _write(path: Path, content: bytes) -> None:
-    """A new file takes the name, because installers hard-link the old one to their cache."""
+    """Writes a new file and renames it, because an installer may have hard-linked the old file to its cache."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:

@@ -18,13 +18,17 @@ from mpsfix.cli.diffs.catalog import Diff
 class Target:
     project: str
     version: str
-    #: The folder of the package itself.
+    #: This is the folder that holds the package's `__init__.py`.
     package: Path
-    #: The top of the checkout; None for an installed package, which has no tests to change.
+    #: This is the checkout's top folder. It is None for an installed package, which has no tests to change.
     checkout: Path | None = None
 
     def locate(self, name: str, is_new: bool = False) -> Path | None:
-        """Where a file of a diff is. None for a test whose file, or for a new file whose folder, this copy lacks."""
+        """Returns the path of a file that a diff names.
+
+        Returns None for a file outside the package, such as a test, that this copy lacks. For a new file, only its
+        folder has to exist.
+        """
         folder, _, rest = name.removeprefix("src/").partition("/")
         if folder == _module(self.project):
             return self.package / rest
@@ -34,7 +38,7 @@ class Target:
         return path if (os.path.isdir(path.parent) if is_new else os.path.isfile(path)) else None
 
     def usual_diffs(self, diffs: Iterable[Diff]) -> list[Diff]:
-        """Those made for this release; for any other, those made for the newest."""
+        """Returns the diffs that were made for this release or, if there are none, those for the newest release."""
         own = [diff for diff in diffs if diff.project == self.project]
         return [diff for diff in own if diff.base == self.version] or [diff for diff in own if not diff.needless_since]
 
@@ -53,7 +57,7 @@ def installed(project: str) -> Target | None:
     package = Path(spec.origin).parent
     try:
         return Target(project, metadata.version(project).partition("+")[0], package)
-    except metadata.PackageNotFoundError:  # a checkout on PYTHONPATH
+    except metadata.PackageNotFoundError:  # A checkout on PYTHONPATH has no metadata.
         return Target(project, _version_in(package, package.parent), package)
 
 
