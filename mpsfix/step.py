@@ -134,7 +134,8 @@ class StepRunner(Fix):
         """Runs a frozen layer without keeping its input, or a head without its logits. None means torch's own code."""
         fit, loss = self.fit, self.loss
         if step.in_layer:
-            return fit.attempt(fit.run_frozen_linear, layer, hidden)
+            is_frozen = not getattr(layer._parameters.get("weight"), "requires_grad", True)
+            return fit.attempt(fit.run_frozen_linear, layer, hidden) if is_frozen else None
         if not step.may_defer_logits or getattr(layer, "out_features", 0) not in step.description.head_widths:
             return None
         if fit.attempt(fit.keeps_logits_whole, step, layer, hidden):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsfix.device import mps
+from mpsfix.device import mps, releases
 
 #: Tells `saved_tensors_are_hooked` from a program that disables hooks.
 PROBE = "mpsfix is checking for hooks"
@@ -28,6 +28,7 @@ tracked = _Tracked()
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 #: This quicker question misses an export without torch.compile, whose tensors are never plain ones.
 is_dynamo_tracing: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 _TORCHS_TENSOR: Any = Tensor.__base__
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -35,6 +36,20 @@ _NO_DISPATCH = Tensor.__torch_dispatch__
 cast: Callable[[Tensor, torch.dtype], Tensor] = _TORCHS_TENSOR.to
 new_empty: Callable[..., Tensor] = _TORCHS_TENSOR.new_empty
 empty_like: Callable[[Tensor], Tensor] = torch._C._VariableFunctions.empty_like
+
+
+_HAS_AUTOCAST = releases.named(torch.__version__).has_autocast
+_is_autocast_enabled, _autocast_dtype = torch._C.is_autocast_enabled, getattr(torch._C, "get_autocast_dtype", None)
+
+
+def autocast_dtype() -> torch.dtype | None:
+    """Returns the dtype that autocast gives to products on MPS, or None if it is off."""
+    return _autocast_dtype("mps") if _HAS_AUTOCAST and _is_autocast_enabled("mps") else None  # type: ignore[misc]
+
+
+def dtype_of_products(tensor: Tensor) -> torch.dtype:
+    """Returns the dtype in which a linear layer would multiply this tensor."""
+    return autocast_dtype() or tensor.dtype
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -101,10 +116,6 @@ def without_modes() -> Iterator[None]:
         if dispatch_modes():
             stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
         yield
-
-
-def is_under_vmap() -> bool:
-    return _depth_of_older_vmap() > 0 or torch._C._are_functorch_transforms_active()
 
 
 def _depth_of_older_vmap() -> int:

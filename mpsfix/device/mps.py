@@ -70,16 +70,6 @@ def fails_long_products() -> bool:
     return chip_fails_long_sums() or mm_has_a_size_limit()
 
 
-def dtype_of_products(tensor: torch.Tensor) -> torch.dtype:
-    """The one that a linear layer would multiply this tensor in."""
-    return autocast_dtype() or tensor.dtype
-
-
-def autocast_dtype() -> torch.dtype | None:
-    torch = sys.modules["torch"]
-    return torch.get_autocast_dtype("mps") if release().has_autocast and torch.is_autocast_enabled("mps") else None
-
-
 def available() -> bool:
     # Not torch.backends.mps: this also answers while `import torch` is still under way.
     ask = getattr(sys.modules.get("torch._C"), "_mps_is_available", None)

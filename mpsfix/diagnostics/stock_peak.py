@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mpsfix.device import mps
+from mpsfix.device import execution, mps
 from mpsfix.features.fit.estimate import StockStep, activations_without_mpsfix
 from mpsfix.models import description, dimensions, origin
 from mpsfix.models.calls import ModelCall
@@ -52,7 +52,7 @@ class StockPeak:
         if ids.numel() > self._tokens:
             loss = "fused" if inputs.get("fused_lm_head") else "program" if inputs.get("labels") is None else "model"
             # accelerate turns autocast on only inside the call, in a `forward` of its own.
-            has_autocast = bool(mps.autocast_dtype()) or "_original_forward" in vars(call.model)
+            has_autocast = bool(execution.autocast_dtype()) or "_original_forward" in vars(call.model)
             self._unmeasured = _TrainingCall(weakref.ref(call.model), ids.shape[0], ids.shape[1], loss, has_autocast)
         self._tokens, self._live = ids.numel(), mps.live_bytes()
 

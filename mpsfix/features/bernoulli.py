@@ -42,10 +42,11 @@ class BernoulliDraw:
             return self._draw(tensor, probability)
         spare = _spare.generator.manual_seed(self._position[0])
         spare.set_offset(self._position[1])
-        if not execution.is_under_vmap():
+        try:
             return tensor.bernoulli_(probability, generator=spare)
-        with execution.outside_vmap():
-            return tensor.bernoulli_(probability, generator=spare)
+        except RuntimeError:  # vmap refuses random numbers, and any other error comes again.
+            with execution.outside_vmap():
+                return tensor.bernoulli_(probability, generator=spare)
 
     def _draw(self, tensor: Tensor, probability: float) -> Tensor:
         generator, key = self._generator, (tensor.shape, tensor.stride(), tensor.dtype)

@@ -68,7 +68,7 @@ def watch_unless_private(fix: Fix) -> bool:
     """Returns False, and patches nothing, where the program's code cannot reach this step's activations."""
     if (decisions := thread.decisions) is not None:
         if _IS_PRIVATE not in decisions.answers and thread.step is not None:
-            decisions.answers[_IS_PRIVATE] = thread.step.is_private()
+            decisions.answers[_IS_PRIVATE] = thread.step.is_private
         if decisions.answers.get(_IS_PRIVATE):
             return False
     fix.use(WATCH)

@@ -14,17 +14,13 @@ class Decisions:
         self.answers: dict[object, Any] = {}
         #: The `forward` of each class that has been found to be a library's.
         self.stock_classes: dict[type, object] = {}
+        #: The kinds of call that need no further question in this step, because one like them has run lean.
+        self.approved: set[object] = set()
         #: Whether each module ran its lean form, by `id`. Layers share modules, so each checkpoint begins a table.
-        self._tables: list[dict[int, bool]] = [{}]
+        self.ran_lean: dict[int, bool] = {}
+        self._tables = [self.ran_lean]
         #: In a replay, this is the place of its first pass's table.
         self.replays_from: int | None = None
-
-    def record(self, module: object, ran_lean: bool) -> None:
-        self._tables[-1].setdefault(id(module), ran_lean)
-
-    def withdraw(self, module: object) -> None:
-        """Notes that the module's own code has run after all."""
-        self._tables[-1][id(module)] = False
 
     def ran_lean_in_first_pass(self, module: object) -> bool:
         for table in self._tables[self.replays_from :]:
@@ -36,7 +32,8 @@ class Decisions:
         """Returns the decisions for the replay of a checkpoint whose first pass is about to begin."""
         if self.replays_from is not None:
             return self
-        self._tables.append({})
+        self.ran_lean = {}
+        self._tables.append(self.ran_lean)
         replay = copy.copy(self)
-        replay.replays_from = len(self._tables) - 1
+        replay.replays_from, replay.approved = len(self._tables) - 1, set()
         return replay

@@ -1,7 +1,7 @@
 """The question that a rewrite asks before it acts: does anything but torch see this computation?
 
-A mode or a transform may begin anywhere inside a model's call, so each use of a rewrite asks anew. In the usual case
-that takes only a few calls into C.
+The program's code may begin a mode or a transform anywhere inside a model's call, so a use of a rewrite asks anew.
+Only `lean`, which is used hundreds of times in a step, keeps the answer where the model runs none of that code.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from mpsfix.device.transfers import PendingRead
 from mpsfix.features.decisions import Decisions
+from mpsfix.models import calls, origin
 from mpsfix.models.description import Description
 from mpsfix.models.survey import Survey
 from mpsfix.models.trainer import LogitsUse
@@ -42,14 +44,30 @@ class Step:
     tied: tuple[Tensor, Tensor] | None = None
     #: These tensors are copied to the CPU together with the batch, if that is read.
     pending_reads: list[PendingRead] = field(default_factory=list)
-    #: The `id` of each backbone in which this step has found only the libraries' code.
-    stock_backbones: set[int] = field(default_factory=set)
+    #: The surveys that this step has made, by the `id` of their roots. The model's own leaves the others out.
+    surveys: dict[int, Survey] = field(default_factory=dict)
     #: These run once the model has returned, before the program sees its outputs.
     before_return: list[Callable[[], object]] = field(default_factory=list)
 
+    @functools.cached_property
+    def runs_only_library_code(self) -> bool:
+        """If this is true, nothing adds a hook or replaces a function until the model returns."""
+        if id(self.model) not in self.surveys:
+            self.surveys[id(self.model)] = Survey(self.model, left_out=self.surveys)
+        return all(survey.runs_only_library_code for survey in self.surveys.values())
+
+    @property
     def is_private(self) -> bool:
         """Whether none of the program's code can see a tensor between this forward pass and its backward pass."""
-        return self.is_stock_step and Survey(self.model, self.stock_backbones).runs_only_library_code()
+        return self.is_stock_step and self.runs_only_library_code
+
+    @functools.cached_property
+    def has_uniform_layers(self) -> bool:
+        """Whether an answer about one layer holds for all of its class, until the model returns."""
+        if not self.runs_only_library_code or any(origin.GLOBAL_HOOKS):
+            return False
+        altered = (module for survey in self.surveys.values() for module in survey.altered)
+        return all(isinstance(module, nn.Embedding) or calls.is_library_model(module) for module in altered)
 
 
 class FirstPass(NamedTuple):

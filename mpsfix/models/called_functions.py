@@ -87,10 +87,11 @@ class _Search:
 _clean_searches: dict[object, _Search] = {}
 
 
-def replaced_function(modules: list[nn.Module], classes: frozenset[type], attention: str | None = None) -> str | None:
+def replaced_function(holders: list[nn.Module], classes: frozenset[type], attention: str | None = None) -> str | None:
     """Returns the name of a function that the program has replaced. `attention` is the model's kind, such as "sdpa".
 
-    `classes` are those of the modules. They are searched once, and again only when something in them has changed.
+    `classes` are those of all its modules. They are searched once, and again only when something in them has changed.
+    `holders` are the modules that may hold a function themselves.
     """
     roots = []
     for home, name in _ATTENTION_TABLES:
@@ -98,9 +99,7 @@ def replaced_function(modules: list[nn.Module], classes: frozenset[type], attent
             if not getattr(table[attention], "__name__", "").startswith(attention):
                 return f"{name}[{attention!r}]"
             roots.append((f"{name}[{attention!r}]", table[attention]))
-    # A module may also hold functions itself. Of those, torch's own layers would call only `forward`.
-    not_torchs = {kind for kind in classes if not kind.__module__.startswith("torch.nn.modules.")}
-    held = set(_functions_of([one for one in modules if type(one) in not_torchs or "forward" in one.__dict__]))
+    held = set(_functions_of(holders))
     followed = frozenset(
         (name, plain) for name, one in held if (plain := _model_code_of(one)) is not None and not plain.__closure__
     )

@@ -33,6 +33,7 @@ _PLAIN_LAYERS = {
     "peft.utils.other": "ModulesToSaveWrapper",
 }
 _HOOKS_FOR_ANY_SHAPE = ("make_inputs_require_grad", "make_inputs_require_grads", "output_capturing_hook")
+_SETTINGS_THAT_MATTER = ("max_norm", "is_causal")
 _SLIDING_CACHES = ("sliding_window", "attention_chunk_size")
 _ADAPTER_VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant")
 
@@ -66,7 +67,7 @@ def why_not_checked(survey: Survey, checked: CheckedBackbone, inputs: Mapping[st
         return f"mpsfix has not been tested on this model with {min(unchecked)}"
     if reason := _why_options_differ(backbone, checked, inputs) or _why_modules_differ(survey, checked):
         return reason
-    replaced = survey.replaced_function()
+    replaced = survey.replaced_function
     return replaced and f"{replaced}, which its layers call, is replaced"
 
 
@@ -84,7 +85,7 @@ def why_not_unpaddable(survey: Survey, inputs: Mapping[str, object]) -> str | No
         return f"its attention is {attention}, not sdpa"
     if extra := features_of(survey.root, inputs).intersection(EXTRA_OUTPUTS):
         return f"the call asks for {min(extra)}"
-    if any(map(is_compiled, survey.unusual)) or any(kind.__name__ == "OptimizedModule" for kind in survey.classes):
+    if any(map(is_compiled, survey.altered)) or any(kind.__name__ == "OptimizedModule" for kind in survey.classes):
         return "the program compiles its layers"
     is_chunked = getattr(config, "chunk_size_feed_forward", 0)
     return "its layers split the sequence into chunks of a fixed size" if is_chunked else None
@@ -157,7 +158,14 @@ def _why_options_differ(backbone: nn.Module, checked: CheckedBackbone, inputs: M
 def _why_modules_differ(survey: Survey, checked: CheckedBackbone) -> str | None:
     if not all(_takes_any_shape(hook) for table in origin.GLOBAL_HOOKS for hook in table.values()):
         return "a hook on all modules would see the padding"
-    for module in survey.unusual:
+    configured = [
+        module
+        for module in survey.special
+        if not (state := module.__dict__).keys().isdisjoint(_SETTINGS_THAT_MATTER)
+        or "experts" in state["_modules"]
+        or state.get("lora_variant")
+    ]
+    for module in (*survey.altered, *configured):
         if reason := _why_module_differs(module, module is survey.root, checked):
             return reason.format(name=survey.name_of(module) or "the backbone")
     for kind in survey.classes:

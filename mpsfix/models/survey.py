@@ -1,17 +1,22 @@
-"""One quick pass over a model's modules, which notices what the program has changed since the last step."""
+"""One quick pass over a model's modules, which notices what the program has changed since the last step.
+
+A LoRA's model has thousands of modules, so the loops here are those of `map` and `compress`, which run in C.
+"""
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Container
+from itertools import chain, compress, repeat
 
 from torch import nn
 
 from mpsfix.models import origin
 from mpsfix.models.called_functions import replaced_function
 
-#: A module that has none of these attributes and no hook needs no closer look. Most modules are such.
-_SETTINGS_THAT_MATTER = ("forward", "_compiled_call_impl", "max_norm", "is_causal")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hook_tables = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_children_by_name = operator.attrgetter("_modules")
 
 
 class Survey:
@@ -21,44 +26,49 @@ class Survey:
         """`left_out` has the `id` of each module that is to be skipped, with all that it holds."""
         self.root = root
         self.modules = all_modules(root, left_out)
-        self.classes = frozenset(map(type, self.modules))
-        #: The modules that have a hook, or a setting that a rewrite may have to respect.
-        self.unusual = [
-            module
-            for module in self.modules
-            if (state := module.__dict__)["_forward_hooks"]
-            or state["_forward_pre_hooks"]
-            or state["_backward_hooks"]
-            or state["_backward_pre_hooks"]
-            or not state.keys().isdisjoint(_SETTINGS_THAT_MATTER)
-            or "experts" in state["_modules"]
-            or state.get("lora_variant")
+        kinds, states = list(map(type, self.modules)), list(map(vars, self.modules))
+        self.classes = frozenset(kinds)
+        are_special = {kind for kind in self.classes if not _has_no_settings(kind)}.__contains__
+        #: These modules may have a setting that a rewrite has to respect, or hold a function.
+        self.special = list(compress(self.modules, map(are_special, kinds)))
+        #: These modules have a hook or a `forward` of their own, or are compiled.
+        self.altered = [
+            *compress(self.modules, map(any, map(_hook_tables, states))),
+            *compress(self.modules, map(operator.contains, states, repeat("forward"))),
+            *compress(self.modules, map(dict.get, states, repeat("_compiled_call_impl"))),
         ]
 
     def name_of(self, module: nn.Module) -> str:
         return next((name for name, other in self.root.named_modules() if other is module), type(module).__name__)
 
+    @functools.cached_property
     def replaced_function(self) -> str | None:
         attention = getattr(getattr(self.root, "config", None), "_attn_implementation", None)
-        return replaced_function(self.modules, self.classes, attention)
+        return replaced_function([*self.special, *self.altered], self.classes, attention)
 
-    def has_hooks_of_the_program(self) -> bool:
-        """A `forward` that has been set on one module counts as a hook."""
-        states = [module.__dict__ for module in self.unusual]
-        tables = [*origin.GLOBAL_HOOKS, *(state[name] for state in states for name in _HOOKS if state[name])]
-        functions = [hook for table in tables for hook in table.values()]
-        return not all(map(origin.is_library_code, functions + [one["forward"] for one in states if "forward" in one]))
-
+    @functools.cached_property
     def runs_only_library_code(self) -> bool:
-        is_stock = all(map(origin.is_library_class, self.classes)) and not self.has_hooks_of_the_program()
-        return is_stock and not self.replaced_function()
+        """A hook, or a `forward` that has been set on one module, must be a library's too."""
+        states = list(map(vars, self.altered))
+        tables = [*origin.GLOBAL_HOOKS, *chain.from_iterable(map(_hook_tables, states))]
+        functions = [hook for table in tables for hook in table.values()]
+        functions += [state["forward"] for state in states if "forward" in state]
+        is_stock = all(map(origin.is_library_class, self.classes)) and all(map(origin.is_library_code, functions))
+        return is_stock and not self.replaced_function
 
 
 def all_modules(root: nn.Module, left_out: Container[int] = ()) -> list[nn.Module]:
     """It is many times quicker than `root.modules()`, which makes a name for each. A shared module comes twice."""
-    modules = [root]
-    for module in modules:  # The list grows on the way.
-        for child in module._modules.values():
-            if child is not None and not (left_out and id(child) in left_out):
-                modules.append(child)
+    modules, level = [], [root]
+    while level:
+        modules += level
+        children = chain.from_iterable(map(dict.values, filter(None, map(_children_by_name, level))))
+        level = [child for child in children if child is not None]
+        if left_out:
+            level = [child for child in level if id(child) not in left_out]
     return modules
+
+
+def _has_no_settings(kind: type) -> bool:
+    """Of torch's own layers, only an embedding has an option that makes one position depend on another."""
+    return kind.__module__.startswith("torch.nn.modules.") and not issubclass(kind, nn.Embedding)

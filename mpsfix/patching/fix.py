@@ -155,20 +155,22 @@ def report_failure(name: str, error: Exception, settings: Settings) -> FixStatus
     return FixStatus(FAILED, reason)
 
 
-def or_stock(rewrite: Callable[[], _Result], stock: Callable[[], _Result], fixes: Sequence[Fix]) -> _Result:
+def or_stock(
+    rewrite: Callable[..., _Result], stock: Callable[..., _Result], fixes: Sequence[Fix], *arguments: object
+) -> _Result:
     """Runs a rewrite that calls the program's code, so that an error may be either side's.
 
     After an error the stock code runs. If that raises too, the fault is the program's. Otherwise the fixes are turned
     off. Their patches stay, since a checkpoint may still repeat what they have done in this step.
     """
     try:
-        return rewrite()
+        return rewrite(*arguments)
     except Exception as error:
         if passes_through(error):
             raise
         # The traceback would keep the failed attempt's tensors alive while the stock code runs.
         failure = error.with_traceback(error.__traceback__ if fixes[0].settings.strict else None)
-    result = stock()
+    result = stock(*arguments)
     for fix in fixes:
         fix.turn_off(failure)
     return result

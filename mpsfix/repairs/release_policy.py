@@ -1,4 +1,4 @@
-"""Decides, between model calls, whether to release the device's cache. See docs/development/governor.md."""
+"""Decides, between model calls, whether to release the device's cache. See docs/development/repairs.md#the-cache."""
 
 from __future__ import annotations
 

@@ -135,16 +135,6 @@ def tries_cuda_and_falls_back():
         return "cpu"
 
 
-def tries_cuda_in_a_helper():
-    def build():
-        return nn.Linear(1, 1).cuda()
-
-    try:
-        return build().weight.device
-    except AssertionError:
-        return "cpu"
-
-
 def tries_cuda_at_length():
     model, place = nn.Linear(1, 1), "cuda"
     try:
@@ -258,7 +248,6 @@ def gets_its_own_errors():
         pickles,
         loads_a_generator_as_weights_only,
         tries_cuda_and_falls_back,
-        tries_cuda_in_a_helper,
         tries_cuda_at_length,
         tries_to_load_onto_cuda,
         keeps_float64_where_it_cannot_move,

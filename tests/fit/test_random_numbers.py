@@ -61,7 +61,7 @@ def test_a_draw_just_before_the_mask_leaves_the_gradients_right(model, monkeypat
 
     def after_another_draw(function):
         def draw(*args, **kwargs):
-            if kwargs.get("generator") is None:
+            if kwargs.get("generator") in (None, torch.mps._get_default_mps_generator()):
                 with torch._C._DisableTorchDispatch():
                     torch.rand(9, device="mps")
             return function(*args, **kwargs)

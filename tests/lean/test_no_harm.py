@@ -312,3 +312,19 @@ def test_an_activation_that_is_a_plain_function():
         return step(model)
 
     assert_same(*stock_and_fixed(run), 1e-5)
+
+
+CHANGED_NORMS = {
+    "a new attribute": "return self.weight * hidden.tanh() * getattr(self, 'multiplier', 1)",
+    "a new branch": "return self.weight * (hidden if hidden.dtype is torch.float32 else hidden.float())",
+}
+
+
+@pytest.mark.parametrize("change", CHANGED_NORMS)
+def test_a_class_whose_code_a_later_release_has_changed(change, monkeypatch):
+    """The new code is compiled in the library's own module, as it would be in that release."""
+    source = f"def forward(self, hidden):\n    {CHANGED_NORMS[change]}"
+    exec(source, vars(modeling_llama), made := {})
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", made["forward"])
+    assert_same(*stock_and_fixed(lambda: step(decoder())))
+    assert lean_calls() > 0 and modeling_llama.LlamaRMSNorm.forward is made["forward"]

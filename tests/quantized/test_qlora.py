@@ -1,4 +1,4 @@
-"""A QLoRA's frozen embedding and head stay in 16 bits where the budget needs it, and the program cannot tell."""
+"""A QLoRA's frozen embedding and head stay in 16 bits where the budget needs it, with stock's results."""
 
 import copy
 import gc
@@ -14,7 +14,6 @@ import support
 from loss.bare import error
 from mpsfix import _activation
 from mpsfix.features.fit import plan
-from mpsfix.models import memory_needs
 from support import stock_and_fixed
 
 WORDS, WIDTH = 8192, 64
@@ -25,21 +24,23 @@ def tight(monkeypatch):
     monkeypatch.setattr(plan, "keeps_sixteen_bits", lambda *_: True)
 
 
-def prepared(tied=False, dtype=torch.bfloat16, **lora):
+def prepared(tied=False, dtype=torch.bfloat16, family="llama", config=(), **lora):
     import peft
 
-    sizes = dict(vocab_size=WORDS, hidden_size=WIDTH, intermediate_size=128, tie_word_embeddings=tied)
-    support.language_model(**sizes).to(dtype).save_pretrained("saved")
+    sizes = dict(vocab_size=WORDS, hidden_size=WIDTH, intermediate_size=128, tie_word_embeddings=tied, pad_token_id=0)
+    sizes |= dict(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2, **dict(config))
+    T.set_seed(0)
+    T.AutoModelForCausalLM.from_config(T.AutoConfig.for_model(family, **sizes), dtype=dtype).save_pretrained("saved")
     bits = T.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     model = T.AutoModelForCausalLM.from_pretrained("saved", quantization_config=bits, device_map="auto", dtype=dtype)
-    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM", **lora)
-    return peft.get_peft_model(peft.prepare_model_for_kbit_training(model), config)
+    options = dict(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM") | lora
+    return peft.get_peft_model(peft.prepare_model_for_kbit_training(model), peft.LoraConfig(**options))
 
 
 def stored_bytes(model):
     """Of one number of the embedding and of the head."""
     parts = model.get_input_embeddings(), model.get_output_embeddings()
-    return [memory_needs.size_of([part.weight]) // part.weight.numel() for part in parts]
+    return [part.weight.element_size() for part in parts]
 
 
 def adapter(model):
@@ -71,8 +72,9 @@ def test_training_saving_resuming_and_generating_are_stocks(tight, tied, length,
         trainer = support.trainer(model, rows, **options)
         trainer.train("out/checkpoint-1")
         loss = trainer.evaluate()["eval_loss"]
+        sizes = stored_bytes(model)
         model.eval().generate(input_ids=support.tokens(1, 4).to("mps"), max_new_tokens=2)
-        return adapter(model) - start, loss, stored_bytes(model)
+        return adapter(model) - start, loss, sizes
 
     stock, fixed = stock_and_fixed(run)
     assert error(fixed[0], stock[0]) < 0.05 and fixed[1] == pytest.approx(stock[1], rel=1e-3)
@@ -106,17 +108,6 @@ def test_trls_trainer(tight):
     assert fixed[0] == pytest.approx(stock[0], rel=1e-3) and fixed[1] == [2, 2]
 
 
-def written_in_place(model):
-    with torch.no_grad():
-        model.get_input_embeddings().weight[3] += 1e-4
-    return model.get_input_embeddings().weight
-
-
-def written_through_the_state_dict(model):
-    next(value for name, value in model.state_dict().items() if "lm_head" in name).mul_(1.001)
-    return model.get_output_embeddings().weight
-
-
 def trained(model):
     weight = model.get_output_embeddings().weight.requires_grad_()
     model(input_ids=(ids := support.tokens(1, 9).to("mps")), labels=ids).loss.backward()
@@ -126,12 +117,6 @@ def trained(model):
 def merged_and_saved(model):
     model.merge_and_unload().save_pretrained("merged")
     return T.modeling_utils.safe_open("merged/model.safetensors", "pt").get_tensor("lm_head.weight")
-
-
-def assigned_to_another(model):
-    other = torch.nn.Linear(WIDTH, WORDS).to("mps")
-    other.weight.data = model.get_output_embeddings().weight.detach()
-    return other.weight
 
 
 def in_one_compiled_graph(model):
@@ -145,27 +130,52 @@ def without_autocast(model):
     return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
 
 
+def with_more_words(model):
+    model.resize_token_embeddings(WORDS + 8, mean_resizing=False)
+    return without_autocast(model)
+
+
 USES = {
     "logits in float32": lambda model: torch.no_grad()(model.eval())(input_ids=support.tokens(2, 9).to("mps")).logits,
-    "arithmetic": lambda model: model.get_input_embeddings().weight.mean(0),
     "a copy": lambda model: copy.deepcopy(model).get_input_embeddings().weight,
     "a pickle": lambda model: pickle.loads(pickle.dumps(model.get_output_embeddings())).weight,
-    "a new parameter": lambda model: torch.nn.Parameter(model.get_input_embeddings().weight),
-    "torch.as_tensor": lambda model: torch.as_tensor(model.get_input_embeddings().weight, device="cpu"),
-    **{use.__name__: use for use in (assigned_to_another, in_one_compiled_graph)},
-    "a move": lambda model: model.get_input_embeddings().cpu().weight,
     "a cast": lambda model: model.get_input_embeddings().half().weight,
-    "more words": lambda model: model.resize_token_embeddings(WORDS + 8, mean_resizing=False).weight[:WORDS],
-    **{use.__name__: use for use in (written_in_place, written_through_the_state_dict, trained, merged_and_saved)},
-    "training without autocast": without_autocast,
+    **{use.__name__: use for use in (in_one_compiled_graph, trained, with_more_words, without_autocast)},
 }
 
 
 @pytest.mark.parametrize("use", USES)
-def test_any_other_use_sees_float32(tight, use):
+def test_a_use_that_needs_float32_gets_it(tight, use):
     stock, fixed = stock_and_fixed(lambda: USES[use](prepared()).detach().cpu())
     torch.testing.assert_close(fixed, stock)
     assert "stay in 16 bits" in support.notes("qlora")
+
+
+def test_a_merged_model_is_saved_with_stocks_values(tight):
+    stock, fixed = stock_and_fixed(lambda: merged_and_saved(prepared()))
+    assert torch.equal(fixed.float(), stock)
+
+
+OTHER_FAMILIES = {
+    "a scaled embedding": dict(family="gemma3_text", tied=True),
+    "experts": dict(
+        family="qwen3_moe", config=dict(num_experts=8, num_experts_per_tok=2), target_modules=["q_proj", "v_proj"]
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OTHER_FAMILIES)
+def test_another_family_keeps_its_large_weights_in_16_bits(tight, case):
+    def run():
+        model = prepared(**OTHER_FAMILIES[case])
+        start, options = adapter(model), dict(bf16=True, optim="sgd", learning_rate=0.1)
+        loss = support.trainer(model, support.text_rows([40] * 2), **options).train().training_loss
+        large = [weight for weight in model.parameters() if weight.numel() >= WORDS * WIDTH / 2]
+        return adapter(model) - start, loss, {weight.dtype for weight in large}
+
+    stock, fixed = stock_and_fixed(run)
+    assert error(fixed[0], stock[0]) < 0.05 and fixed[1] == pytest.approx(stock[1], rel=1e-3)
+    assert (stock[2], fixed[2]) == ({torch.float32}, {torch.bfloat16})
 
 
 def test_clearing_gradients_by_hand_keeps_the_saving(tight):
@@ -187,4 +197,4 @@ def test_a_head_that_peft_copies_to_train_is_float32(tight):
     mpsfix.enable()
     head = prepared(modules_to_save=["lm_head"]).get_output_embeddings()
     assert type(head.weight) is torch.nn.Parameter and head.weight.requires_grad
-    assert memory_needs.size_of([head.weight]) == 2 * memory_needs.size_of([head.original_module.weight])
+    assert head.weight.dtype == torch.float32

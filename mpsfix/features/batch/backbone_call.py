@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mpsfix import tree
-from mpsfix.device import execution, mps, transfers
+from mpsfix.device import execution, transfers
 from mpsfix.features import guards
 from mpsfix.features.batch.padded_call import Shape, shape_of
 from mpsfix.features.state import thread
@@ -43,7 +43,10 @@ class BackboneCall:
 
     @functools.cached_property
     def survey(self) -> Survey:
-        return Survey(self.backbone)
+        survey = Survey(self.backbone)
+        if self.step:
+            self.step.surveys[id(self.backbone)] = survey
+        return survey
 
     @functools.cached_property
     def wants_gradients(self) -> bool:
@@ -54,7 +57,7 @@ class BackboneCall:
 
     @property
     def dtype_of_products(self) -> torch.dtype:
-        return mps.dtype_of_products(next(self.backbone.parameters()))
+        return execution.dtype_of_products(next(self.backbone.parameters()))
 
     def why_not_checked(self, length: int) -> str | None:
         """Why this call, at this length, is not one that the sweep has found unchanged."""
@@ -65,10 +68,7 @@ class BackboneCall:
     @functools.cached_property
     def _why_model_differs(self) -> str | None:
         assert self.checked is not None
-        reason = coverage.why_not_checked(self.survey, self.checked, self.inputs)
-        if self.step and not reason and not self.survey.has_hooks_of_the_program():
-            self.step.stock_backbones.add(id(self.backbone))
-        return reason
+        return coverage.why_not_checked(self.survey, self.checked, self.inputs)
 
     def on_cpu(self, tensor: Tensor) -> Tensor:
         """Each copy from the device waits for the GPU. So the first one brings all that is likely to be needed."""

@@ -26,7 +26,9 @@ class Span(NamedTuple):
 
 
 class TokenLayout:
-    def __init__(self, spans: Sequence[Span], tokens: int, heads: int, head_counts: Sequence[int], hidden: Tensor) -> None:
+    def __init__(
+        self, spans: Sequence[Span], tokens: int, heads: int, head_counts: Sequence[int], hidden: Tensor
+    ) -> None:
         """`hidden` is a layer's input for the whole batch. The moves for `head_counts` heads are prepared now."""
         self.spans, self._device = spans, hidden.device
         self.shape = rows, length = hidden.shape[0], hidden.shape[1]

@@ -91,7 +91,9 @@ class Unpadding(RewriteFix):
             return None
         heads = backbone.config.num_attention_heads
         key_heads = getattr(backbone.config, "num_key_value_heads", None) or heads
-        return UnpaddedLayers(spans, tokens, heads, (heads, key_heads), every_layer=bool(step.inputs.get("fused_lm_head")))
+        return UnpaddedLayers(
+            spans, tokens, heads, (heads, key_heads), every_layer=bool(step.inputs.get("fused_lm_head"))
+        )
 
     def record(self, batch: BackboneCall, unpadded: UnpaddedLayers | None) -> None:
         if unpadded and unpadded.layers_run:

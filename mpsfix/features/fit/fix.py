@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from mpsfix import log, tree
-from mpsfix.device import budget, mps
+from mpsfix.device import budget, execution, mps
 from mpsfix.features import other_models
 from mpsfix.features.fit import advice, frozen_linear, plan, recomputation, recording_patches
 from mpsfix.features.fit.ledger import BackwardWatch, CallRecord, Ledger
@@ -180,7 +180,7 @@ class Fit(RewriteFix):
     def run_frozen_linear(self, layer: nn.Linear, hidden: Tensor) -> Tensor | None:
         if not frozen_linear.is_worthwhile(layer, hidden):
             return None
-        if self.why_self_check_fails("frozen_linear", mps.dtype_of_products(hidden)):
+        if self.why_self_check_fails("frozen_linear", execution.dtype_of_products(hidden)):
             return None
         self.figures.add("frozen_inputs_freed")
         return frozen_linear.linear(hidden, layer.weight, layer.bias)
@@ -202,7 +202,7 @@ class Fit(RewriteFix):
             return None
         reasons = filter(None, map(description.why_not_recomputed, modules))
         reason = next(reasons, None) or recomputation.why_not_recordable()
-        if reason := reason or self.why_self_check_fails("recomputation", mps.dtype_of_products(hidden)):
+        if reason := reason or self.why_self_check_fails("recomputation", execution.dtype_of_products(hidden)):
             sizes.can_recompute = False
             self._leave_alone(reason)
             return None

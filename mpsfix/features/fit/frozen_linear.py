@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpsfix.device import execution, mps
+from mpsfix.device import execution
 from mpsfix.device.long_products import multiply
 from mpsfix.features import guards, thresholds
 from mpsfix.features.fit import recomputation
@@ -20,8 +20,6 @@ from mpsfix.features.fit import recomputation
 def is_worthwhile(layer: nn.Linear, hidden: Tensor) -> bool:
     """False where torch's own is as good, or is the only one that is right."""
     weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-    if weight is None or weight.requires_grad:
-        return False
     if type(hidden) is not Tensor or not hidden.requires_grad or hidden.layout != torch.strided or hidden.is_nested:
         return False
     if not torch.is_grad_enabled() or hidden.numel() * hidden.element_size() < thresholds.SMALLEST_FROZEN_INPUT:
@@ -44,7 +42,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # Under autocast stock saves a cast, so the program may change the weight itself before backward.
-        weight = execution.cast(weight, mps.dtype_of_products(weight))
+        weight = execution.cast(weight, execution.dtype_of_products(weight))
         context.save_for_backward(weight)
         return F.linear(hidden, weight, bias).detach()  # a view could not be written to in place
 

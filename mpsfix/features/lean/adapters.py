@@ -86,11 +86,9 @@ class Adapter(NamedTuple):
         up: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Tensor:
-        first, second = self.first, self.second
-        if (dtype := self.dtype if self.dropout else self.autocast or first.dtype) is not first.dtype:
-            first, second = cast(first, dtype), cast(second, dtype)
-        dropout = Dropout(self.dropout) if self.dropout else None
-        options = LoraOptions(self.scaling, self.dtype, dropout, activation, type(self.base) is not nn.Linear)
+        layer, first, second, scaling, rate, dtype, autocast = self
+        dropout, forward_dtype = (Dropout(rate), dtype) if rate else (None, autocast or first.dtype)
+        options = LoraOptions(scaling, forward_dtype, dtype, dropout, activation, type(layer) is not nn.Linear)
         return lora(hidden, up, base, first, second, options, copy)
 
 
@@ -150,7 +148,7 @@ def active_adapter(layer: Any, hidden: Tensor, decisions: Decisions) -> Adapter 
     first, second = _matrix_of(firsts[name]), _matrix_of(modules["lora_B"]._modules[name])
     if first is None or second is None or first.dtype is not second.dtype:
         return None
-    rate, autocast = _dropout_rate(modules["lora_dropout"]._modules[name]), mps.autocast_dtype()
+    rate, autocast = _dropout_rate(modules["lora_dropout"]._modules[name]), execution.autocast_dtype()
     dtype = _dtype_of_products(layer, hidden.dtype, first.dtype, autocast)
     if rate is None or dtype is None or has_faulty_products(hidden, second.shape[0]):
         return None

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from mpsfix.device import execution, mps
+from mpsfix.device import execution
+from mpsfix.device.execution import count_dispatch_modes, is_dynamo_tracing
 from mpsfix.features import guards, thresholds
 from mpsfix.features.decisions import Decisions
 from mpsfix.features.lean import adapters, forms
@@ -21,6 +22,10 @@ from mpsfix.features.state import Step, thread
 from mpsfix.models.backbone import installed_lists
 from mpsfix.patching.fix import NotNeeded, or_stock, patch
 from mpsfix.patching.status import Outcome
+
+#: The replaced function, the class of what holds it, and the dtype of its first input.
+_KindOfCall = tuple[object, type, torch.dtype]
+_has_storage = torch._C._has_storage
 
 
 class Form(Protocol):
@@ -56,6 +61,11 @@ class Lean(RewriteFix):
             raise NotNeeded("mpsfix does not support the LoRA layer of this PEFT version")
         self._replace(layer_class, "forward", self._lora)
         self._lora.forwards[layer_class] = layer_class.forward
+
+    def turn_off(self, error: Exception) -> None:
+        if thread.decisions is not None:
+            thread.decisions.approved.clear()
+        super().turn_off(error)
 
     def fail(self, error: Exception) -> None:
         """The replacements stay, since a checkpoint of this step may still repeat what they have done."""
@@ -103,43 +113,48 @@ class Lean(RewriteFix):
 
         TorchScript compiles the original's source, and looks `torch` up in this module.
         """
-        first, fixes = int(is_method), [self]
+        first, fixes, figures = int(is_method), [self], self.figures
+
+        def after_failure(holder: object, decisions: Decisions, *tensors: Tensor) -> object:
+            decisions.ran_lean[id(holder)] = False
+            return original(holder, *tensors) if is_method else original(*tensors)
 
         @functools.wraps(original)
         def function(*args: Any, **kwargs: Any) -> object:
-            if execution.is_dynamo_tracing() or (decisions := thread.decisions) is None or not decisions.runs_lean:
+            if is_dynamo_tracing() or (decisions := thread.decisions) is None or not decisions.runs_lean:
                 return original(*args, **kwargs)
             holder, tensors = args[0] if first else original, args[first:]
-            if kwargs or not _are_large_and_plain(tensors) or not self._chooses(form, holder, tensors[0], decisions):
+            if kwargs or not _are_large_and_plain(tensors):
                 return original(*args, **kwargs)
-            lean = functools.partial(form.run, holder, decisions, *tensors)
-            result = or_stock(lean, functools.partial(self._after_failure, decisions, holder, original, args), fixes)
-            if result is None:
+            kind = original, type(holder), tensors[0].dtype
+            # Even a library may begin a dispatch mode in the middle of a model, as selective checkpointing does.
+            if kind in decisions.approved and not count_dispatch_modes():
+                decisions.ran_lean.setdefault(id(holder), True)
+            elif not self._chooses(form, holder, kind, decisions):
                 return original(*args)
-            self.figures["calls"] = self.figures.get("calls", 0) + 1
+            if (result := or_stock(form.run, after_failure, fixes, holder, decisions, *tensors)) is None:
+                return original(*args)
+            figures["calls"] = figures.get("calls", 0) + 1
             return result
 
         return function
 
-    def _chooses(self, form: Form, holder: Any, hidden: Tensor, decisions: Decisions) -> bool:
+    def _chooses(self, form: Form, holder: Any, kind: _KindOfCall, decisions: Decisions) -> bool:
+        """Under most models, this is asked once in a step for each kind of call."""
         if decisions.replays_from is not None:
             return decisions.ran_lean_in_first_pass(holder)
-        is_chosen = bool(self.attempt(self._allows, form, holder, hidden, decisions))
-        decisions.record(holder, is_chosen)
+        is_chosen = bool(self.attempt(self._allows, form, holder, kind, decisions))
+        decisions.ran_lean.setdefault(id(holder), is_chosen)
         return is_chosen
 
-    def _allows(self, form: Form, holder: Any, hidden: Tensor, decisions: Decisions) -> bool:
+    def _allows(self, form: Form, holder: Any, kind: _KindOfCall, decisions: Decisions) -> bool:
         reason = guards.why_calls_are_watched() or form.why_not(holder, decisions)
-        if reason := reason or self.why_self_check_fails("lean", mps.autocast_dtype() or hidden.dtype):
+        if reason := reason or self.why_self_check_fails("lean", execution.autocast_dtype() or kind[2]):
             name = type(holder).__name__ if form.is_method else "the rotary embedding"
             self.stand_aside(f"{name}: runs unchanged", reason)
+        elif thread.step is not None and thread.step.has_uniform_layers:
+            decisions.approved.add(kind)
         return not reason
-
-    def _after_failure(
-        self, decisions: Decisions, holder: object, original: Callable[..., object], args: tuple[object, ...]
-    ) -> object:
-        decisions.withdraw(holder)
-        return original(*args)
 
 
 def _are_large_and_plain(values: tuple[Any, ...]) -> bool:
@@ -148,6 +163,6 @@ def _are_large_and_plain(values: tuple[Any, ...]) -> bool:
             return False
         if value.layout is not torch.strided or value.is_nested or value.is_inference():
             return False
-        if not torch._C._has_storage(value):  # It has escaped from a transform of torch.func.
+        if not _has_storage(value):  # It has escaped from a transform of torch.func.
             return False
     return bool(values) and values[0].dim() > 1 and values[0].numel() >= thresholds.FEWEST_LEAN_ENTRIES

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpsfix.device import execution, mps
+from mpsfix.device import execution
 from mpsfix.features.decisions import Decisions
 from mpsfix.features.fit import recomputation
 from mpsfix.features.lean import norm, rotary
@@ -52,7 +52,8 @@ class Norm:
         return self.compute(module, decisions, *tensors)
 
     def compute(self, module: Any, decisions: Decisions, hidden: Tensor) -> Tensor:
-        gain = self.offset + module.weight.float() if self.offset else module.weight
+        weight = module._parameters["weight"]
+        gain = self.offset + weight.float() if self.offset else weight
         epsilon = module.variance_epsilon if "variance_epsilon" in _names_read(module, decisions) else module.eps
         return norm.rms_norm(hidden, gain, epsilon, self.rounds_before_gain)
 
@@ -67,8 +68,6 @@ class GatedMLP:
     names: ClassVar = "act_fn activation_fn chunk down_proj gate_proj gate_up_proj up_proj"
 
     def why_not(self, module: Any, decisions: Decisions) -> str | None:
-        if execution.saved_tensors_are_hooked() and not recomputation.is_recording():
-            return "the program already checkpoints or offloads its activations"
         activation, down = self._activation_of(module, decisions), module.down_proj
         if not isinstance(activation, nn.Module) or _kind_of(activation) is None:
             return f"its activation is a {type(activation).__name__}"
@@ -80,6 +79,9 @@ class GatedMLP:
         # A call inside a backward pass is the replay of a reentrant checkpoint, whose first pass was not lean.
         if len(tensors) != 1 or not (torch.is_grad_enabled() and tensors[0].requires_grad) or execution.in_backward():
             return None
+        # A program that checkpoints or offloads its activations would gain nothing.
+        if execution.saved_tensors_are_hooked() and not recomputation.is_recording():
+            return None
         if self.is_joined:
             gate, up = module.gate_up_proj(tensors[0]).chunk(2, -1)
         else:
@@ -87,7 +89,7 @@ class GatedMLP:
         activation, down = self._activation_of(module, decisions), module.down_proj
         is_plain = type(gate) is type(up) is Tensor and gate.shape == up.shape and gate.dtype == up.dtype
         output: Tensor | None
-        if not is_plain or (kind := _kind_of(activation)) is None:
+        if not is_plain or not isinstance(activation, nn.Module) or (kind := _kind_of(activation)) is None:
             output = down(activation(gate) * up)
         elif (output := self._without_product(gate, up, kind, down, decisions)) is None:
             output = down(gated(gate, up, kind))
@@ -99,7 +101,7 @@ class GatedMLP:
         self, gate: Tensor, up: Tensor, kind: Activation, down: Any, decisions: Decisions
     ) -> Tensor | None:
         """Runs the last layer too, so that it does not keep the gate's product. None means that it cannot."""
-        if mps.dtype_of_products(up) is not up.dtype:
+        if execution.dtype_of_products(up) is not up.dtype:
             return None
         if self.lora and type(down) in self.lora.forwards:
             adapter = active_adapter(down, up, decisions)
@@ -132,7 +134,8 @@ class Rotary:
             return None
         if not (query.dim() == key.dim() == 4 and cos.dim() == 3 and cos.shape == sin.shape and cos.shape[2] % 2 == 0):
             return None
-        fits = all(cos.shape[0] in (1, one.shape[0]) and cos.shape[1] == one.shape[2] for one in (query, key))
+        (rows, length, _), of_query, of_key = cos.shape, query.shape, key.shape
+        fits = (rows == 1 or rows == of_query[0] == of_key[0]) and length == of_query[2] == of_key[2]
         return self.compute(function, decisions, query, key, cos, sin) if fits else None
 
     def compute(

@@ -37,8 +37,9 @@ class Dropout:
 
 class LoraOptions(NamedTuple):
     scaling: float
-    #: The dtype of the adapter's products in the backward pass. The forward pass uses that of its matrices.
-    dtype: torch.dtype
+    #: These are the dtypes of the adapter's products in each pass.
+    forward_dtype: torch.dtype
+    backward_dtype: torch.dtype
     dropout: Dropout | None = None
     #: If this is set, the layer's input is `activation(hidden) * up`, and only those two are kept.
     activation: Activation | None = None
@@ -98,7 +99,9 @@ class _Lora(torch.autograd.Function):
         options: LoraOptions,
         copy: LateCopy | None,
     ) -> Tensor:
-        given = hidden
+        given, context.matrices = hidden, (first, second)
+        if first.dtype is not options.forward_dtype:
+            first, second = cast(first, options.forward_dtype), cast(second, options.forward_dtype)
         if up is not None and options.activation:
             hidden = activate(hidden, options.activation).mul_(up)
         dropped = tape.as_one_entry(options.dropout.apply, hidden) if options.dropout else hidden
@@ -115,13 +118,15 @@ class _Lora(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         given, up, low, first, second, weight = context.saved_tensors
-        scaling, dtype, dropout, activation, _ = context.options
+        scaling, _, dtype, dropout, activation, _ = context.options
         needs_hidden, needs_up, needs_base, needs_first, needs_second = context.needs_input_grad[:5]
         factor = scaling / dropout.kept_share if dropout else scaling
         if context.copy:
             given = context.copy.restore(given)
             if not execution.keeps_graph():  # Autograd frees what it has saved, but not the context.
                 context.copy = None
+        if builds_graph := torch.is_grad_enabled():  # The saved casts are not part of the graph.
+            first, second = context.matrices
         if first.dtype is not dtype:
             first, second, low = cast(first, dtype), cast(second, dtype), cast(low, dtype)
         hidden_grad = up_grad = first_grad = second_grad = None
@@ -132,12 +137,12 @@ class _Lora(torch.autograd.Function):
             active = activate(given, activation) if activation else None
             hidden = (given if active is None else active * up).reshape(-1, given.shape[-1])
             kept = dropout.kept(hidden) if dropout else None
-            if needs_first or torch.is_grad_enabled():
+            if needs_first or builds_graph:
                 if kept is not None:
                     hidden = hidden * kept if active is None else hidden.mul_(kept)
                 hidden = hidden if hidden.dtype is dtype else cast(hidden, dtype)
             # A gradient of this gradient must pass through the first product, so that is computed again.
-            low = hidden.mm(first.T) if torch.is_grad_enabled() else low.view(-1, low.shape[-1])
+            low = hidden.mm(first.T) if builds_graph else low.view(-1, low.shape[-1])
             # With a beta of 0, `addmm` scales a product in the same launch. Its first argument only gives the shape.
             low_grad = torch.addmm(low, narrow, second, beta=0, alpha=factor)
             if needs_second:

@@ -41,16 +41,15 @@ class _Rotation(torch.autograd.Function):
         results = function(query, key)
         context.save_for_backward(cos, sin)
         context.set_materialize_grads(False)
-        context.mark_non_differentiable(
-            *(result for result, wanted in zip(results, context.needs_input_grad, strict=False) if not wanted)
-        )
+        if not all(wanted := context.needs_input_grad[:2]):
+            context.mark_non_differentiable(results[wanted.index(False)])
         return results
 
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         cos, sin = context.saved_tensors
         signed_sin = _halves_swapped(sin, negate_first=True)
-        return *(None if grad is None else _turned_back(grad, cos, signed_sin) for grad in grads), None, None, None
+        return *[None if grad is None else _turned_back(grad, cos, signed_sin) for grad in grads], None, None, None
 
 
 _apply = execution.quick_apply(_Rotation)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsfix.device import mps
+from mpsfix.device import execution
 from mpsfix.device.transfers import PendingRead, read_together
 from mpsfix.features import state
 from mpsfix.features.loss.tensor import scorer_of
@@ -87,7 +87,7 @@ def _in_chunks(
 ) -> tuple[Tensor | None, ...] | None:
     """The log-probabilities and the statistics. None for TRL's own."""
     hidden, weight, bias = call.get("hidden"), call.get("weight"), call.get("bias")
-    dtype, tile = mps.dtype_of_products(hidden), min(len(hidden), _TILE_ROWS) * call.get("chunk_size")
+    dtype, tile = execution.dtype_of_products(hidden), min(len(hidden), _TILE_ROWS) * call.get("chunk_size")
     if weight.dtype != dtype and weight.numel() * dtype.itemsize > _BYTES_PER_TILE_ENTRY * tile:
         return None  # TRL casts the head in pieces, and for so few tokens that takes less
     if (words := call.get("vocab_size")) is not None:  # the head has more rows than the vocabulary has words

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from mpsfix.device import execution, mps
+from mpsfix.device import execution
 from mpsfix.models import memory_needs
 
 
@@ -79,7 +79,7 @@ class FrozenWeights:
             self.release([module], None)
         elif any(weight.requires_grad for weight in weights):
             self.release([module], "your code trains it")
-        elif mps.autocast_dtype() and all(weight.is_mps for weight in weights):
+        elif execution.autocast_dtype() and all(weight.is_mps for weight in weights):
             if module.training and self._dtype != self._narrow:  # Training goes on after some inference.
                 self._convert(self.modules, torch.float32, self._narrow)
                 self._dtype = self._narrow

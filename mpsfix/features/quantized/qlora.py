@@ -60,7 +60,7 @@ class Qlora(Fix):
         self.figures.add("bytes_saved", saved := group.bytes_saved())
         notice = f"the frozen embedding, head and any experts stay in 16 bits, which saves {describe(saved)}"
         self.note("kept", notice)
-        log.once("qlora", f"{notice}. Under autocast the results are the same.", logging.INFO)
+        log.once("qlora", f"{notice}. The results are the same, up to rounding.", logging.INFO)
         return result
 
     def _watch_for_other_uses(self, model: nn.Module) -> None:

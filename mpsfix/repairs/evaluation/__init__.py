@@ -1,1 +1,1 @@
-"""Gathers an evaluation's predictions in bounded memory. docs/development/evaluation.md explains how."""
+"""Gathers an evaluation's predictions in bounded memory. docs/development/repairs.md#evaluation explains how."""
