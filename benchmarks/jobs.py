@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import operator
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -46,9 +48,24 @@ def step_ms(run, stock, chip):
 
 
 def start(arguments, with_mpsfix, **variables):
-    command = [sys.executable, Path(__file__).with_name("one_job.py"), *arguments.split()]
+    command = [sys.executable, Path(__file__).with_name("one_job.py"), *arguments.split(), "--pause"]
     environment = os.environ | DRY_RUN | {"MPSFIX": str(int(with_mpsfix)), "MPSFIX_STRICT": "1"} | variables
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def run_in_turns(processes):
+    """A shared machine's speed drifts by the second. So the processes take turns on one core, a step at a time."""
+
+    def has_paused(process):
+        return os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
+
+    paused = list(filter(has_paused, processes))
+    for process in paused:
+        for thread in os.listdir(f"/proc/{process.pid}/task"):
+            os.sched_setaffinity(int(thread), [max(os.sched_getaffinity(0))])
+    while paused:
+        (process := paused.pop(0)).send_signal(signal.SIGCONT)
+        paused += [process] * has_paused(process)
 
 
 def figures_of(process):
@@ -59,13 +76,14 @@ def figures_of(process):
 
 
 def measure(job, pairs, further_arguments="", with_mpsfix=True, **variables):
-    """The figures of stock and of another way to run the job. They run side by side, and so meet the same noise."""
+    """Returns the figures of stock and of another way to run the job."""
     ratios = []
     for _ in range(pairs):
         processes = start(job, False), start(f"{job} {further_arguments}", with_mpsfix, **variables)
+        run_in_turns(processes)
         stock, other = map(figures_of, processes)
-        ratios.append(other["cpu_ms"] / stock["cpu_ms"])
-    return stock | {"cpu_ratio": 1.0}, other | {"cpu_ratio": statistics.median(ratios)}
+        ratios.append(statistics.median(map(operator.truediv, other["cpu_ms"], stock["cpu_ms"])))
+    return stock | {"cpu_ratio": 1.0}, other | {"cpu_ratio": statistics.median(ratios), "cpu_ratios": ratios}
 
 
 def time_cells(run, stock):

@@ -7,6 +7,7 @@ the step that is reported compiles nothing.
 import argparse
 import json
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -46,8 +47,9 @@ def parse_options():
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--sft", action="store_true", help="use TRL's SFTTrainer, with its checkpointing and autocast")
     parser.add_argument("--checkpointing", action="store_true", help="checkpoint every layer under Trainer")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pause", action="store_true", help="stop after each step, until the signal SIGCONT comes")
     return parser.parse_args()
 
 
@@ -85,7 +87,8 @@ def collate_with_classes(rows):
 class Readings(transformers.TrainerCallback):
     """Times every step, and counts Python's calls in the last, which no noise changes."""
 
-    def __init__(self):
+    def __init__(self, pauses):
+        self._pauses = pauses
         self.counters, self.cpu_ms, self.python_calls = [], [], 0
         self._cpu_seconds = 0.0
 
@@ -99,7 +102,9 @@ class Readings(transformers.TrainerCallback):
         now = time.process_time()
         self.counters.append(mpssim.stats())
         self.cpu_ms.append(1000 * (now - self._cpu_seconds) - mpssim.simulation_ms())
-        self._cpu_seconds = now
+        if self._pauses:
+            signal.raise_signal(signal.SIGSTOP)
+        self._cpu_seconds = time.process_time()
 
     def _count_call(self, frame, event, argument):
         self.python_calls += event == "call"
@@ -132,12 +137,12 @@ def main():
     rows = [{"input_ids": [draw.randrange(3, 30000) for _ in range(length)]} for length in lengths] * options.steps
     with tempfile.TemporaryDirectory() as folder:
         trainer = build_trainer(options, model, rows, folder)
-        trainer.add_callback(readings := Readings())
+        trainer.add_callback(readings := Readings(options.pause))
         trainer.train()
     before, last = readings.counters[-2:]
     figures = {name: getattr(last, name) - getattr(before, name) for name in COUNTERS}
     figures |= dict(batches=options.accumulate, tensors_mib=last.peak_live // MIB, driver_mib=last.peak_reserved // MIB)
-    print(json.dumps(figures | dict(python_calls=readings.python_calls, cpu_ms=min(readings.cpu_ms[1:]))))
+    print(json.dumps(figures | dict(python_calls=readings.python_calls, cpu_ms=readings.cpu_ms[1:-1])))
 
 
 if __name__ == "__main__":

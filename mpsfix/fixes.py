@@ -49,6 +49,8 @@ FIXES = (
             'prevents torch\'s "invalid low watermark ratio" error'),
     FixSpec("pin_memory", "repairs.pin_memory:PinMemory",
             "removes Trainer's warning about pinned memory"),
+    FixSpec("model_walks", "repairs.model_walks:ModelWalks",
+            "keeps Trainer from resetting every module's mode and counting every weight for each batch"),
     FixSpec("copies", "repairs.copies:Copies",
             "avoids crashes from loader threads and non-blocking copies on MPS"),
     FixSpec("out_of_memory", "diagnostics.out_of_memory:OutOfMemory",

@@ -74,8 +74,6 @@ def test_other_families(plan, family):
         (["~nobody-of-this-name/" + "x" * 300], "No model named"),
         (["qwen", "--memory", "16"], "such as 16GB"),
         (["qwen", "--memory", "9" * 400], "such as 16GB"),
-        (["qwen", "--batch", "0"], "--batch 0 is not accepted"),
-        (["qwen", "--length", "long"], "--length long is not accepted"),
     ],
 )
 def test_bad_input_gets_one_line(plan, words, expected):
@@ -87,6 +85,13 @@ def test_bad_input_gets_one_line(plan, words, expected):
     T.CLIPConfig().save_pretrained("clip")
     (line,) = plan(*words, status=2).splitlines()
     assert expected in line
+
+
+@pytest.mark.parametrize(("option", "value"), [("--batch", "0"), ("--length", "long")])
+def test_a_bad_count_is_named(option, value, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["plan", "qwen", option, value])
+    assert f"argument {option}: {value} is not accepted: use a whole number" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

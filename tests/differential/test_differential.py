@@ -33,7 +33,8 @@ def test_each_caller_of_another_model_gets_the_rewrites(caller):
 
 
 def test_every_rewrite_is_forced_on():
-    assert differences(Program("llama", "lora", "plain_trainer", "float32", "2.16", 0, (), 35)) == []
+    program = Program("llama", "frozen layers", "plain_trainer", "float32", "2.16", 0, (), 35)
+    assert differences(program) == []
     used = {
         "loss": ["losses_in_chunks"],
         "attention": ["calls_in_blocks"],

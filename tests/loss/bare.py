@@ -56,7 +56,7 @@ def error(got, expected):
 
 def assert_same(got, expected, tolerance=2e-5):
     for index, (one, other) in enumerate(zip(got, expected, strict=True)):
-        assert (one is None) == (other is None), index
+        assert (one is None) == (other is None), f"only one side has result {index}"
         if one is not None:
-            assert getattr(one, "dtype", None) == getattr(other, "dtype", None), index
-            assert error(one, other) <= tolerance, index
+            assert getattr(one, "dtype", None) == getattr(other, "dtype", None), f"result {index} has another dtype"
+            assert (found := error(one, other)) <= tolerance, f"result {index} differs by {found:.2g} of its size"

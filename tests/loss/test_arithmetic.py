@@ -140,6 +140,6 @@ def test_the_host_waits_only_before_the_first_chunk(dtype, with_class_weights):
     classes = torch.ones(run.logits.shape[-1], device="mps") if with_class_weights else None
     mpssim.reset()
     loss = cross_entropy(run.logits.float(), run.labels, weight=classes)
-    assert mpssim.stats().waits == 2  # the labels come back, and the chunks' indices go out
+    assert mpssim.stats().waits == 1  # The labels come to the CPU.
     loss.backward()
-    assert mpssim.stats().waits == 2
+    assert mpssim.stats().waits == 1

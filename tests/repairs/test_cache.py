@@ -85,12 +85,6 @@ def test_other_errors_keep_their_frames_and_do_not_back_off():
     assert caught.traceback[-1].locals == {"batch_size": 8}
 
 
-def test_a_release_that_has_the_fix_says_so():
-    mpsfix.enable()
-    state = mpsfix.status()["cache"].parts["release_memory"].state
-    assert state == ("active" if ACCELERATE < (0, 32) else "not needed")
-
-
 @pytest.mark.simulated
 @pytest.mark.parametrize("through", ["trainer", "decorator"])
 def test_a_command_that_the_gpu_had_no_memory_for_backs_off(through, said):

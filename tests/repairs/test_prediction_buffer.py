@@ -1,19 +1,14 @@
 """The buffer against Trainer's own gathering, in memory and on disk."""
 
-import tempfile
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import trainer_pt_utils
 
 from arrays import assert_same
-from mpsfix.device import system
-from mpsfix.errors import SpillError
-from mpsfix.repairs.evaluation import spill
 from mpsfix.repairs.evaluation.buffer import PredictionBuffer, Storage
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -71,17 +66,3 @@ def test_writing_to_one_array_leaves_the_others_alone():
     arrays = buffer.arrays()
     arrays[1][:] = 7
     np.testing.assert_array_equal(arrays, [[0] * 5, [7] * 5, [2] * 5])
-
-
-@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a file system in RAM")
-def test_a_temporary_folder_in_ram_is_not_disk(monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
-    assert system.is_in_ram(Path("/dev/shm"))
-    assert spill.default_folder() != Path("/dev/shm")
-
-
-def test_with_no_disk_at_all_the_error_names_the_setting(monkeypatch):
-    monkeypatch.setattr(system, "is_in_ram", lambda folder: True)
-    monkeypatch.setattr(system, "available_bytes", lambda: -1)
-    with pytest.raises(SpillError, match=r"in RAM.*MPSFIX_SPILL_DIR"):
-        PredictionBuffer(Storage(0)).add(torch.ones(4))

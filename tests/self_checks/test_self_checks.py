@@ -123,13 +123,13 @@ def test_under_autocast_it_checks_the_dtype_of_the_products(checks_run):
     assert checks_run == [("frozen_linear", torch.bfloat16), ("loss", torch.bfloat16)]
 
 
-def test_a_program_that_uses_no_rewrite_does_not_even_load_them():
+def test_a_program_that_uses_no_rewrite_loads_no_check():
     code = """
         import sys, mpsfix, torch, transformers
         config = transformers.LlamaConfig(vocab_size=50, hidden_size=32, intermediate_size=32, num_hidden_layers=1)
         ids = torch.ones(2, 8, dtype=torch.long, device="mps")
         transformers.LlamaForCausalLM(config).to("mps")(ids, labels=ids).loss.backward()
-        assert "mpsfix.features.self_checks" not in sys.modules
+        assert not [name for name in sys.modules if name.startswith("mpsfix.features.") and name.endswith(".check")]
     """
     support.python(code)
 

@@ -18,6 +18,7 @@ from mpsfix.features.decisions import Decisions
 from mpsfix.features.lean.gate import Activation
 from mpsfix.features.lean.late_copies import LateCopy
 from mpsfix.features.lean.lora import Dropout, LoraOptions, lora
+from mpsfix.features.state import thread
 from mpsfix.models import origin
 from mpsfix.patching.fix import Fix
 
@@ -213,10 +214,12 @@ class AdapterSize:
 
 
 def _is_small_beside_base(layer: nn.Module, name: str, decisions: Decisions) -> bool:
-    """The first layer of a step answers for all. Usually that answer has been read together with the batch."""
+    """The model's first layer with this adapter answers for all. Usually that has been read together with the batch."""
     sizes: dict[str, AdapterSize] = decisions.answers[ADAPTER_SIZES]
-    if (size := sizes.get(name)) is None or (size.is_small is None and size.layer() is not layer):
-        size = sizes[name] = AdapterSize(layer, name)
+    if (size := sizes.get(name)) is None:
+        modules = thread.step.model.modules() if thread.step else ()
+        first = next((one for one in modules if type(one) is type(layer) and can_be_measured(one, name)), layer)
+        size = sizes[name] = AdapterSize(first, name)
     if size.is_small is None:
         with execution.without_modes():
             size.is_small = bool(size.read.result())

@@ -39,7 +39,7 @@ def check(samples: Samples) -> None:
 def _weight_norm(hidden: Tensor) -> Tensor:
     """It uses the operators with which an adapter's size is compared to its base's."""
     size: Tensor = torch.linalg.vector_norm(hidden).float()
-    return size * ((size <= size * 1.01).long() + (size * 1.01 <= size).long() + 1)
+    return size * ((size <= size * 1.01).long() + 2 * (size * 1.01 <= size).long() + 1)
 
 
 def _lean_gate(hidden: Tensor, up: Tensor, weight: Tensor) -> Tensor:

@@ -25,7 +25,6 @@ from mpsfix.patching.status import Outcome
 
 #: The replaced function, the class of what holds it, and the dtype of its first input.
 _KindOfCall = tuple[object, type, torch.dtype]
-_has_storage = torch._C._has_storage
 
 
 class Form(Protocol):
@@ -85,7 +84,7 @@ class Lean(RewriteFix):
         if step.model not in self._models:
             self._replace_layers_of(step.model)
             self._models.add(step.model)
-        # The layers that were asked in the last step are measured now, so that the answer costs no wait of its own.
+        # The adapters that were asked about in the last step are measured now, so that the answer costs no wait.
         sizes = {
             name: AdapterSize(layer, name)
             for name, earlier in self._adapter_sizes.get(step.model, {}).items()
@@ -124,13 +123,13 @@ class Lean(RewriteFix):
             if is_dynamo_tracing() or (decisions := thread.decisions) is None or not decisions.runs_lean:
                 return original(*args, **kwargs)
             holder, tensors = args[0] if first else original, args[first:]
-            if kwargs or not _are_large_and_plain(tensors):
+            if kwargs or not _are_large(tensors):
                 return original(*args, **kwargs)
             kind = original, type(holder), tensors[0].dtype
             # Even a library may begin a dispatch mode in the middle of a model, as selective checkpointing does.
             if kind in decisions.approved and not count_dispatch_modes():
                 decisions.ran_lean.setdefault(id(holder), True)
-            elif not self._chooses(form, holder, kind, decisions):
+            elif not (_are_plain(tensors) and self._chooses(form, holder, kind, decisions)):
                 return original(*args)
             if (result := or_stock(form.run, after_failure, fixes, holder, decisions, *tensors)) is None:
                 return original(*args)
@@ -157,12 +156,17 @@ class Lean(RewriteFix):
         return not reason
 
 
-def _are_large_and_plain(values: tuple[Any, ...]) -> bool:
+def _are_large(values: tuple[Any, ...]) -> bool:
+    """Whether these are ordinary tensors on MPS, of which the first is worth a lean form."""
     for value in values:
-        if type(value) is not Tensor or not value.is_mps or value.dtype not in DTYPES:
+        if type(value) is not Tensor or not value.is_mps or value.is_inference():
             return False
-        if value.layout is not torch.strided or value.is_nested or value.is_inference():
-            return False
-        if not _has_storage(value):  # It has escaped from a transform of torch.func.
-            return False
-    return bool(values) and values[0].dim() > 1 and values[0].numel() >= thresholds.FEWEST_LEAN_ENTRIES
+    return bool(values) and values[0].numel() >= thresholds.FEWEST_LEAN_ENTRIES
+
+
+def _are_plain(tensors: tuple[Tensor, ...]) -> bool:
+    """A tensor that has escaped from a transform of torch.func has no storage."""
+    return tensors[0].dim() > 1 and all(
+        one.dtype in DTYPES and one.layout is torch.strided and not one.is_nested and torch._C._has_storage(one)
+        for one in tensors
+    )
