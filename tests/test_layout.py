@@ -39,7 +39,7 @@ def test_every_patched_module_is_watched_from_the_start():
 
     kinds = {*map(class_of, FIXES), *(one for one in with_subclasses(PatchSet) if one.__module__.startswith("mpsfix"))}
     modules = {patch.module for kind in kinds for patch in kind.patches()}
-    assert {name for name in modules if name.partition(".")[0] not in ("torch", "")} == set(PATCHED_MODULES)
+    assert {name for name in modules if name.partition(".")[0] not in ("torch", "mpsfix")} == set(PATCHED_MODULES)
 
 
 def test_few_frames_lie_between_the_training_step_and_a_loras_product(ragged_lora, monkeypatch):

@@ -37,7 +37,7 @@ class BernoulliDraw:
 
     def fill(self, tensor: Tensor, probability: float = 0.5) -> Tensor:
         if self._values is not None:
-            return tensor.copy_(self._values)
+            return tensor.copy_(self._values.reshape(tensor.shape))
         if self._position is None:
             return self._draw(tensor, probability)
         spare = _spare.generator.manual_seed(self._position[0])

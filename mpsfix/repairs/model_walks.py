@@ -52,6 +52,7 @@ def _set_mode(call: Call) -> object:
     if not all(map(dict.get, states, repeat("training"))) or any(map(operator.contains, states, repeat("train"))):
         return call.proceed()
     known = (nn.Module.train, sys.modules["transformers.modeling_utils"].PreTrainedModel.train)
-    if all(kind.train in known for kind in set(map(type, modules))) and all(map(origin.is_library_code, known)):
+    kinds: set[type[nn.Module]] = set(map(type, modules))
+    if all(kind.train in known for kind in kinds) and all(map(origin.is_library_code, known)):
         return model
     return call.proceed()

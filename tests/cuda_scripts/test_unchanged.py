@@ -299,7 +299,7 @@ def test_disable_gives_torch_its_builtins_back():
 def test_a_torch_with_cuda_is_left_alone(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch._C, "_has_mps", False)
-    monkeypatch.setattr(torch._C, "_mps_simulated_release", None, raising=False)
+    monkeypatch.delattr(torch._C, "_mps_simulated_release", raising=False)
     before = torch.Tensor.to, torch.zeros, torch.cuda.synchronize, torch.autocast.__init__
     mpsfix.configure(device="cpu")
     mpsfix.enable()

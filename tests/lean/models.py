@@ -50,8 +50,8 @@ def gradients(model):
     return torch.cat([weight.grad.flatten().cpu().float() for weight in model.parameters() if weight.grad is not None])
 
 
-def step(model):
-    T.set_seed(2)
+def step(model, seed=2):
+    T.set_seed(seed)
     (loss := model(**batch()).loss).backward()
     return [loss.detach().cpu(), gradients(model)]
 

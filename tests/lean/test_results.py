@@ -21,8 +21,14 @@ TUNINGS = {"full": lambda model: model, "lora": lambda model: with_lora(model, l
 @pytest.mark.parametrize("tuning", TUNINGS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_are_stocks_in_float32_and_as_near_to_those_in_bfloat16(family, tuning):
+    def steps(dtype):
+        """One set of dropout masks can be a quarter more or less lucky in its rounding, so four are pooled."""
+        seeds = range(4 if tuning == "lora" else 1)
+        losses, gradients = zip(*(step(TUNINGS[tuning](decoder(family, dtype)), seed) for seed in seeds), strict=True)
+        return torch.stack(losses), torch.cat(gradients)
+
     def run():
-        return [step(TUNINGS[tuning](decoder(family, dtype))) for dtype in (torch.float32, torch.bfloat16)]
+        return steps(torch.float32), steps(torch.bfloat16)
 
     if tuning == "lora" and not support.SIMULATED:
         pytest.skip("a Mac's dropout may draw other masks than the lean layer's")

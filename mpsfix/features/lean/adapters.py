@@ -79,18 +79,20 @@ class Adapter(NamedTuple):
         # Under autocast stock saves a cast, so the program may change the weight itself before the backward pass.
         return cast(weight, self.autocast) if self.autocast else weight, bias
 
-    def run(
+    def arguments(
         self,
         hidden: Tensor,
         base: Tensor | tuple[Tensor, Tensor | None],
         copy: LateCopy | None = None,
         up: Tensor | None = None,
         activation: Activation | None = None,
-    ) -> Tensor:
+    ) -> tuple[object, ...]:
+        """Returns those of `lora`. `base` is what `frozen_base` has given, or else the base layer's result."""
         layer, first, second, scaling, rate, dtype, autocast = self
         dropout, forward_dtype = (Dropout(rate), dtype) if rate else (None, autocast or first.dtype)
         options = LoraOptions(scaling, forward_dtype, dtype, dropout, activation, type(layer) is not nn.Linear)
-        return lora(hidden, up, base, first, second, options, copy)
+        output, (weight, bias) = (None, base) if isinstance(base, tuple) else (base, (None, None))
+        return hidden, up, output, first, second, weight, bias, options, copy
 
 
 class LoraForm:
@@ -130,7 +132,8 @@ class LoraForm:
             elif data_attribute.watch_unless_private(self._fix):
                 copy = LateCopy(given)  # Stock's base layer saves the input too, so only `.data` could write to it.
         # A 4-bit layer answers in the dtype of its input, so it must not get autocast's cast.
-        return adapter.run(hidden, adapter.frozen_base() or adapter.base(hidden if is_linear else given), copy)
+        base = adapter.frozen_base() or adapter.base(hidden if is_linear else given)
+        return lora(*adapter.arguments(hidden, base, copy))
 
 
 def active_adapter(layer: Any, hidden: Tensor, decisions: Decisions) -> Adapter | None:

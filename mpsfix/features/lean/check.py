@@ -79,14 +79,14 @@ class _SampleLora:
     def lean(self, hidden: Tensor, first: Tensor, second: Tensor, weight: Tensor, up: Tensor | None = None) -> Tensor:
         if not self._rate:  # The adapter is in float32, as PEFT makes it.
             options = LoraOptions(_FACTOR, torch.float32, hidden.dtype)
-            return lora(hidden, None, (weight, None), first.float(), second.float(), options)
+            return lora(hidden, None, None, first.float(), second.float(), weight, None, options, None)
         dropout = Dropout(self._rate, torch.Generator(hidden.device).manual_seed(0))
         kept = dropout.kept(hidden).cpu().float()
         if abs((share := 1 - float(kept.mean())) - self._rate) > 0.06:  # That is eight standard deviations.
             raise Disagreement(f"a dropout of {self._rate:.0%} drops {share:.0%}")
         self._kept = kept / (1 - self._rate)
         options = LoraOptions(_FACTOR, hidden.dtype, hidden.dtype, dropout, "silu")
-        return lora(hidden, up, (weight, None), first.float(), second.float(), options)
+        return lora(hidden, up, None, first.float(), second.float(), weight, None, options, None)
 
     def reference(
         self, hidden: Tensor, first: Tensor, second: Tensor, weight: Tensor, up: Tensor | None = None

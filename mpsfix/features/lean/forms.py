@@ -19,6 +19,7 @@ from mpsfix.features.fit import recomputation
 from mpsfix.features.lean import norm, rotary
 from mpsfix.features.lean.adapters import LoraForm, active_adapter, has_faulty_products, is_weight
 from mpsfix.features.lean.gate import Activation, gated
+from mpsfix.features.lean.lora import lora
 from mpsfix.models import origin
 
 ROTARY = "apply_rotary_pos_emb"
@@ -63,7 +64,7 @@ class GatedMLP:
     #: Whether one layer computes both halves, the gate first.
     is_joined: bool
     #: The form of a LoRA on its last layer, which then takes the gate's two halves in place of their product.
-    lora: LoraForm | None = None
+    lora_form: LoraForm | None = None
     is_method: ClassVar = True
     names: ClassVar = "act_fn activation_fn chunk down_proj gate_proj gate_up_proj up_proj"
 
@@ -73,7 +74,11 @@ class GatedMLP:
             return f"its activation is a {type(activation).__name__}"
         if reason := _why_not_stock([module, activation, down], decisions):
             return reason
-        return self.lora.why_not(down, decisions) if self.lora and type(down) in self.lora.forwards else None
+        return (
+            self.lora_form.why_not(down, decisions)
+            if self.lora_form and type(down) in self.lora_form.forwards
+            else None
+        )
 
     def run(self, module: Any, decisions: Decisions, *tensors: Tensor) -> Tensor | None:
         # A call inside a backward pass is the replay of a reentrant checkpoint, whose first pass was not lean.
@@ -103,10 +108,10 @@ class GatedMLP:
         """Runs the last layer too, so that it does not keep the gate's product. None means that it cannot."""
         if execution.dtype_of_products(up) is not up.dtype:
             return None
-        if self.lora and type(down) in self.lora.forwards:
+        if self.lora_form and type(down) in self.lora_form.forwards:
             adapter = active_adapter(down, up, decisions)
             base = adapter and adapter.frozen_base()
-            return adapter.run(gate, base, None, up, kind) if adapter and base else None
+            return lora(*adapter.arguments(gate, base, None, up, kind)) if adapter and base else None
         if type(down) is not nn.Linear or down.bias is not None or not is_weight(weight := down.weight):
             return None
         learns = weight.requires_grad and weight.dtype is up.dtype and not has_faulty_products(up, weight.shape[0])
@@ -144,14 +149,14 @@ class Rotary:
         return rotary.rotate(lambda *pair: function(*pair, cos, sin), query, key, cos[:, None], sin[:, None])
 
 
-def by_name(lora: LoraForm | None = None) -> dict[str, Norm | GatedMLP | Rotary]:
+def by_name(lora_form: LoraForm | None = None) -> dict[str, Norm | GatedMLP | Rotary]:
     """Returns each form by the name that it has in the sweep's list."""
     return {
         "norm": Norm(rounds_before_gain=True),
         "norm_rounded_last": Norm(rounds_before_gain=False),
         "norm_plus_one": Norm(rounds_before_gain=False, offset=1.0),
-        "mlp": GatedMLP(is_joined=False, lora=lora),
-        "mlp_joined": GatedMLP(is_joined=True, lora=lora),
+        "mlp": GatedMLP(is_joined=False, lora_form=lora_form),
+        "mlp_joined": GatedMLP(is_joined=True, lora_form=lora_form),
         "rotary": Rotary(),
     }
 

@@ -7,6 +7,7 @@ a float32 copy of `x` and the dropout mask.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -47,25 +48,6 @@ class LoraOptions(NamedTuple):
     rounds_update: bool = False
 
 
-def lora(
-    hidden: Tensor,
-    up: Tensor | None,
-    base: Tensor | tuple[Tensor, Tensor | None],
-    first: Tensor,
-    second: Tensor,
-    options: LoraOptions,
-    copy: LateCopy | None = None,
-) -> Tensor:
-    """`hidden` is [..., inputs], `first` is [rank, inputs], and `second` is [outputs, rank].
-
-    `base` is the weight and the bias of a frozen linear layer, or else the result of any other base layer. `copy` is
-    given where stock would keep a copy of `hidden`, which a write through `.data` does not reach.
-    """
-    base_output, (weight, bias) = (None, base) if isinstance(base, tuple) else (base, (None, None))
-    output: Tensor = _apply(hidden, up, base_output, first, second, weight, bias, options, copy)
-    return output
-
-
 def _add_update(output: Tensor, low: Tensor, second: Tensor, options: LoraOptions, owns_output: bool) -> Tensor:
     """`low` is the first product. With dropout and one dtype, the second product and the sum are one launch."""
     factor = options.scaling / (options.dropout.kept_share if options.dropout else 1)
@@ -99,6 +81,11 @@ class _Lora(torch.autograd.Function):
         options: LoraOptions,
         copy: LateCopy | None,
     ) -> Tensor:
+        """`hidden` is [..., inputs], `first` is [rank, inputs], and `second` is [outputs, rank].
+
+        A frozen linear layer is given as `weight` and `bias`, and any other base layer as its `base_output`. `copy` is
+        given where stock would keep a copy of `hidden`, which a write through `.data` does not reach.
+        """
         given, context.matrices = hidden, (first, second)
         if first.dtype is not options.forward_dtype:
             first, second = cast(first, options.forward_dtype), cast(second, options.forward_dtype)
@@ -174,4 +161,5 @@ def _input_gradient(
     return of_base.addcmul_(ours, kept) if may_overwrite(grad) else of_base.addcmul(ours, kept)
 
 
-_apply = execution.quick_apply(_Lora)
+#: It takes the arguments of `_Lora.forward` that follow the context.
+lora: Callable[..., Tensor] = execution.quick_apply(_Lora)

@@ -28,7 +28,7 @@ def _rounded_product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
     return torch.mul(left, right, out=execution.empty_like(like))
 
 
-class _Norm(torch.autograd.Function):
+class _RmsNorm(torch.autograd.Function):
     """It saves the normalized values, and the input only where autograd would save that alone.
 
     What it saves is among its outputs, so that a gradient of the gradient can pass through it.
@@ -74,4 +74,4 @@ class _Norm(torch.autograd.Function):
         return hidden_grad, gain_grad, None, None
 
 
-_apply = execution.quick_apply(_Norm)
+_apply = execution.quick_apply(_RmsNorm)

@@ -106,7 +106,7 @@ def score(logits: Tensor, projection: HeadOperands, request: Request, shortcut: 
     shortcut.has_loss |= any(wanted)
     with without_autocast():
         arguments = _Anchor.apply(logits), projection, request, shortcut, wanted  # type: ignore[no-untyped-call]
-        return tuple(_Loss.apply(*arguments))  # type: ignore[no-untyped-call]
+        return tuple(_ChunkedLoss.apply(*arguments))  # type: ignore[no-untyped-call]
 
 
 def _wanted_early(projection: HeadOperands, request: Request, shortcut: Shortcut, wanted: Wanted) -> Wanted:
@@ -122,7 +122,7 @@ def _wanted_early(projection: HeadOperands, request: Request, shortcut: Shortcut
     return wanted if affordable or not (wanted.weight or wanted.bias) else Wanted()
 
 
-class _Loss(Function):
+class _ChunkedLoss(Function):
     @staticmethod
     def forward(
         ctx: Any, anchor: Tensor, projection: HeadOperands, request: Request, shortcut: Shortcut, wanted: Wanted

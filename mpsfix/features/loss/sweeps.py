@@ -92,8 +92,10 @@ class RowSweep:
             return
         through_entropy = _through_entropy(tile, chunk, self.results, self.upstream)
         tile.exp_().scatter_(1, chunk.targets, _at_target(log_prob, self.request))
-        _finish(tile, chunk, self.request.smoothing / tile.shape[1], self.upstream, through_entropy, slope)
-        _add_head_gradients(self.gradients, tile, self.projection.hidden, chunk)
+        of_loss = None if self.upstream is None else self.upstream.loss[chunk.positions]
+        _finish(tile, self.request.smoothing / tile.shape[1], of_loss, through_entropy, slope)
+        if self.gradients.weight is not None or self.gradients.bias is not None:
+            _add_head_gradients(self.gradients, tile, self.projection.hidden[chunk.rows], chunk.shares())
         if self.gradients.hidden is not None:
             if self.upstream is None and "at_target" in self.results:
                 self.results["at_target"][chunk.positions] = tile.gather(1, chunk.targets)
@@ -149,19 +151,25 @@ def sweep_words(
     blocks = 1 << (vocabulary * (TALL_CHUNK + width) // entries).bit_length()
     block = -(-vocabulary // blocks)
 
-    def visit(chunk: Chunk, words: slice, sums: Gradients) -> None:
-        tile = F.linear(
-            hidden[chunk.rows], weight[words].to(hidden.dtype), None if bias is None else bias[words].to(hidden.dtype)
-        )
+    # These columns are the same for every block, and small.
+    columns = [
+        (results["normalizer"][chunk.positions], _at_target(results["log_prob"][chunk.positions], request))
+        for chunk in chunks
+    ]
+    weights = [(upstream.loss[chunk.positions], chunk.shares()) for chunk in chunks]
+
+    def visit(place: int, words: slice, block_operands: HeadOperands, sums: Gradients) -> None:
+        chunk, (normalizer, at_target), (of_loss, shares) = chunks[place], columns[place], weights[place]
+        rows = hidden[chunk.rows]
+        tile = F.linear(rows, block_operands.weight, block_operands.bias)
         tile, slope = apply_steps(request.steps, tile, words=words, with_slope=True)
-        tile = tile.float().sub_(results["normalizer"][chunk.positions])
+        tile = tile.float().sub_(normalizer)
         through_entropy = _through_entropy(tile, chunk, results, upstream)
         places = chunk.targets - words.start
         nearest = places.clamp(0, tile.shape[1] - 1)
-        at_target = _at_target(results["log_prob"][chunk.positions], request)
         tile.exp_().scatter_(1, nearest, torch.where(places == nearest, at_target, tile.gather(1, nearest)))
-        _finish(tile, chunk, request.smoothing / vocabulary, upstream, through_entropy, slope)
-        _add_head_gradients(sums, tile, hidden, chunk)
+        _finish(tile, request.smoothing / vocabulary, of_loss, through_entropy, slope)
+        _add_head_gradients(sums, tile, rows, shares)
 
     for start in range(0, vocabulary, block):
         words = slice(start, min(start + block, vocabulary))
@@ -171,8 +179,9 @@ def sweep_words(
             hidden.new_zeros((count, width), dtype=torch.float32),
             hidden.new_zeros(count, dtype=torch.float32) if wanted.bias else None,
         )
-        for chunk in chunks:
-            visit(chunk, words, sums)
+        block_operands = HeadOperands(hidden, weight[words], None if bias is None else bias[words]).cast()
+        for place in range(len(chunks)):
+            visit(place, words, block_operands, sums)
         for whole, part in ((gradients.weight, sums.weight), (gradients.bias, sums.bias)):
             if whole is not None and part is not None:
                 whole[words] = part.to(whole.dtype)
@@ -193,29 +202,26 @@ def _through_entropy(log_probs: Tensor, chunk: Chunk, results: Results, upstream
 
 def _finish(
     tile: Tensor,
-    chunk: Chunk,
     smoothed_label: float,
-    upstream: Upstream | None,
+    of_loss: Tensor | None,
     through_entropy: Tensor | None,
     slope: Tensor | None,
 ) -> None:
     """Turns probabilities less the target's label into the gradient of the head's product, in place."""
     if smoothed_label:
         tile.sub_(smoothed_label)
-    if upstream is not None:
-        tile.mul_(upstream.loss[chunk.positions])
+    if of_loss is not None:
+        tile.mul_(of_loss)
     if through_entropy is not None:
         tile.add_(through_entropy)
     if slope is not None:
         tile.mul_(slope)
 
 
-def _add_head_gradients(sums: Gradients, tile: Tensor, hidden: Tensor, chunk: Chunk) -> None:
-    if sums.weight is None and sums.bias is None:
-        return
-    shares = chunk.shares()
+def _add_head_gradients(sums: Gradients, tile: Tensor, rows: Tensor, shares: Tensor | None) -> None:
+    """`rows` are the chunk's hidden states, and `shares` leaves out those that are repeats."""
     if sums.weight is not None:
-        rows = hidden[chunk.rows].float()
+        rows = rows.float()
         sums.weight.addmm_(tile.T, rows if shares is None else rows * shares)
     if sums.bias is not None:
         sums.bias.add_(tile.sum(0) if shares is None else multiply(tile.T, shares)[:, 0])
