@@ -16,6 +16,7 @@ import torch
 import transformers
 
 import mpssim
+from mpsfix.features import self_checks
 from mpsfix.sizes import MIB
 
 _QWEN3 = dict(vocab_size=151936, num_key_value_heads=8, head_dim=128, num_attention_heads=16, num_hidden_layers=28)
@@ -129,7 +130,21 @@ def build_trainer(options, model, rows, folder):
     return trl.SFTTrainer(model, arguments, collate, datasets.Dataset.from_list(rows), processing_class=tokenizer)
 
 
+def with_real_values(run_self_check):
+    """A self-check compares values, so in a dry run it would fail, and its rewrite would stand aside."""
+
+    def run(*arguments):
+        mpssim.set_dry(False)
+        try:
+            return run_self_check(*arguments)
+        finally:
+            mpssim.set_dry(True)
+
+    return run
+
+
 def main():
+    self_checks.run = with_real_values(self_checks.run)
     options = parse_options()
     transformers.set_seed(options.seed)
     model, draw = build_model(options), random.Random(options.seed)
