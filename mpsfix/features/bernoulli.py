@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mpsfix.device import execution
 
-#: How far one draw advances a generator, by the shape, strides and dtype of the tensor that it fills.
+#: This caches how far one draw advances a generator, by the shape, strides and dtype of the tensor that it fills.
 _advances: dict[tuple[object, ...], int] = {}
 
 
@@ -44,13 +44,14 @@ class BernoulliDraw:
         spare.set_offset(self._position[1])
         try:
             return tensor.bernoulli_(probability, generator=spare)
-        except RuntimeError:  # vmap refuses random numbers, and any other error comes again.
+        except RuntimeError:  # vmap refuses random numbers. Any other error is raised again by the retry.
             with execution.outside_vmap():
                 return tensor.bernoulli_(probability, generator=spare)
 
     def _draw(self, tensor: Tensor, probability: float) -> Tensor:
         generator, key = self._generator, (tensor.shape, tensor.stride(), tensor.dtype)
-        if key not in _advances:  # It differs between releases of torch, so it is measured once for each shape.
+        # The advance differs between releases of torch, so it is measured once for each shape.
+        if key not in _advances:
             tensor.bernoulli_(probability, generator=(fresh := torch.Generator(tensor.device)))
             _advances[key] = fresh.get_offset()
         seed, offset = generator.initial_seed(), generator.get_offset()

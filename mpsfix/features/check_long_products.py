@@ -1,4 +1,4 @@
-"""A product in several slices each way."""
+"""The self-check of a matrix product that is sliced along both its rows and its sum."""
 
 from __future__ import annotations
 
@@ -19,6 +19,6 @@ def check(samples: Samples) -> None:
 
 
 def check_where_needed(samples: Samples) -> None:
-    """For the rewrites that slice their own long products."""
+    """Runs the check only on a Mac that needs slices. The rewrites that slice their own long products call this."""
     if mps.fails_long_products():
         check(samples)

@@ -1,4 +1,4 @@
-"""The tensors that share memory through `.data`. A write through one changes no version of the other."""
+"""Tracks tensors that share memory through `.data`. A write through one does not change the other's version."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from mpsfix.device.execution import address_of
 
 
 class StorageGeneration:
-    """The time between two takings of one storage's `.data`. What was read in an earlier one may be out of date."""
+    """A token that is replaced whenever the program takes a storage's `.data`, to mark cached reads as out of date."""
 
 
 class _Alias(NamedTuple):
     reference: weakref.ref[Tensor]
     address: int
-    #: The tensor that `.data` was taken from, if that was a view of it.
+    #: If `.data` was taken from a view, this is that view's base.
     base: weakref.ref[Tensor] | None
 
 
@@ -33,7 +33,7 @@ def add(alias: Tensor, base: Tensor | None = None) -> None:
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that it is a view of, also by way of `.data`. Otherwise itself."""
+    """Returns the tensor that this one is a view of, directly or through `.data`, or else the tensor itself."""
     known = _alive.get(id(tensor))
     base = known.base() if known and known.base else tensor._base
     return tensor if base is None else base
@@ -44,5 +44,5 @@ def generation_of(address: int) -> StorageGeneration:
 
 
 def exposed() -> set[int]:
-    """The addresses of the storages that can be written to unseen."""
+    """Returns the addresses of the storages that have a live `.data` alias, and so can change unnoticed."""
     return {alias.address for alias in list(_alive.values())}

@@ -26,7 +26,10 @@ _IS_PRIVATE = "the step is private"
 
 
 class _WatchedData:
-    """`Tensor.data` on the class still gives torch's own descriptor, whose methods subclasses keep in tables."""
+    """Replaces `Tensor.data`.
+
+    On the class it still gives torch's own descriptor, which subclasses use as a table key.
+    """
 
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> object:
         if tensor is None:
@@ -65,7 +68,7 @@ WATCH = _DataPatch()
 
 
 def watch_unless_private(fix: Fix) -> bool:
-    """Returns False, and patches nothing, where the program's code cannot reach this step's activations."""
+    """Watches `.data` and returns True, unless the program's code cannot reach this step's activations."""
     if (decisions := thread.decisions) is not None:
         if _IS_PRIVATE not in decisions.answers and thread.step is not None:
             decisions.answers[_IS_PRIVATE] = thread.step.is_private

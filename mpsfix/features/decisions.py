@@ -12,14 +12,15 @@ class Decisions:
         self.runs_lean = False
         #: The answers that hold for the whole step, by question.
         self.answers: dict[object, Any] = {}
-        #: The `forward` of each class that has been found to be a library's.
+        #: This holds the `forward` of each class that has been found to be unmodified library code.
         self.stock_classes: dict[type, object] = {}
-        #: The kinds of call that need no further question in this step, because one like them has run lean.
+        #: These kinds of call need no more checks in this step, because one like them has run its lean form.
         self.approved: set[object] = set()
-        #: Whether each module ran its lean form, by `id`. Layers share modules, so each checkpoint begins a table.
+        #: Whether each module ran its lean form, by `id`. Layers may share modules, so each checkpoint starts a new
+        #: table.
         self.ran_lean: dict[int, bool] = {}
         self._tables = [self.ran_lean]
-        #: In a replay, this is the place of its first pass's table.
+        #: In a replay, this is the index in `_tables` of the first pass's table.
         self.replays_from: int | None = None
 
     def ran_lean_in_first_pass(self, module: object) -> bool:

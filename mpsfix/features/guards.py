@@ -1,7 +1,7 @@
 """The question that a rewrite asks before it acts: does anything but torch see this computation?
 
-The program's code may begin a mode or a transform anywhere inside a model's call, so a use of a rewrite asks anew.
-Only `lean`, which is used hundreds of times in a step, keeps the answer where the model runs none of that code.
+The program's code may begin a mode or a transform anywhere inside a model's call, so each use of a rewrite asks again.
+Only `lean`, which is used hundreds of times in a step, caches the answer, if the model runs only library code.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _HARMLESS_MODES = ("mpsfix.", "torch.utils._device")
 
 
 def why_operators_are_watched() -> str | None:
-    """For a rewrite inside torch's dispatcher, which changes the operators and no Python call."""
+    """Returns what would notice a rewrite inside torch's dispatcher, which changes operators but no Python call."""
     if torch._C._is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "the program traces this code, or runs it under torch.func"
     if torch._C._len_torch_dispatch_stack() and _has_foreign(execution.dispatch_modes()):
@@ -38,7 +38,7 @@ def why_operators_are_watched() -> str | None:
 
 
 def why_calls_are_watched() -> str | None:
-    """For a rewrite that changes which of torch's functions are called, or on what."""
+    """Returns what would notice a rewrite that changes which of torch's functions are called, or their arguments."""
     if reason := why_operators_are_watched():
         return reason
     if torch._C._len_torch_function_stack() and _has_foreign(execution.function_modes()):

@@ -32,7 +32,7 @@ _prepared: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def prepare(model: nn.Module) -> None:
-    """Its main parts too, for a program that calls `model.encoder(x)`, or keeps its models in a `ModuleDict`."""
+    """Prepares a model and its main parts, since a program may call `model.encoder(x)` or use a `ModuleDict`."""
     if not mps.built() or is_library_model(model) or type(model).__hash__ is None:
         return
     _given.add(model)
@@ -64,7 +64,7 @@ def _needs_wrapping(module: nn.Module) -> bool:
 
 
 class OtherModelCall(ModelCall):
-    """A transformers model inside it still makes an outermost call."""
+    """A call of such a model. The call of a transformers model inside it still counts as outermost."""
 
     is_from_transformers = False
 
@@ -113,7 +113,7 @@ class _OtherModelPatches(SharedPatches):
 
     @patch(_AUTOENCODERS)
     def patch_autoencoders(self, module: ModuleType) -> None:
-        """They are trained through `encode` and `decode`."""
+        """Wraps the two halves, since autoencoders are trained through `encode` and `decode`."""
         for half in (module.Encoder, module.Decoder):
             self.patcher.wrap(half, _CALL, run_with_listeners, call_type=OtherModelCall)
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-#: Of the relative error. Several times what rounding gives, and far under what a faulty kernel does.
+#: These bound the relative error. Each is several times what rounding gives, and far under what a faulty kernel gives.
 TOLERANCES = {torch.float32: 0.003, torch.float16: 0.01, torch.bfloat16: 0.05}
 
-#: Takes the inputs by name.
+#: Such a function takes its inputs by name.
 Function = Callable[..., Tensor]
 
 
@@ -44,7 +44,10 @@ class Samples:
         trained: Mapping[str, Tensor],
         fixed: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """The outputs, and the gradients of `trained`. The rewrite runs first, so the reference can use its dropout."""
+        """Compares the outputs, and the gradients of `trained`.
+
+        The rewrite runs first, so that the reference can use its dropout mask.
+        """
         inputs = {
             name: tensor.to(self.dtype) if tensor.is_floating_point() else tensor
             for name, tensor in {**trained, **(fixed or {})}.items()
@@ -65,12 +68,12 @@ class Samples:
 
     def expect(self, what: str, found: Tensor, expected: Tensor) -> None:
         error = float((found.detach().cpu().float() - expected.detach()).norm() / expected.detach().norm())
-        if not error <= TOLERANCES[self.dtype]:  # also for NaN
+        if not error <= TOLERANCES[self.dtype]:  # Written this way, the test also catches NaN.
             raise Disagreement(f"{what} is off by {error:.1%}")
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, kept: Tensor | float = 1.0) -> Tensor:
-    """A reference. torch's function has other arguments in old releases, and gives NaN where a row sees no key."""
+    """A reference attention. torch's has other arguments in old releases, and gives NaN where a row sees no key."""
     scores: Tensor = query @ key.mT * query.shape[-1] ** -0.5
     if mask.dtype != torch.bool:
         return (scores + mask).softmax(-1) * kept @ value

@@ -1,4 +1,4 @@
-"""Each rewrite, run on the device with small made-up tensors, against torch's own operators on the CPU.
+"""Runs each rewrite on the device with small made-up tensors, and compares it with torch's operators on the CPU.
 
 A check is a function that takes `Samples`, and raises if the two disagree.
 """
@@ -30,10 +30,14 @@ _ONLY_WITH_GRADIENTS = ("tied_embedding", "recomputation", "frozen_linear")
 
 
 def run(rewrite: str, dtype: torch.dtype, with_gradients: bool = True) -> str | None:
-    """What went wrong, or None. A training run has passes without gradients too, and Metal has other kernels there."""
+    """Returns what went wrong, or None.
+
+    A check with gradients also runs without them, since training has such passes too, and Metal uses other kernels
+    there.
+    """
     modes = (True,) if rewrite in _ONLY_WITH_GRADIENTS else (False, True) if with_gradients else (False,)
     check = pkgutil.resolve_name(f"mpsfix.features.{REWRITES[rewrite]}")
-    mps.synchronize()  # an error of the program's earlier work is raised here, and is not taken for the check's
+    mps.synchronize()  # An error of the program's earlier work is raised here, so that it is not taken for the check's.
 
     def check_each_mode() -> None:
         for mode in modes:
@@ -52,7 +56,7 @@ def run(rewrite: str, dtype: torch.dtype, with_gradients: bool = True) -> str | 
 
 
 def run_all() -> dict[str, dict[str, str | None]]:
-    """By rewrite, and by each dtype that the device has."""
+    """Returns the result of every check, by rewrite and by each dtype that the device has."""
     dtypes = list(filter(_device_has, TOLERANCES))
     return {rewrite: {name_of(dtype): run(rewrite, dtype) for dtype in dtypes} for rewrite in REWRITES}
 
@@ -64,22 +68,23 @@ def name_of(dtype: torch.dtype) -> str:
 def _device_has(dtype: torch.dtype) -> bool:
     try:
         torch.empty(1, dtype=dtype, device="mps")
-    except TypeError:  # bfloat16, before torch 2.3 or macOS 14
+    except TypeError:  # MPS has no bfloat16 before torch 2.3 or macOS 14.
         return False
     return True
 
 
 def run_isolated(check: Callable[[], None]) -> None:
-    """Runs it in a new thread and waits, so that only one thread uses the device.
+    """Runs the check in a new thread and waits for it, so that only one thread uses the device at a time.
 
-    torch keeps modes, hooks, autocast and the numbering of its graph's nodes for each thread. That numbering decides
-    the order of the program's backward pass.
+    torch keeps modes, hooks, autocast and the numbering of graph nodes for each thread, so a new thread leaves the
+    program's untouched. That numbering decides the order of the program's backward pass.
     """
     errors: list[Exception] = []
 
     def run() -> None:
         try:
-            with torch.autograd.set_multithreading_enabled(False):  # autograd's own thread may be the one that waits
+            # Autograd's own thread may be the one that is waiting for this check.
+            with torch.autograd.set_multithreading_enabled(False):
                 check()
         except Exception as error:
             errors.append(error)
@@ -92,6 +97,6 @@ def run_isolated(check: Callable[[], None]) -> None:
     try:
         thread.join()
     finally:
-        thread.join()  # after Ctrl-C too, since the program may go on to use the device
+        thread.join()  # This waits after Ctrl-C too, since the program may go on to use the device.
     if errors:
         raise errors.pop()

@@ -30,7 +30,7 @@ class Step:
     inputs: Mapping[str, Any]
     description: Description
     logits_use: LogitsUse
-    #: This is false where the caller is compiled, or does not take logits.
+    #: This is false where the model is called through torch.compile's wrapper or sentence-transformers' module.
     may_defer_logits: bool
     is_compiled: bool
     #: Whether a trainer runs this step, and adds none of the program's code to its loss or its backward pass.
@@ -40,11 +40,11 @@ class Step:
     in_layer: bool = False
     #: This is set while a backbone skips its padding.
     unpadded: UnpaddedLayers | None = None
-    #: The head's weight, and the alias of it that a tied embedding has handed on.
+    #: This holds the head's weight, and the alias of it that a tied embedding has made for the head.
     tied: tuple[Tensor, Tensor] | None = None
     #: These tensors are copied to the CPU together with the batch, if that is read.
     pending_reads: list[PendingRead] = field(default_factory=list)
-    #: The surveys that this step has made, by the `id` of their roots. The model's own leaves the others out.
+    #: These are the step's surveys, by the `id` of their roots. The survey of the whole model skips the other roots.
     surveys: dict[int, Survey] = field(default_factory=dict)
     #: These run once the model has returned, before the program sees its outputs.
     before_return: list[Callable[[], object]] = field(default_factory=list)
@@ -85,7 +85,7 @@ class _StepThread(ThreadState):
     decisions: Decisions | None = None
     #: This is set during a checkpoint's replay.
     first_pass: FirstPass | None = None
-    #: The rows and the length of the batch, while its attention is computed a group of rows at a time, on copies.
+    #: While attention is computed on copies, a group of rows at a time, this holds the batch's rows and length.
     grouped_batch: tuple[int, int] | None = None
 
 

@@ -14,7 +14,8 @@ SMALLEST_TIED_WEIGHT = 16 * MIB
 
 #: Up to these lengths, attention's scores are no larger than a layer's other tensors.
 SHORT_QUERIES, SHORT_KEYS = 128, 256
-#: Scores are worth blocks from the first size if each layer keeps them until backward, and otherwise from the second.
+#: Attention runs in blocks once its scores reach the first size, if each layer keeps them until backward. If they are
+#: only temporary, the second size applies.
 SMALLEST_KEPT_SCORES, SMALLEST_PASSING_SCORES = 8 * MIB, 32 * MIB
 #: Attention's backward pass holds three blocks of up to this size at once.
 LARGEST_BLOCK = 32 * MIB

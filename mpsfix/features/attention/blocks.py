@@ -10,12 +10,13 @@ import torch
 from mpsfix.features import thresholds
 
 _FEWEST_ROWS = 32
-#: An additive mask this far under its row's highest entry leaves a weight of exactly 0. float16 can express it.
+#: A key whose additive mask is this far below its row's highest entry gets a weight of exactly 0. The number fits in
+#: float16.
 _NEGLIGIBLE = 30_000
 
 
 class Block(NamedTuple):
-    """Both ranges may reach past the real lengths, into padding."""
+    """A range of queries and the keys that they attend to. Both ranges may reach into padding."""
 
     queries: slice
     keys: slice
@@ -33,12 +34,12 @@ def _length_step(length: int) -> int:
 
 @dataclass(frozen=True)
 class Grid:
-    """Lengths are rounded up, because each new shape of a matrix product compiles."""
+    """The sizes of one attention call. Lengths are rounded up, because MPS compiles each new shape of a product."""
 
-    heads: int  # of the whole batch
+    heads: int  # This is the batch size times the number of heads.
     queries: int
     keys: int
-    smallest_block: int = 0  # in bytes
+    smallest_block: int = 0  # This is a size in bytes.
 
     @property
     def padded_keys(self) -> int:
@@ -54,7 +55,7 @@ class Grid:
         return [slice(start, min(start + rows, padded)) for start in range(0, padded, rows)]
 
     def key_range(self, first: int, end: int) -> slice:
-        """A range that covers these keys, in one of at most four widths to each doubling."""
+        """Returns a range that covers these keys. Its width is rounded up, to at most four values per doubling."""
         width = _round_up(end - first, _length_step(self.keys))
         width = min(_round_up(width, 2 ** (width.bit_length() - 3)), self.padded_keys)
         first = min(first, self.padded_keys - width)
@@ -73,7 +74,10 @@ def unread_mask_blocks(grid: Grid) -> list[Block]:
 
 
 def masked_blocks(grid: Grid, mask: torch.Tensor) -> list[Block]:
-    """Leaves out the keys that a mask of four axes hides from a whole block. Reading it waits for the device."""
+    """Returns blocks that leave out the keys which a 4D mask hides from all their queries.
+
+    Reading the mask waits for the GPU.
+    """
     ranges = grid.query_ranges()
     summaries = []
     for rows in ranges:

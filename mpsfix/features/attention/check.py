@@ -1,4 +1,4 @@
-"""Attention in two blocks, with grouped heads and lengths that are rounded up."""
+"""The self-check of attention. It uses two blocks, grouped heads, and lengths that are rounded up."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def check(samples: Samples) -> None:
     shapes = {"query": (_HEADS, _QUERIES), "key": (1, _KEYS), "value": (1, _KEYS)}
     trained = {name: samples.floats(1, *shape, _SIZE) for name, shape in shapes.items()}
     causal = torch.ones(_QUERIES, _KEYS, dtype=torch.bool).tril()
-    window = causal.triu(-60)  # the last rows see no key
+    window = causal.triu(-60)  # The last rows see no key.
     additive = samples.floats(_QUERIES, _KEYS).masked_fill(~causal, -torch.inf)
     bias = samples.floats(1, _HEADS, _QUERIES, _KEYS)
 
@@ -45,10 +45,11 @@ def _with_dropout(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _kept_by_dropout(samples: Samples, visible: Tensor) -> Tensor:
-    """The factor of each weight. Both passes must draw these very masks again."""
+    """Returns the factor that dropout gives each attention weight. Both passes must draw these same masks."""
     plan = passes.AttentionPlan(_GRID, unmasked_blocks(_GRID, causal=True), True, 1, _DROPOUT, _SEED)
     query, key = (torch.empty(1, heads, 1, 1, dtype=samples.dtype, device=samples.device) for heads in (_HEADS, 1))
     dropped = passes.whole_dropout_mask(plan, query, key).cpu()
-    if abs((share := float(dropped[..., visible].float().mean())) - _DROPOUT) > 0.03:  # eight standard deviations
+    # The margin is eight standard deviations.
+    if abs((share := float(dropped[..., visible].float().mean())) - _DROPOUT) > 0.03:
         raise Disagreement(f"a dropout of {_DROPOUT:.0%} drops {share:.0%}")
     return (~dropped).float() / (1 - _DROPOUT)

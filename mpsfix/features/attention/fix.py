@@ -20,7 +20,7 @@ from mpsfix.patching.fix import patch
 from mpsfix.patching.status import Outcome
 from mpsfix.sizes import MIB
 
-#: A smaller block takes less time than its launches do.
+#: A smaller block would take less time to compute than to launch.
 _SMALLEST_BLOCK = 2 * MIB
 
 
@@ -39,16 +39,15 @@ class Attention(RewriteFix):
         return Outcome(not_used=self.last_reason and f"attention in blocks, because {self.last_reason}")
 
     def _mask_reader(self) -> MaskReader:
-
         reader = (self._masks and self._masks()) or MaskReader()
         self._masks = weakref.ref(reader)
         return reader
 
     def _on_attention(self, call: Call) -> object:
-
         inputs = AttentionInputs(*call.args, **call.kwargs)
         if _blocks_pay(inputs):
-            training = inputs.wants_gradient or bool(inputs.dropout_p)  # both passes of a checkpoint get one answer
+            # Dropout counts as training, so that both passes of a checkpoint get the same answer.
+            training = inputs.wants_gradient or bool(inputs.dropout_p)
             reason = attention.why_unsupported(inputs) or self.why_self_check_fails(
                 "attention", inputs.query.dtype, training
             )
@@ -61,7 +60,6 @@ class Attention(RewriteFix):
         return call.proceed()
 
     def _in_blocks(self, inputs: AttentionInputs, call: Call) -> Tensor:
-
         if inputs.wants_gradient and inputs.attn_mask is not None:
             data_attribute.watch_unless_private(self)
         if inputs.wants_gradient and inputs.stock_keeps_scores and not thread.grouped_batch:
@@ -79,7 +77,7 @@ class Attention(RewriteFix):
 def _is_large_or_drops(
     query: Tensor, key: Tensor, value: Tensor, mask: object = None, dropout: float = 0, *_: object, **__: object
 ) -> bool:
-    """Most calls pay for this test and no more, those of decoding among them."""
+    """A quick first test, which rejects most calls, including those of decoding."""
     if dropout > 0 or not _is_long(query, key):
         return dropout > 0
     score_bytes = 4 * query.shape[:-1].numel() * key.shape[-2]
@@ -90,18 +88,21 @@ def _is_long(query: Tensor, key: Tensor) -> bool:
     if query.is_nested or key.is_nested or min(query.dim(), key.dim()) < 3:
         return False
     queries, keys = (thread.grouped_batch[1],) * 2 if thread.grouped_batch else (query.shape[-2], key.shape[-2])
-    # Comparing a compiler's symbolic length would tie its graph to the answer.
+    # A symbolic length is not compared, since torch.compile would then specialize its graph on the result.
     return (
         type(query.numel()) is type(keys) is int and queries > thresholds.SHORT_QUERIES and keys > thresholds.SHORT_KEYS
     )
 
 
 def _blocks_pay(inputs: AttentionInputs) -> bool:
-    """With dropout the answer ignores gradients, so that a checkpoint's two passes draw the same masks."""
+    """Whether blocks are worth their cost.
+
+    With dropout the answer ignores gradients, so that a checkpoint's two passes draw the same masks.
+    """
     if not _is_long(inputs.query, inputs.key):
         return False
     if inputs.stock_keeps_scores:
-        if batch := thread.grouped_batch:  # the groups' scores are all kept together
+        if batch := thread.grouped_batch:  # The scores of all groups are kept at the same time.
             return 4 * batch[0] * inputs.query.shape[1] * batch[1] ** 2 >= thresholds.SMALLEST_KEPT_SCORES
         return inputs.score_bytes >= thresholds.SMALLEST_KEPT_SCORES
     return inputs.score_bytes >= thresholds.SMALLEST_PASSING_SCORES and (inputs.wants_gradient or not _is_fused(inputs))
@@ -116,7 +117,10 @@ def _is_fused(inputs: AttentionInputs) -> bool:
 
 
 def _draw_seed(query: Tensor) -> int:
-    """Follows the device's generator and advances it. Reading a drawn number would wait for the GPU."""
+    """Derives a seed from the state of the device's generator, and advances that generator.
+
+    Drawing the seed as a random number would have to wait for the GPU.
+    """
     state = bytes(mps.generator_state().tolist())
     query.new_empty(1).uniform_()
     return int.from_bytes(hashlib.blake2b(state, digest_size=7).digest(), "little")

@@ -50,7 +50,7 @@ class AttentionInputs(NamedTuple):
 
 
 def why_unsupported(inputs: AttentionInputs) -> str | None:
-    """Arguments that torch refuses are among these, so that the error is torch's."""
+    """Returns why the call cannot run in blocks, or None. Invalid arguments get a reason, so that torch raises."""
     query, key, value, mask = inputs.query, inputs.key, inputs.value, inputs.attn_mask
     if not all(is_plain(tensor) and tensor.device == query.device for tensor in inputs.tensors):
         return "its inputs are being traced, or are not plain tensors"
@@ -89,7 +89,10 @@ def in_blocks(
     fused: Callable[[], Tensor] | None = None,
     smallest_block: int = 0,
 ) -> Tensor:
-    """`fused` computes the output by a kernel that builds no scores; then only backward works in blocks."""
+    """Computes attention in blocks of queries.
+
+    If `fused` is given, it computes the output with a kernel that builds no scores, and only backward works in blocks.
+    """
     query, key, value = (tensor if tensor.dim() == 4 else tensor[None] for tensor in inputs.tensors[:3])
     grid = Grid(query.shape[0] * query.shape[1], query.shape[2], key.shape[2], smallest_block)
     if inputs.attn_mask is None:
@@ -105,18 +108,18 @@ def in_blocks(
 
 
 def with_copies(inputs: AttentionInputs) -> AttentionInputs:
-    """torch's path with full matrices saves copies of these, so the program may write to them before backward."""
+    """Copies the inputs that torch's unfused attention copies, since the program may write to them before backward."""
     saves_value = inputs.value.dtype == torch.float32 and inputs.value.is_contiguous() and not inputs.enable_gqa
     value = inputs.value if saves_value else inputs.value.clone()
     return inputs._replace(query=inputs.query.clone(), key=inputs.key.clone(), value=value)
 
 
 def in_one_piece(inputs: AttentionInputs) -> Tensor:
-    """torch's own path for training, which draws the same dropout mask whether or not a gradient is wanted."""
+    """Runs torch's unfused attention, which draws the same dropout mask whether or not a gradient is wanted."""
     mask = inputs.attn_mask
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=inputs.query.dtype).masked_fill(~mask, -torch.inf)
-    grouped = {"enable_gqa": True} if inputs.enable_gqa else {}  # an argument from torch 2.5
+    grouped = {"enable_gqa": True} if inputs.enable_gqa else {}  # torch has this argument only from 2.5.
     math = torch.ops.aten._scaled_dot_product_attention_math
     output: Tensor = math(*inputs[:3], mask, inputs.dropout_p, inputs.is_causal, scale=inputs.scale, **grouped)[0]
     return output
@@ -137,14 +140,14 @@ class _BlockedAttention(torch.autograd.Function):
         context.save_for_backward(query, key, value, mask)
         context.plan, context.masks = plan, masks
         if fused:
-            return fused().contiguous().detach()  # a view could not be written to in place
+            return fused().contiguous().detach()  # Autograd would forbid in-place writes to a view.
         with torch._C._DisableAutocast():
             run = functools.partial(passes.forward, plan)
             return tape.as_one_entry(run, query, key, value, mask)
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        context.masks = None  # the next step reads its masks anew
+        context.masks = None  # The next step must read its masks again.
         query, key, value, mask = context.saved_tensors
         backward = _differentiable_backward if torch.is_grad_enabled() or is_batched(grad) else passes.backward
         with torch._C._DisableAutocast():
@@ -161,10 +164,10 @@ def _differentiable_backward(
     grad: Tensor,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """For gradients of gradients. It holds all the scores, as torch does."""
+    """A backward pass that supports second derivatives and vmap. It holds all the scores, as torch does."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Views, so that one tensor in two roles gets a gradient for each.
+        # Each input gets its own view, so that a tensor passed as both query and key gets a gradient for each role.
         inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in (query, key, value, mask)]
         output = _whole_attention(plan, *inputs)  # type: ignore[arg-type]
     chosen = [tensor for tensor, needed in zip(inputs, wanted, strict=True) if needed and tensor is not None]

@@ -16,7 +16,7 @@ from mpsfix.features.attention.blocks import Block, Grid, masked_blocks, unread_
 
 
 class ReadMask(NamedTuple):
-    #: Four axes, the last as long as the keys.
+    #: The mask has four axes, and the last is as long as the keys.
     mask: torch.Tensor
     blocks: list[Block]
 
@@ -25,20 +25,26 @@ class ReadMask(NamedTuple):
 class _Reading:
     identity: object
     blocks: list[Block]
-    #: Only autograd keeps it, so that a checkpoint's first pass does not.
+    #: This is a weak reference. Only autograd keeps the copy alive, so a checkpoint's first pass frees it.
     copy: Callable[[], torch.Tensor | None]
 
 
 class MaskReader:
-    """A reading lasts until its mask is changed or freed. The calls that used it keep the reader until backward."""
+    """Caches the blocks of each mask until that mask is changed or freed.
+
+    The attention calls that used the reader keep it alive until their backward pass.
+    """
 
     def __init__(self) -> None:
         self._readings = WeakIdKeyDictionary()
 
     def read(self, given: torch.Tensor, grid: Grid, for_backward: bool, stock_saves_it: bool = False) -> ReadMask:
-        """Unless stock saves the mask itself, the program may write to it before backward, and so it is copied."""
+        """Returns the mask in four axes, and its blocks.
+
+        Unless stock saves the mask itself, the program may write to it before backward, so backward gets a copy.
+        """
         mask = _without_repeats(given, grid.keys)
-        is_bias = mask.requires_grad or mask.shape[1] > 1  # a position bias is large, and hides few keys
+        is_bias = mask.requires_grad or mask.shape[1] > 1  # A position bias is large, and hides few keys.
 
         def find_blocks() -> list[Block]:
             return unread_mask_blocks(grid) if is_bias else masked_blocks(grid, mask)
@@ -47,7 +53,8 @@ class MaskReader:
             return ReadMask(mask.clone(), find_blocks())
         if not for_backward or (is_bias and stock_saves_it):
             return ReadMask(mask, find_blocks())
-        # Two views of one mask may take different ways through the graph.
+        # Views of one mask share an entry, unless they need gradients: each may then have its own path through the
+        # graph.
         owner = given if given._base is None or given.requires_grad else given._base
         generation = data_aliases.generation_of(address_of(given))
         identity = (grid, given._version, generation, given.data_ptr(), given.shape, given.stride(), mask.requires_grad)

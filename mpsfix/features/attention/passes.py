@@ -23,7 +23,7 @@ class AttentionPlan:
     causal: bool
     scale: float
     dropout: float
-    #: Of the dropout masks, which both passes draw from a generator of their own.
+    #: Both passes draw the dropout masks from a generator of their own, with this seed.
     seed: int
 
 
@@ -49,7 +49,7 @@ def backward(
     grad: Tensor,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """The gradients of query, key, value and mask; None for those not wanted."""
+    """Returns the gradients of query, key, value and mask, with None for each that is not wanted."""
     keys, values = _padded_keys(plan, key).mul_(plan.scale), _padded_keys(plan, value)
     query_grad = torch.empty_like(query) if wanted[0] else None
     keys_grad = values_grad = None
@@ -86,7 +86,7 @@ def backward(
 
 
 def whole_dropout_mask(plan: AttentionPlan, query: Tensor, key: Tensor) -> Tensor:
-    """True where the two passes drop a weight."""
+    """Returns a mask over all the scores that is true where dropout removes a weight."""
     whole = query.new_zeros(*query.shape[:2], plan.blocks[-1].queries.stop, plan.grid.padded_keys, dtype=torch.bool)
     for block, dropped in _blocks_with_dropout(plan, key.flatten(0, 1)):
         if dropped is not None:
@@ -99,7 +99,10 @@ def _size(span: slice) -> int:
 
 
 def _blocks_with_dropout(plan: AttentionPlan, keys: Tensor) -> Iterator[tuple[Block, Tensor | None]]:
-    """The last block comes first: under a causal mask it is the widest, so the others can reuse its buffers."""
+    """Yields each block with its dropout mask, last block first.
+
+    Under a causal mask the last block is the widest, so the others can reuse its buffers.
+    """
     generator = torch.Generator(keys.device).manual_seed(plan.seed) if plan.dropout else None
     for block in reversed(plan.blocks):
         if generator is None:
@@ -110,7 +113,7 @@ def _blocks_with_dropout(plan: AttentionPlan, keys: Tensor) -> Iterator[tuple[Bl
 
 
 def _padded(tensor: Tensor, length: int) -> Tensor:
-    """A contiguous copy in float32 or better, with zeros up to this length."""
+    """Returns a contiguous copy in float32 or wider, padded with zeros to this length."""
     make = tensor.new_empty if tensor.shape[2] == length else tensor.new_zeros
     padded = make(*tensor.shape[:2], length, tensor.shape[3], dtype=torch.promote_types(tensor.dtype, torch.float32))
     padded[:, :, : tensor.shape[2]] = tensor
@@ -122,7 +125,7 @@ def _padded_keys(plan: AttentionPlan, tensor: Tensor) -> Tensor:
 
 
 def _block_of(tensor: Tensor, block: Block, keys: Tensor, factor: float = 1) -> Tensor:
-    """The heads that share a key head become more rows of one product, so keys are never repeated."""
+    """Returns a block's rows, with the heads that share a key head stacked, so that keys need not be repeated."""
     rows = _padded(tensor[:, :, block.queries], _size(block.queries))
     return (rows if factor == 1 else rows.mul_(factor)).view(len(keys), -1, tensor.shape[3])
 
@@ -134,7 +137,7 @@ def _write_block(target: Tensor, block: Block, rows: Tensor, factor: float = 1) 
 
 
 def _added(total: Tensor | None, part: Tensor, block: Block, like: Tensor) -> Tensor:
-    """The gradient of keys or values so far, with this block's part."""
+    """Adds this block's part to the running gradient of the keys or values, and returns the sum."""
     if total is None and part.shape == like.shape:
         return part
     if total is None:
@@ -152,7 +155,7 @@ def _add_mask_gradient(plan: AttentionPlan, block: Block, mask_grad: Tensor, sco
 
 
 def _positions(plan: AttentionPlan, keys: Tensor) -> Tensor | None:
-    """Only causal attention needs them."""
+    """Returns the position indices for a causal mask, or None if the attention is not causal."""
     count = max(plan.grid.padded_keys, plan.blocks[-1].queries.stop)
     return torch.arange(count, dtype=torch.int32, device=keys.device) if plan.causal else None
 
@@ -175,13 +178,13 @@ def _weights(
         return scores.softmax(-1)
     scores.view(by_head).add_(bias)
     weights = scores.softmax(-1)
-    if block.has_empty_rows:  # torch gives them zeros, and softmax NaN
+    if block.has_empty_rows:  # For a row that sees no key, torch's attention gives zeros, but softmax gives NaN.
         weights.view(by_head).masked_fill_(bias.amax(-1, keepdim=True) == -torch.inf, 0)
     return weights
 
 
 def _bias(plan: AttentionPlan, block: Block, mask: Tensor | None, scores: Tensor) -> Tensor | None:
-    """What to add to a block's scores. It hides padded keys, and leaves padded queries something to see."""
+    """Returns what to add to a block's scores. It hides padded keys, and leaves padded queries a key to see."""
     rows, width = _size(block.queries), _size(block.keys)
     real_keys = min(width, plan.grid.keys - block.keys.start)
     if mask is not None:

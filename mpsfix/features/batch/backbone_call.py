@@ -35,7 +35,7 @@ class BackboneCall:
 
     @classmethod
     def of(cls, call: Call) -> BackboneCall | None:
-        """Returns None for a call whose shape must not depend on anything, or that is not on MPS."""
+        """Returns None for a call that is traced, runs under torch.func, is not on MPS, or has no sequences."""
         if execution.is_transformed() or not calls.is_on_mps(call.instance):
             return None
         shape = shape_of(inputs := call.named_arguments())
@@ -60,7 +60,7 @@ class BackboneCall:
         return execution.dtype_of_products(next(self.backbone.parameters()))
 
     def why_not_checked(self, length: int) -> str | None:
-        """Why this call, at this length, is not one that the sweep has found unchanged."""
+        """Returns why the sweep's results do not cover this call at this length, or None if they do."""
         if self.checked is None:
             return NOT_TESTED
         return self._why_model_differs or coverage.why_too_long(options_of(self.backbone), self.checked, length)
@@ -71,7 +71,11 @@ class BackboneCall:
         return coverage.why_not_checked(self.survey, self.checked, self.inputs)
 
     def on_cpu(self, tensor: Tensor) -> Tensor:
-        """Each copy from the device waits for the GPU. So the first one brings all that is likely to be needed."""
+        """Returns the tensor on the CPU.
+
+        Each copy from the device waits for the GPU, so the first one also brings the other tensors that are likely to
+        be needed.
+        """
         if id(tensor) not in self._reads:
             wanted = [tensor] if self._reads or guards.why_calls_are_watched() else [tensor, *self._likely_reads()]
             reads = {id(one): transfers.PendingRead(one) for one in wanted}

@@ -31,7 +31,7 @@ def _padded(**inputs: Tensor) -> Tensor:
 
 def _layer(inputs_embeds: Tensor, attention_mask: Tensor) -> Tensor:
     heads = inputs_embeds[:, None]
-    attention = torch.ops.aten.scaled_dot_product_attention  # the program may have replaced the Python function
+    attention = torch.ops.aten.scaled_dot_product_attention  # The program may have replaced the Python function.
     output: Tensor = attention(heads, heads, heads, attention_mask[:, None, None] != 0)
     return output[:, 0]
 
@@ -40,7 +40,7 @@ def _reference(inputs_embeds: Tensor, attention_mask: Tensor) -> Tensor:
     return attend(inputs_embeds, inputs_embeds, inputs_embeds, attention_mask[:, None] != 0)
 
 
-# With heads of 64, Metal runs the fused kernels that real models get.
+# With a head size of 64, Metal runs the fused kernels that real models get.
 _LENGTH, _WIDTH, _TOKENS = 20, 64, 40
 _SPANS = (Span(0, 7), Span(0, 20), Span(14, 6))
 
@@ -53,7 +53,7 @@ def check_unpadding(samples: Samples) -> None:
     masks = {"a causal mask": both_ways.tril(), "a window": both_ways.tril().triu(-4), "an encoder's mask": both_ways}
     trained = {"hidden": samples.floats(len(_SPANS), _LENGTH, _WIDTH) / 4}
     for case, mask in masks.items():
-        # With so many heads, each length gets a call of its own.
+        # The causal case claims so many heads that each length gets an attention call of its own.
         unpadded = functools.partial(_unpadded, SCORES_PER_CALL if case == "a causal mask" else 1)
         samples.compare(
             case, unpadded, _unpadded_reference, trained, {"mask": mask.contiguous(), "real": real[..., None]}

@@ -21,9 +21,9 @@ class _GroupMask(NamedTuple):
 
 
 class GroupedMask:
-    """Takes the place of a batch's mask in a layer's arguments, and takes over the attention that it is given to.
+    """Replaces a batch's mask in a layer's arguments, and intercepts the attention call that it is passed to.
 
-    So a checkpoint's replay needs no other state, and a layer that does anything else with its mask raises.
+    A checkpoint's replay therefore needs no other state, and a layer that does anything else with its mask raises.
     """
 
     ndim = 4
@@ -38,7 +38,7 @@ class GroupedMask:
         ]
 
     def __getitem__(self, _: object) -> GroupedMask:
-        """transformers 4 cuts a mask to the length of the keys."""
+        """Ignores slicing, with which transformers 4 cuts a mask to the length of the keys."""
         return self
 
     @classmethod
@@ -59,7 +59,7 @@ class GroupedMask:
             return mask._attend(**named)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """Each is [1, heads, tokens, size]."""
+        """`query`, `key` and `value` are each [1, heads, tokens, size]."""
         outputs, heads, size = [], query.shape[1], value.shape[3]
         groups = zip(self._masks, *map(self._by_group, (query, key, value)), strict=True)
         for (mask, is_causal), queries, keys, values in groups:
@@ -72,7 +72,7 @@ class GroupedMask:
         return into_row(joined).view(1, -1, heads, size).transpose(1, 2)
 
     def _by_group(self, tensor: Tensor) -> list[Tensor]:
-        """Returns each group as a contiguous [examples, heads, length, size], as attention gives its own results."""
+        """Returns each group as a contiguous [examples, heads, length, size], the layout of attention's results."""
         layout, (_, heads, _, size) = self._layout, tensor.shape
         into_groups, _ = layout.group_moves(heads)
         vectors, sizes = into_groups(tensor.transpose(1, 2).reshape(-1, size)), layout.group_sizes
@@ -81,7 +81,11 @@ class GroupedMask:
 
 
 def _mask_of_group(parts: Sequence[NDArray[np.bool_]], length: int, real_positions: Tensor) -> _GroupMask:
-    """`parts` say what each example's real queries see of its real keys. A spare query must see something too."""
+    """Returns the mask for one group.
+
+    Each of `parts` says which real keys an example's real queries see. A padded query must see some key too, or it
+    would give NaN.
+    """
     causal = np.tri(length, dtype=bool)
     if all(np.array_equal(part, causal[: len(part), : len(part)]) for part in parts):
         return _GroupMask(None, is_causal=True)

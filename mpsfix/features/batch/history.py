@@ -1,4 +1,4 @@
-"""What a backbone has run so far. Padding stays within it, and so within the memory that the run has had."""
+"""The shapes that a backbone has run so far. Padding stays within them, so that it does not raise peak memory."""
 
 from __future__ import annotations
 
@@ -21,11 +21,13 @@ class OpenCall(NamedTuple):
 
 @dataclass
 class History:
-    #: By whether gradients were wanted, and rows: the longest length and source length.
+    #: This maps (whether gradients were wanted, rows) to the longest length and source length so far.
     longest: dict[tuple[bool, int], tuple[int, int]] = field(default_factory=dict)
-    #: By training mode and shape: the shape that it runs at. A replay must get the same, to draw the same dropout.
+    #: This maps (training mode, real shape) to the shape that is run. A checkpoint's replay must get the same shape, to
+    #: draw the same dropout masks.
     chosen: dict[tuple[bool, Shape], Shape] = field(default_factory=dict)
-    #: Of the steps that began with this backbone: the largest total of calls, then of those after the first, and so on.
+    #: Entry i is the largest total size of a step's calls from the i-th on, among the steps that began with this
+    #: backbone.
     largest_step: list[int] = field(default_factory=list)
 
     def record(self, shape: Shape, with_gradients: bool) -> None:
@@ -33,7 +35,7 @@ class History:
         self.longest[with_gradients, shape.rows] = max(length, shape.length), max(source_length, shape.source_length)
 
     def ceiling(self, shape: Shape, with_gradients: bool) -> Shape:
-        """The longest lengths among the batches that took at least as much for each position."""
+        """Returns the longest lengths of this batch and of earlier ones that needed as much memory per position."""
         known = [
             lengths
             for (gradients, rows), lengths in tuple(self.longest.items())
@@ -47,12 +49,15 @@ class History:
             self.largest_step[index] = max(self.largest_step[index], sum(sizes[index:]))
 
     def step_has_room(self, sizes: Sequence[int]) -> bool:
-        """For these calls, and for the most that has ever followed as many. A file of version 1 knows no steps."""
+        """Whether these calls, and the most that has ever followed that many calls, fit in the largest step so far.
+
+        A history from a file of version 1 has no steps, and always has room.
+        """
         following = self.largest_step[len(sizes) : len(sizes) + 1]
         return not self.largest_step or sum(sizes) + sum(following) <= self.largest_step[0]
 
     def forget_padded_shapes(self) -> None:
-        """Those that ran as they were have been compiled, and so stay unpadded."""
+        """Keeps only the shapes that ran unpadded. Those have been compiled, so padding them would gain nothing."""
         self.chosen = {key: shape for key, shape in tuple(self.chosen.items()) if key[1] == shape}
 
     def to_json(self) -> dict[str, object]:
@@ -72,7 +77,10 @@ class History:
 
     @classmethod
     def from_first_lengths(cls, state: dict[str, int], is_decoder: bool) -> History:
-        """Version 1 kept the first length of each mode and axis, which the run has had for one row at least."""
+        """Reads a file of version 1, which kept the first length of each mode and axis, but no row count.
+
+        The run has had each of those lengths for at least one row.
+        """
         history = cls()
         for mode in ("train", "eval"):
             source, target = (int(state.get(f"{mode} {axis}", 0)) for axis in ("source", "target"))

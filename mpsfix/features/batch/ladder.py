@@ -12,7 +12,7 @@ _LONGEST = 2**31
 _FLOPS_PER_COMPILE = 1.2e10
 _USES_OF_A_LENGTH = 4
 
-# Evenly spaced on a log scale, which wastes less than even steps within each doubling do.
+# The rungs are evenly spaced on a log scale, which wastes less padding than even steps within each doubling do.
 RUNGS = tuple(
     sorted(
         {
@@ -24,13 +24,19 @@ RUNGS = tuple(
 
 
 def widest_step(flops_per_position: int, graphs_per_length: int) -> int:
-    """A compile is paid once, and padding, half a step on average, at every use. A step of 1 is no padding."""
+    """Returns the widest gap between lengths for which padding costs less than compiling. 1 means no padding.
+
+    A length is compiled once, but its padding, half a step on average, is computed at every use.
+    """
     step = 2 * graphs_per_length * _FLOPS_PER_COMPILE / (_USES_OF_A_LENGTH * max(1, flops_per_position))
     return 1 << max(0, int(step).bit_length() - 1)
 
 
 def round_up(length: int, stops: Iterable[int] = (), step: int = _LONGEST) -> int:
-    """The next rung, or the next of `stops` if that comes first. Rungs further apart than `step` give way to it."""
+    """Returns the next rung, or the next of `stops` if that comes first.
+
+    Where rungs are further apart than `step`, the next multiple of `step` replaces the rung.
+    """
     above = bisect.bisect_left(RUNGS, length)
     spacing = RUNGS[above] - (RUNGS[above - 1] if above else 0)
     rung = RUNGS[above] if spacing <= step else -(-length // step) * step

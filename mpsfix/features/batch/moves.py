@@ -25,9 +25,10 @@ class TokenSlots(NamedTuple):
 
 
 class Move(NamedTuple):
-    #: For each slot of the result, where its value comes from.
+    #: For each slot of the result, this gives the slot that its value comes from.
     sources: Tensor
-    #: For each slot of the input, where its gradient comes from. A spare slot takes its zeros from a spare slot.
+    #: For each slot of the input, this gives the slot that its gradient comes from. A spare slot takes its zeros from a
+    #: spare slot of the result.
     gradient_sources: Tensor
 
     def __call__(self, tokens: Tensor) -> Tensor:
@@ -37,7 +38,7 @@ class Move(NamedTuple):
 
 
 def tables_between(here: TokenSlots, there: TokenSlots) -> list[Indices]:
-    """Returns the four tables that `moves_from` takes, once they are on the device."""
+    """Returns the four index tables that `moves_from` takes. The caller moves them to the device first."""
     tables = []
     for given, result in ((here, there), (there, here)):
         tables += [_sources(result, given, int(given.slots[0])), _sources(given, result, _a_spare_slot(result))]
@@ -62,7 +63,7 @@ def _a_spare_slot(arrangement: TokenSlots) -> int:
 
 
 class _Moved(torch.autograd.Function):
-    """Autograd's own backward pass would sum into zeros, which takes more launches, and atomic additions."""
+    """Indexes in both passes. Autograd's own backward would sum into zeros, with more launches and atomic additions."""
 
     @staticmethod
     def forward(context: Any, tokens: Tensor, move: Move) -> Tensor:

@@ -22,7 +22,7 @@ NamedInputs = Mapping[str, object]
 class Shape(NamedTuple):
     rows: int
     length: int
-    #: Of the encoder's output, which a decoder attends to; otherwise 0.
+    #: For a decoder, this is the length of the encoder's output that it attends to. Otherwise it is 0.
     source_length: int
 
 
@@ -44,10 +44,10 @@ def shape_of(inputs: NamedInputs) -> Shape | None:
 class PaddedShape:
     real: Shape
     padded: Shape
-    #: No position sees a later one, so the new ones need no mask, and attention keeps its fast path.
+    #: In a causal model the added positions need no mask, so attention keeps its fast path.
     causal: bool
     pad_id: int
-    #: For audio: from a count of samples to the backbone's count of frames.
+    #: For audio, this turns a count of samples into the backbone's count of frames.
     count_frames: Callable[[int], int] = int
     #: Outputs are cut by name, so the backbone is asked for a dict even if its caller wants a tuple.
     returns_tuple: bool = False
@@ -81,7 +81,7 @@ class PaddedShape:
 
     def _filler(self, name: str, value: torch.Tensor) -> int:
         if name == "attention_mask":
-            return int(self.causal)  # a position that sees nothing can give NaN
+            return int(self.causal)  # A position that attends to nothing can give NaN.
         if name in _MAIN_INPUTS and not value.is_floating_point():
             # Some models warn of a pad id that no mask hides.
             return int(self.pad_id == 0) if self.causal else self.pad_id
@@ -94,12 +94,12 @@ class PaddedShape:
             if field in _CACHES and leaf is not None:
                 self._crop(leaf)
             return leaf
-        if field in _CACHES:  # tuples of keys and values, then those of the source
+        if field in _CACHES:  # A legacy cache holds each layer's keys and values, and then those of the source.
             return leaf.narrow(-2, 0, length if path[-1] in (0, 1) else source_length)
         if field in ("attentions", "cross_attentions"):
             return leaf[..., :length, : length if field == "attentions" else source_length]
         if leaf.ndim > 2 and leaf.shape[1] == self.count_frames(self.padded.length):
-            return leaf.narrow(1, 0, self.count_frames(length)).contiguous()  # callers `view` it
+            return leaf.narrow(1, 0, self.count_frames(length)).contiguous()  # Callers use `view` on it.
         return leaf
 
     def _crop(self, cache: Any) -> None:
@@ -110,7 +110,7 @@ class PaddedShape:
 
 
 def with_labels_padded(batch: object) -> object:
-    """For counting: the same batch with its token labels rounded up, in the one way that no count can notice."""
+    """Returns the batch with its token labels padded with ignored labels, which changes no count of labels."""
 
     def pad(path: tree.Path, leaf: object) -> object:
         is_labels = path in (("labels",), ("shift_labels",))
@@ -124,4 +124,4 @@ def with_labels_padded(batch: object) -> object:
 def _extended(tensor: torch.Tensor, dim: int, extra: int, filler: int) -> torch.Tensor:
     shape = list(tensor.shape)
     shape[dim] = extra
-    return torch.cat([tensor, tensor.new_full(shape, filler)], dim)  # F.pad would compile a graph
+    return torch.cat([tensor, tensor.new_full(shape, filler)], dim)  # F.pad would compile a graph.

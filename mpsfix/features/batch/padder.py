@@ -18,8 +18,9 @@ from mpsfix.features.fit.ledger import BackwardWatch
 from mpsfix.models import backbone as facts
 from mpsfix.models import calls, coverage
 
-_FLOPS_PER_WEIGHT = {True: 6, False: 2}  # by whether gradients are wanted
-# Metal aborts or miscomputes past 2^32 bytes and 2^31 or 2^32 elements: these counts, in 2- and 4-byte dtypes.
+_FLOPS_PER_WEIGHT = {True: 6, False: 2}  # The key is whether gradients are wanted.
+# Metal aborts or miscomputes past 2^32 bytes, and past 2^31 or 2^32 elements. In 2- and 4-byte dtypes, those limits
+# come at these element counts.
 _ELEMENT_LIMITS = (2**30, 2**31, 2**32)
 _MOST_OPEN_CALLS = 32
 _STATE_CARRIERS = ("cache", "cache_params", "mems", "past_key_values", "state")
@@ -30,13 +31,13 @@ class _OpenCalls(threading.local):
 
 
 class Padder:
-    """It holds no part of the backbone, which must stay free to be deleted."""
+    """Plans one backbone's padding. It holds no reference to the backbone, so that the program can delete that."""
 
     _thread = _OpenCalls()
 
     def __init__(self, backbone: nn.Module) -> None:
         self.history = History()
-        #: Why the latest call was left alone, unless it simply had no longer shape to go to.
+        #: This says why the latest call was not padded. It is None if that call simply had no longer shape to go to.
         self.reason: str | None = None
         self._weights = facts.weights_per_position(backbone)
         self._compiles_in_inference = facts.has_products_that_compile(backbone)
@@ -68,7 +69,7 @@ class Padder:
         return PaddedShape(shape, padded, causal, facts.pad_id_of(backbone), count_frames, returns_tuple)
 
     def record_call(self, real: Shape, padded: Shape, output: object) -> None:
-        """The calls of one step, as an encoder's and its decoder's, hold their activations together."""
+        """Records a call in its step, since calls such as an encoder's and a decoder's keep activations together."""
         hidden = tree.first_tensor(output)
         if hidden is not None and hidden.grad_fn is not None and not execution.in_backward():
             waiting = (
@@ -79,7 +80,7 @@ class Padder:
             self._thread.open_calls = waiting[:_MOST_OPEN_CALLS]
 
     def end_step(self) -> None:
-        if not self._open_calls():  # which a checkpoint may yet replay
+        if not self._open_calls():  # A checkpoint may still replay an open call, and needs its shape.
             self.history.forget_padded_shapes()
 
     def _open_calls(self) -> list[OpenCall]:
@@ -105,7 +106,10 @@ class Padder:
         return padded if not with_gradients or step_history.step_has_room(sizes) else shape
 
     def _ladder_shape(self, backbone: nn.Module, shape: Shape, with_gradients: bool) -> Shape:
-        """The first length of each mode is a rung too, so that a run of one shape stays as it is."""
+        """Returns the shape for MPSFIX_PAD=always.
+
+        The first length of each mode counts as a rung, so that a run with only one shape is not padded.
+        """
         first = next((real for training, real in tuple(self.history.chosen) if training == backbone.training), shape)
         stops = (0, *facts.limits_of(facts.options_of(backbone)).stops, *facts.position_table_ends(backbone))
         padded = Shape(shape.rows, *(ladder.round_up(shape[axis], (*stops, first[axis])) for axis in (1, 2)))
@@ -125,7 +129,10 @@ def _why_results_would_change(batch: BackboneCall, padded: Shape) -> str | None:
 
 
 def _can_be_padded(inputs: Mapping[str, object]) -> bool:
-    """Even if the results change: a cache, or a mask of another shape, has lengths of its own."""
+    """Whether padding can work at all.
+
+    It cannot with a cache, or a mask that is not 2D: those have their own lengths.
+    """
     masks = [mask for name in ("attention_mask", "encoder_attention_mask") if (mask := inputs.get(name)) is not None]
     return all(inputs.get(name) is None for name in _STATE_CARRIERS) and all(
         isinstance(mask, torch.Tensor) and mask.ndim == 2 for mask in masks

@@ -66,7 +66,7 @@ class Padding(RewriteFix, CheckpointFileFix):
         padded = padder.plan(batch, always)
         if padded and (reason := guards.why_calls_are_watched() or self._why_self_check_fails(batch)):
             padded, padder.reason = None, reason
-        # T5's two stacks are of one class.
+        # T5's encoder and decoder are of the same class.
         name = type(backbone).__name__ + (" (decoder)" if backbone.__dict__.get("is_decoder") else "")
         if padded:
             though = f" by MPSFIX_PAD=always, though {padder.reason}" if padder.reason else ""
@@ -115,11 +115,10 @@ class Padding(RewriteFix, CheckpointFileFix):
         return {name: padder.history.to_json() for name, padder in padders.items()} or None
 
     def restore_state(self, models: Sequence[nn.Module], state: dict[str, Any], version: int) -> None:
-
         for name, module in _named_modules(models):
             if name in state and version > 1:
                 self._padder(module).history = History.from_json(state[name])
-            elif name in state:  # by whole model, whose decoder comes after its encoder
+            elif name in state:  # Version 1 has one entry for a whole model, whose decoder comes after its encoder.
                 for index, backbone in enumerate(find_backbones(module, checked_backbones())):
                     self._padder(backbone).history = History.from_first_lengths(state[name], is_decoder=index > 0)
 
@@ -143,7 +142,7 @@ class Padding(RewriteFix, CheckpointFileFix):
 
 
 def _named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """By names that are the same with and without torch.compile."""
+    """Yields the modules under names that are the same with and without torch.compile."""
     for index, model in enumerate(models):
         for name, module in model.named_modules(prefix=str(index)):
             if "_orig_mod" not in module._modules:

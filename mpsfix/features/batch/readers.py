@@ -1,6 +1,6 @@
 """Who reads a backbone's hidden states, and whether they read any that belong to padding.
 
-Each function gives the reason why they might, or None.
+Each `why_` function returns the reason why they might, or None.
 """
 
 from __future__ import annotations
@@ -22,13 +22,14 @@ from mpsfix.models.called_functions import replaced_function
 from mpsfix.models.survey import all_modules
 from mpsfix.models.trainer import LogitsUse, announced
 
-#: TRL's fused head returns these and no more. Each is zero, or a sum that leaves out, where there is no label.
+#: TRL's fused head returns only these outputs. Each is zero at a position without a label, or is a sum that leaves such
+#: positions out.
 _FUSED_OUTPUTS = "aux_loss entropy is_top1 label_mask log_probs log_sum_sq_probs loss mean_logits score_log_probs"
 _WRAPPERS = ("transformers.models.", "peft.peft_model", "peft.tuners.lora.model", "peft.tuners.ia3.model")
 
 
 def why_reader_is_unknown(step: Step) -> str | None:
-    """The quick question, before anything is read from the device."""
+    """Makes the first, quick test, which reads nothing from the device."""
     if _is_pooled(step) or _is_fused(step) or (step.logits_use is LogitsUse.DROPPED and announced.batch is not None):
         return None
     return "only the built-in losses of Trainer, TRL and sentence-transformers are known to ignore padding"

@@ -35,7 +35,8 @@ class TokenLayout:
         lengths = [span.length for span in spans]
         self.groups = cheapest_groups(lengths, heads, length, mps.release().keeps_attention_matrix)
         self._row = TokenSlots(tokens, np.arange(sum(lengths)))
-        #: For each head, the number of slots in each group. If no group has a spare slot, one comes after them.
+        #: This is the number of slots that each group has for one head. If no group has a spare slot, one is added
+        #: after the groups.
         self.group_sizes = [len(group.rows) * group.length for group in self.groups]
         self.group_sizes += [1] * (sum(self.group_sizes) == sum(lengths))
 
@@ -47,14 +48,14 @@ class TokenLayout:
             tables.append(
                 np.concatenate([np.arange(group.length) < lengths[row] for row in group.rows], dtype=np.int64)
             )
-        sent = self._send(tables)  # They go in one copy, since each copy waits for the GPU.
+        sent = self._send(tables)  # The tables go in one copy, since each copy waits for the GPU.
         self.into_row, self.into_batch = moves_from(sent[:4])
         self._group_moves = {count: moves_from(sent[4 * at : 4 * at + 4]) for at, count in enumerate(counts, 1)}
-        #: For each group, a flat table that is 1 for its real positions, and 0 for its padding.
+        #: Each group has a flat table that is 1 at its real positions, and 0 at its padding.
         self.real_positions = sent[-len(self.groups) :]
 
     def group_moves(self, heads: int) -> tuple[Move, Move]:
-        """Returns the moves of one vector for each token and head: into the groups, and back into the row."""
+        """Returns the moves into the groups and back into the row, for tensors with one vector per token and head."""
         if heads not in self._group_moves:
             self._group_moves[heads] = moves_from(self._send(self._tables_for_groups(heads)))
         return self._group_moves[heads]

@@ -1,6 +1,6 @@
 """Gives a layer the real tokens of its batch as one row, and puts its results back into the batch.
 
-All else in a model sees the batch as it is: embeddings, positions, the mask's maker, the last norm and the pooler.
+The rest of the model sees the batch as it is: embeddings, positions, mask creation, the last norm and the pooler.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def spans_of(real: Tensor) -> list[Span] | None:
-    """From a boolean [batch, length] on the CPU. None unless each row's real positions are one unbroken run."""
+    """Returns each row's span, from a boolean [batch, length] on the CPU, or None if a row is empty or has gaps."""
     lengths, starts = real.sum(1), real.int().argmax(1)
     positions = torch.arange(real.shape[1], device="cpu")
     if not (
@@ -30,7 +30,7 @@ def spans_of(real: Tensor) -> list[Span] | None:
 
 
 class UnpaddedLayers:
-    """The layers of one call of a backbone. Positions that are not real come back with values that mean nothing."""
+    """Packs and unpacks the layers of one backbone call. Padding positions come back with meaningless values."""
 
     def __init__(
         self, spans: Sequence[Span], tokens: int, heads: int, head_counts: Sequence[int] = (), every_layer: bool = True
@@ -44,13 +44,13 @@ class UnpaddedLayers:
         self.layers_run = 0
         self._heads, self._head_counts, self._every_layer = heads, head_counts, every_layer
         self._layout: TokenLayout | None = None
-        #: The packed forms of what all layers share, such as positions and masks, by identity and version.
+        #: This caches the packed forms of what all layers share, such as positions and masks, by identity and version.
         self._shared: dict[tuple[int, int], tuple[Tensor, object]] = {}
-        #: The same for the latest layer's result, which the next layer is likely to get.
+        #: This caches the packed form of the latest layer's result, which the next layer is likely to get.
         self._latest: dict[tuple[int, int], tuple[Tensor, object]] = {}
 
     def pack(self, layer: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> Arguments | None:
-        """Returns a layer's arguments for the one row. A layer that gets no mask of the batch must run as it is."""
+        """Returns a layer's arguments for the one row, or None if it must run as it is, as when it gets no mask."""
         hidden = tree.first_tensor((args, kwargs))
         if hidden is None or hidden.dim() != 3 or hidden.shape[0] != len(self.spans):
             return None
@@ -67,7 +67,7 @@ class UnpaddedLayers:
                 return self._packed(value, layout, value is not hidden)
             if isinstance(value, list | tuple):
                 return tree.map_tensors(value, lambda tensor: self._packed(tensor, layout, tensor is not hidden))
-            return value  # This includes mappings, into which layers put things for later ones.
+            return value  # Mappings pass unchanged too, since layers store things in them for later layers.
 
         arguments = tuple(map(packed, args)), {name: packed(value) for name, value in kwargs.items()}
         self._latest.clear()

@@ -72,7 +72,7 @@ class Unpadding(RewriteFix):
         width = backbone.config.hidden_size
         if type(mask) is not Tensor or mask.dim() != 2 or mask.numel() * width < thresholds.FEWEST_PADDED_ENTRIES:
             return None
-        # Without gradients no activations are kept, and only TRL's head has something to gain.
+        # Without gradients no activations are kept, so unpadding pays only under TRL's fused head.
         if not (torch.is_grad_enabled() or step.inputs.get("fused_lm_head")):
             return None
         if reason := guards.why_calls_are_watched() or readers.why_reader_is_unknown(step):
@@ -113,7 +113,7 @@ class Unpadding(RewriteFix):
         return ladder.round_up(real_tokens + 1, step=widest_step)
 
     def _why_not(self, batch: BackboneCall, step: Step, real: Tensor, classes: frozenset[str]) -> str | None:
-        """`classes` are the heads that the sweep has passed this backbone under, and the modules that it held then."""
+        """`classes` names the heads under which this backbone passed the sweep, and the modules that it held then."""
         if batch.inputs["attention_mask"] is not step.inputs.get("attention_mask"):
             return "the model changes the batch's attention mask"
         if reason := (
@@ -123,7 +123,8 @@ class Unpadding(RewriteFix):
             or batch.why_not_checked(real.shape[1])
         ):
             return reason
-        # A convolution is such a module. Padding on its right leaves it unchanged, but another example does not.
+        # An unchecked module may mix positions, as a convolution does. Padding on the right would not change its
+        # result, but a neighbouring example would.
         if unchecked := coverage.module_names(batch.survey.classes) - classes:
             return f"it contains a {min(unchecked)}, which mpsfix has not been tested with"
         training = batch.backbone.training or torch.is_grad_enabled()
@@ -134,5 +135,8 @@ class Unpadding(RewriteFix):
 
 
 def _can_ignore_mask(call: Call) -> object:
-    """transformers waits for the GPU to learn whether a batch has padding. For a batch that is unpadded, we know."""
+    """Spares transformers a wait for the GPU to learn whether the batch has padding.
+
+    One that is being unpadded does.
+    """
     return False if thread.step is not None and thread.step.unpadded is not None else call.proceed()

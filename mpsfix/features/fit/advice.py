@@ -13,7 +13,7 @@ WARNING = "the suggestions in mpsfix's warning above"
 
 
 def run_of(phase: Phase, shapes: tree.Shapes) -> Run:
-    """Of the model call that this thread is in."""
+    """Describes the model call that this thread is in."""
     ids = shapes.get("input_ids")
     rows = (ids or next(iter(shapes.values()), (1,)))[0]
     return Run(phase, rows, ids[-1] if ids else None, announced.settings)
@@ -29,7 +29,7 @@ class Advisor:
         return "\n- ".join(["Most likely to help:", *lines])
 
     def warn(self, problem: str, remedies: list[Remedy]) -> None:
-        """Says nothing where it has nothing new to advise."""
+        """Prints the problem and its remedies, unless all of those remedies have been printed before."""
         if not self._printed.issuperset(texts := [remedy.text for remedy in remedies]):
             log.say(f"{problem} {self.listing(remedies)}")
             if log.logger.isEnabledFor(logging.WARNING):

@@ -11,7 +11,7 @@ from mpsfix.models import memory_needs
 from mpsfix.models.dimensions import Dimensions
 
 _FLOAT32, _HALF = 4, 2
-#: For each number of a weight, without a Metal kernel: indices, values and scaled values, of four bytes each.
+#: Without a Metal kernel, dequantizing takes this many bytes per entry: an index, a value and a scaled value.
 _TO_DEQUANTIZE = 12
 
 
@@ -28,9 +28,9 @@ class Estimate:
     weights: int
     gradients: int
     optimizer_state: int
-    #: With as many layers recomputed as the ceiling asks for.
+    #: This is the peak with as many layers recomputed as the ceiling requires.
     peak: int
-    #: With all of them recomputed.
+    #: This is the peak with every layer recomputed.
     least: int
 
 
@@ -39,7 +39,7 @@ def estimate(model: Dimensions, job: Job, method: str, ceiling: int) -> Estimate
     sizes = _step(model, job, method, ceiling, weights + state)
     layer = sizes.layer or 0
     in_backward = plan.backward_workspace(sizes) + (method == "qlora") * model.largest_linear * _TO_DEQUANTIZE
-    # Activations are fullest as backward starts, and gradients as it ends.
+    # Activations peak as backward starts, and gradients as it ends.
     at_start, at_end = sizes.fixed + sizes.first_gradients, sizes.fixed + gradients + in_backward
     most = max(at_start + sizes.layers * layer + max(sizes.loss, in_backward), at_end)
     least = min(most, max(at_start + sizes.layers * sizes.layer_input + max(sizes.loss, layer + in_backward), at_end))
@@ -56,7 +56,7 @@ class StockStep:
     length: int
     bytes_per_activation: int
     trains_norms: bool
-    #: For each number of an adapter's input: the bytes of PEFT's copy of it, and of its dropout mask.
+    #: For each entry of an adapter's input, PEFT's copy and its dropout mask take this many bytes.
     bytes_per_adapter_input: int
     #: How many float32 matrices of attention's scores a layer keeps.
     score_matrices: int
@@ -78,7 +78,7 @@ def activations_without_mpsfix(model: Dimensions, step: StockStep) -> int:
 
 
 def _weights(model: Dimensions, job: Job, method: str, ceiling: int) -> tuple[int, int, int]:
-    """With their gradients and AdamW's state."""
+    """Returns the sizes of the weights, of their gradients and of AdamW's state."""
     weights = model.parameters * job.bytes_per_weight
     if method == "full":
         return weights, weights, 2 * weights
@@ -109,7 +109,8 @@ def _step(model: Dimensions, job: Job, method: str, ceiling: int, fixed: int) ->
         # Under autocast only the inputs and outputs of a layer's two norms are in float32.
         sizes.layer_input = tokens * model.width * _FLOAT32
         sizes.layer = tokens * (model.kept + 4 * model.width) * _HALF
-        sizes.loss += 0 if _keeps_sixteen_bits(model, job, ceiling) else model.head * _HALF  # autocast's copy
+        # Autocast makes a 16-bit copy of a float32 head.
+        sizes.loss += 0 if _keeps_sixteen_bits(model, job, ceiling) else model.head * _HALF
     elif method != "lora":
         sizes.first_gradients = model.head * job.bytes_per_weight
     return sizes

@@ -96,7 +96,7 @@ class Fit(RewriteFix):
             self.warnings.check_unreached_model(self.settings.memory_limit)
 
     def last_needs(self, model: nn.Module) -> MemoryNeeds | None:
-        """What this model's latest training call needed, with every layer recomputed that can be."""
+        """Returns what this model's latest training call would need if every layer that can be were recomputed."""
         latest = self._ledger.latest
         return needs_of(latest.sizes, model) if latest and latest.model() is model else None
 
@@ -162,7 +162,10 @@ class Fit(RewriteFix):
             self._make_room(record, logits.numel() * BYTES_PER_LOGIT - memory_needs.size_of([logits]))
 
     def keeps_logits_whole(self, step: Step, layer: nn.Linear, hidden: Tensor) -> bool:
-        """Plans the head of a model that is not from transformers, whose size is not known before its call."""
+        """Whether a model that is not from transformers has room for whole logits. If not, it makes room for chunks.
+
+        The size of such a model's logits is not known before its head is called.
+        """
         if (record := step.call_record) is None or step.description.has_even_layers:
             return False
         positions = hidden.numel() // layer.in_features
@@ -190,14 +193,13 @@ class Fit(RewriteFix):
         before = mps.live_bytes() if self._ledger.latest else 0
         try:
             yield
-        finally:  # torch ends a replay by raising
+        finally:  # torch ends a replay by raising an exception.
             if latest := self._ledger.latest:
                 latest.replayed += max(0, mps.live_bytes() - before)
                 needed = plan.without_checkpoints(latest.sizes, latest.replayed)
                 self.figures.keep_largest("bytes_without_checkpointing", needed)
 
     def _recording_for(self, sizes: Sizes, modules: list[nn.Module], hidden: Tensor) -> Recording | None:
-
         if not (hidden.requires_grad or any(weight.requires_grad for one in modules for weight in one.parameters())):
             return None
         reasons = filter(None, map(description.why_not_recomputed, modules))
@@ -210,7 +212,6 @@ class Fit(RewriteFix):
         return recomputation.Recording(hidden.device, functools.partial(self._leave_alone, _MAY_CHANGE))
 
     def _before_control_flow(self, call: Call) -> object:
-
         if recomputation.before_control_flow():
             self._leave_alone("they use torch.cond or other control flow that torch compiles")
         return call.proceed()
@@ -222,7 +223,8 @@ class Fit(RewriteFix):
         sizes = call_record.sizes
         if mps.live_bytes() + coming <= sizes.ceiling:
             return
-        if call_record.optimizer_peak is None:  # only now, since it takes a walk over the weights
+        # This is computed only when needed, since it walks over all the weights.
+        if call_record.optimizer_peak is None:
             model = call_record.model()
             call_record.optimizer_peak = 0 if model is None else needs_of(sizes, model).optimizer_peak
         if (most_live := plan.most_live(sizes, coming, call_record.optimizer_peak)) is not None:
@@ -243,7 +245,6 @@ class Fit(RewriteFix):
 
 
 def _loss_bytes(step: Step, call_record: CallRecord, hidden: Tensor) -> int:
-
     shape, vocabulary = getattr(step.inputs.get("labels"), "shape", ()), step.description.vocabulary
     positions = math.prod(shape if len(shape) == 2 else hidden.shape[:-1])
     if call_record.expects_logits or not chunks.is_large(positions, vocabulary):

@@ -1,4 +1,4 @@
-"""A linear layer whose weights do not learn, and which so has no use for its input in backward.
+"""A linear layer with frozen weights, which does not need its input in the backward pass.
 
 On MPS torch keeps that input all the same. Under a LoRA it is over a quarter of the activations.
 """
@@ -18,7 +18,7 @@ from mpsfix.features.fit import recomputation
 
 
 def is_worthwhile(layer: nn.Linear, hidden: Tensor) -> bool:
-    """False where torch's own is as good, or is the only one that is right."""
+    """Returns False where torch's own layer is as good, or where only torch's is correct."""
     weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
     if type(hidden) is not Tensor or not hidden.requires_grad or hidden.layout != torch.strided or hidden.is_nested:
         return False
@@ -29,7 +29,7 @@ def is_worthwhile(layer: nn.Linear, hidden: Tensor) -> bool:
         return False
     if hidden.is_complex() or guards.why_calls_are_watched():
         return False
-    # A checkpoint's replay would run torch's own, and save other tensors than this did.
+    # Inside a checkpoint, the replay would run torch's own layer, and so save other tensors than the first pass did.
     return recomputation.is_recording() or recomputation.why_not_recordable() is None
 
 
@@ -44,7 +44,7 @@ class _FrozenLinear(torch.autograd.Function):
         # Under autocast stock saves a cast, so the program may change the weight itself before backward.
         weight = execution.cast(weight, execution.dtype_of_products(weight))
         context.save_for_backward(weight)
-        return F.linear(hidden, weight, bias).detach()  # a view could not be written to in place
+        return F.linear(hidden, weight, bias).detach()  # Autograd would forbid in-place writes to a view.
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, None, None]:

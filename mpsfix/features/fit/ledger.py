@@ -1,4 +1,4 @@
-"""The calls that wait for a backward pass, and their recorded layers, which give room when it is asked for."""
+"""Tracks the calls that wait for a backward pass, and frees their recorded layers when memory is needed."""
 
 from __future__ import annotations
 
@@ -45,12 +45,12 @@ class CallRecord:
 
     model: Callable[[], nn.Module | None]
     sizes: Sizes
-    #: Whether it should plan for whole logits, and whether it has had them.
+    #: These say whether to plan for whole logits, and whether the call has built them.
     expects_logits: bool
     has_had_logits: bool = False
     watch: BackwardWatch | None = None
     optimizer_peak: int | None = None
-    #: What the program's own checkpoints computed again in the backward pass that followed.
+    #: This counts the bytes that the program's own checkpoints recomputed in the call's backward pass.
     replayed: int = 0
     recomputed: int = 0
     freed: int = 0
@@ -70,7 +70,7 @@ class Ledger:
         self._last_step: int | None = None
 
     def open(self, model: nn.Module, sizes: Sizes, expects_logits: bool) -> CallRecord:
-        """Completes `sizes`, whose `fixed` is what is live now, with what the earlier calls have shown."""
+        """Starts a call's record. `sizes.fixed` must be what is live now; earlier calls supply the rest of `sizes`."""
         call_record, first = (
             CallRecord(weakref.ref(model), sizes, expects_logits),
             self._first,
@@ -93,7 +93,10 @@ class Ledger:
             self._layers.append(weakref.ref(recording))
 
     def free_until(self, live: int, call_record: CallRecord) -> None:
-        """The oldest layers go first: backward reaches them last, when there is the most room."""
+        """Frees recorded layers until at most `live` bytes are live.
+
+        The oldest go first, because backward reaches them last, when there is the most room.
+        """
         while self._layers and (before := mps.live_bytes()) > live:
             if (layer := self._layers.popleft()()) is not None and layer.drop():
                 self._figures.add("calls_recomputed", call_record.recomputed == 0)

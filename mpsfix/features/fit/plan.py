@@ -1,4 +1,4 @@
-"""When to record a layer, and how much room to keep. From sizes alone, all in bytes, and without torch."""
+"""Decides when to record a layer, and how much room to keep. It works from sizes in bytes, without torch."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from mpsfix.sizes import MIB
 
-#: What a loss on whole logits holds at its peak: the logits, their log-softmax and a gradient of each, in float32.
+#: At its peak, a loss on whole logits holds the logits, their log-softmax and a gradient of each, in float32.
 BYTES_PER_LOGIT = 16
-#: Attention's blocks and the like, which a layer's backward pass holds beside its gradients.
+#: Beside its gradients, a layer's backward pass holds up to this much in temporaries such as attention's blocks.
 _LARGEST_WORKSPACE = 128 * MIB
 _FEW_LOGITS = 40 * 2**20
 #: Activations under this share of the memory are not what keeps a step from fitting.
@@ -19,27 +19,29 @@ _WORTHWHILE_SHARE = 0.02
 class Sizes:
     """What is known of one model call. It is filled in as the layers run."""
 
-    #: How much may be live.
+    #: Live tensors may take up to this much.
     ceiling: int
-    #: What was live before the first of the calls that wait for one backward pass.
+    #: This much was live before the first of the calls that wait for the same backward pass.
     fixed: int
-    #: What the earlier of those calls have added.
+    #: The earlier of those calls have added this much.
     waiting: int = 0
     layers: int = 0
-    #: They come before any activation is freed.
+    #: These are the gradients of the head, the embeddings and the like, which may be made before any activation is
+    #: freed.
     first_gradients: int = 0
-    #: The activations of the last whole step, had none been freed. None before there has been one.
+    #: The last whole step's activations would have taken this much if none had been freed. It is None in the first
+    #: step.
     last_step: int | None = None
     has_hard_limit: bool = False
-    #: False where the layers still to come may be of any size, or may not be called.
+    #: This is false where the layers still to come may be of any size, or may not be called.
     has_even_layers: bool = True
     layers_done: int = 0
-    #: What those have kept, and their inputs.
+    #: These are the totals of what the finished layers have kept, and of their inputs.
     kept: int = 0
     inputs: int = 0
-    #: The most that one layer of this call has kept for backward; None until one has.
+    #: This is the most that one layer of this call has kept for backward, or None until a layer has run.
     layer: int | None = None
-    #: What a recomputed layer still keeps.
+    #: A recomputed layer still keeps its input, which is of this size.
     layer_input: int = 0
     loss: int = 0
     can_recompute: bool = True
@@ -72,10 +74,10 @@ def without_checkpoints(sizes: Sizes, replayed: int) -> int:
 
 
 def should_record(sizes: Sizes, live: int, generous_guess: int) -> bool:
-    """Recording costs little but time on the host, so it starts early.
+    """Whether to record the next layer. Recording costs only a little time on the host, so it starts early.
 
-    What is not recorded takes at most half of the room. The rest is for calls still to come before backward, for
-    logits that nobody announced, and for layers that turn out larger. Under a hard limit a wrong guess ends the run,
+    Layers that are not recorded may take at most half of the room. The rest is for further calls before backward, for
+    logits that were not expected, and for layers that turn out larger. Under a hard limit a wrong guess ends the run,
     so there the first step is recorded whole.
     """
     if sizes.has_hard_limit and sizes.last_step is None:
@@ -88,7 +90,7 @@ def should_record(sizes: Sizes, live: int, generous_guess: int) -> bool:
 def most_live(sizes: Sizes, coming: int, optimizer_peak: int) -> int | None:
     """How much may stay live before `coming` is allocated. None if freeing activations would not help.
 
-    The run reaches `optimizer_peak` whatever is recomputed, so activations up to that size are free.
+    The run reaches `optimizer_peak` whatever is recomputed, so activations up to that size do not raise its peak.
     """
     if not _recomputing_pays(sizes):
         return None
@@ -96,12 +98,18 @@ def most_live(sizes: Sizes, coming: int, optimizer_peak: int) -> int | None:
 
 
 def has_room_for_few_logits(sizes: Sizes, live: int, entries: int) -> bool:
-    """Then a small model keeps them whole: its step is bound by launches, to which chunks would add."""
+    """Whether the logits are few, and fit whole.
+
+    A small model's step is bound by launches, and chunks would add more.
+    """
     return entries < _FEW_LOGITS and live + 2 * entries * BYTES_PER_LOGIT < sizes.ceiling
 
 
 def keeps_sixteen_bits(weights: int, ceiling: int) -> bool:
-    """Whether a QLoRA's embedding and head do. `weights` counts them in float32. The batch is not known yet."""
+    """Whether a QLoRA's embedding and head stay in 16 bits.
+
+    `weights` counts them in float32. The batch is not known when this is decided.
+    """
     return weights > ceiling // 2
 
 
@@ -110,7 +118,7 @@ def _all_inputs(sizes: Sizes) -> int:
 
 
 def _recomputing_pays(sizes: Sizes) -> bool:
-    """Not where something else is far over the budget, and the activations are next to nothing."""
+    """Returns False where other tensors already exceed the budget, and the activations are tiny beside them."""
     if sizes.layer is None or sizes.fixed < sizes.ceiling:
         return True
     return sizes.waiting + sizes.layer * sizes.layers > sizes.fixed * _WORTHWHILE_SHARE

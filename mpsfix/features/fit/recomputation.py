@@ -1,10 +1,10 @@
-"""Lets a layer give up what it saved for backward, at any time after it has run, and computes that again in backward.
+"""Lets a layer free what it saved for backward, at any time after it has run, and recomputes that in backward.
 
 Only torch's operators run again, never the layer's Python. So hooks, caches, running statistics and host randomness
 happen once, and it does not matter what mode, adapter or autocast is in force by then.
 
-They must run on the values that they first had. So a layer that gives up its tensors copies the inputs that are cheap
-to copy, and takes its tensors back before any other input may be written to.
+The operators must run on the values that they first had. So a layer that frees its tensors copies the inputs that are
+cheap to copy. Before any other input may be written to, it *takes its tensors back*: it recomputes and keeps them.
 """
 
 from __future__ import annotations
@@ -25,15 +25,16 @@ from mpsfix.features import data_aliases, guards
 from mpsfix.features.fit import replay
 from mpsfix.features.fit.tape import SMALL, Buffer, Entry, Tape, View, copy_of_storage, version_of
 
-#: An input that is no weight is copied if it is under this share of what its layer frees.
+#: An input that is not a weight is copied if it is under this share of what its layer frees.
 _SHARE_WORTH_COPYING = 1 / 256
-#: torch keeps some of a mode's state for the whole process, and two threads would restore it in the wrong order.
+#: Only one thread records at a time: torch keeps some of a dispatch mode's state for the whole process, and two threads
+#: would restore it in the wrong order.
 _recording = threading.Lock()
-#: Any thread may take `.data`, and so make a layer take its tensors back.
+#: This guards the recordings, since any thread may take `.data`, and so make a layer take its tensors back.
 _state = threading.RLock()
 #: The recordings that have dropped tensors or still can, by the address of each storage that they read or saved.
 _users: weakref.WeakValueDictionary[int, weakref.WeakSet[Recording]] = weakref.WeakValueDictionary()
-#: Layers share inputs such as a mask, and so their copies. By version and generation.
+#: Layers share inputs such as a mask, and so share their copies too. The key is the version and the generation.
 _copies: weakref.WeakValueDictionary[tuple[int, data_aliases.StorageGeneration], Tensor] = weakref.WeakValueDictionary()
 _CAST = torch.ops.aten._to_copy.default._op
 
@@ -62,12 +63,16 @@ def is_recording() -> bool:
 
 
 def before_unseen_write(alias: Tensor) -> None:
-    if _thread.recording is None:  # a tape sees every write, so that a layer may read `.data` at no cost
+    # While a layer is recorded, the tape sees every write, so the layer may read `.data` at no cost.
+    if _thread.recording is None:
         _before_write(alias)
 
 
 def before_weights_change(weights: Iterable[Tensor]) -> None:
-    """An optimizer may step between a forward pass and its backward pass, if autograd saved only casts."""
+    """Recomputes the layers that read these weights and may still have a backward pass.
+
+    torch lets an optimizer step between a forward pass and its backward pass, if autograd saved only casts.
+    """
     with _state:
         addresses = {address_of(weight) for weight in weights if is_plain(weight)} if _users else set()
         for recording in _users_of(addresses):
@@ -87,13 +92,13 @@ def before_swap(tensor: Tensor) -> None:
 
 
 def before_hooks_are_disabled() -> None:
-    """torch.func does that, and refuses to while there are any."""
+    """Abandons the recording, since torch.func disables hooks on saved tensors, and raises if any are in force."""
     if _thread.recording is not None and is_recording():
         _thread.recording.abandon()
 
 
 def before_control_flow() -> bool:
-    """`torch.cond` and the like compile their branches, and cannot under a tape. True if a layer was being recorded."""
+    """Ends the recording, and returns whether there was one. `torch.cond` and the like cannot compile under a tape."""
     if (recording := _thread.recording) is not None:
         recording.end_early()
     return recording is not None
@@ -127,13 +132,15 @@ class _Saved:
         with _state:
             self.recording.has_had_backward = True
             if self.view and torch.is_grad_enabled():
-                # This backward pass makes a graph, which keeps what it reads. To free that would only hold it twice.
+                # This backward pass builds a graph, which keeps what it reads. Freeing the tensors again would only
+                # make a second copy of them later.
                 self.recording.take_back()
             elif self.tensor is None:
                 self.recording.recompute_for_backward()
             tensor = self.tensor
         assert tensor is not None
-        if not self.dropped and version_of(tensor) != self.version:  # torch leaves this check to whoever hooks
+        # torch skips this check for tensors that are saved through hooks.
+        if not self.dropped and version_of(tensor) != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 f"{list(tensor.shape)} is at version {tensor._version}; expected version {self.version} instead."
@@ -151,7 +158,7 @@ class Recording:
         self._on_take_back = on_take_back
         self._tape = Tape(device, _before_write)
         self._hooks, self._modes = contextlib.ExitStack(), contextlib.ExitStack()
-        #: The sets in `_users` that it belongs to. Only their members keep them alive.
+        #: These are the sets in `_users` that this recording belongs to. Only their members keep them alive.
         self._memberships: list[weakref.WeakSet[Recording]] = []
         self._references: list[weakref.ref[_Saved]] = []
         self._entries: list[Entry] = []
@@ -172,7 +179,10 @@ class Recording:
             raise
 
     def end(self) -> None:
-        """This must follow `begin`, even if the layer has raised. An error of its own waits for `settle`."""
+        """This must follow `begin`, even if the layer has raised.
+
+        An error in the recording is raised later, by `settle`.
+        """
         if not self._has_begun:
             return
         self._has_begun = False
@@ -189,7 +199,7 @@ class Recording:
             self._tape.error = error
 
     def settle(self) -> None:
-        """After a layer that has run to its end, frees what is needed to keep no more than stock does."""
+        """Frees enough that the layer keeps no more than stock does. It is called only if the layer has not raised."""
         if error := self._tape.error:
             self._tape.error = None  # Its traceback holds this recording.
             raise error
@@ -209,7 +219,7 @@ class Recording:
         self._tape.stop()
 
     def end_early(self) -> None:
-        """The rest of the layer runs as in stock. Modes and hooks that the layer has added would have to end first."""
+        """Lets the rest of the layer run as in stock. It does nothing while a mode that the layer entered is active."""
         if execution.dispatch_modes()[-1:] == [self._tape]:
             self._modes.close()
             self._tape.stop()
@@ -218,7 +228,10 @@ class Recording:
             _thread.recording = None
 
     def before_swap(self, tensor: Tensor) -> None:
-        """The swap reaches the operators that saved the tensor as an input, and not the one that made it."""
+        """Prepares for `tensor.data = other` inside the layer.
+
+        In stock, operators that saved the tensor as an input see the new data, and the one that made it does not.
+        """
         for saved in self._saved():
             if saved.tensor is tensor and tensor.grad_fn and tensor.grad_fn._sequence_nr() == saved.next_node - 1:
                 saved.tensor = tensor.detach()
@@ -226,7 +239,10 @@ class Recording:
             self._tape.stop()
 
     def may_have_backward_after_change(self, addresses: set[int]) -> bool:
-        """A graph that is retained would only fill up, where torch refuses its second pass anyway."""
+        """Whether a backward pass can still run once these storages have changed.
+
+        torch refuses a second pass over a retained graph that saved one of them, so recomputing would waste memory.
+        """
         return not self.has_had_backward or all(saved.address not in addresses for saved in self._saved())
 
     def drop(self, only: set[Buffer] | None = None) -> int:
@@ -235,7 +251,7 @@ class Recording:
             return self._drop(only)
 
     def before_write(self, tensor: Tensor) -> None:
-        """As in stock, a tensor that was saved shows the write, and no other changes."""
+        """Prepares for a write. As in stock, saved tensors of that storage will show it, and no others change."""
         address = address_of(tensor)
         if address in self.inputs:
             self.take_back()
@@ -246,7 +262,7 @@ class Recording:
                 saved.view = None
 
     def take_back(self, is_noticeable: bool = True) -> None:
-        """From here on the layer keeps its tensors, as in stock."""
+        """Recomputes what was freed. From here on the layer keeps its tensors, as in stock."""
         self._recompute()
         for saved in self._saved():
             saved.view = None
@@ -257,7 +273,7 @@ class Recording:
             self._on_take_back()
 
     def recompute_for_backward(self) -> None:
-        """A graph that is retained would fill up again, so a layer is freed once more when backward has left it."""
+        """Recomputes this layer, and frees it again once backward has left it, so that a retained graph stays small."""
         _free(_thread.recomputed)
         _thread.recomputed = weakref.ref(self)
         if execution.in_backward():
@@ -275,7 +291,7 @@ class Recording:
             view = saved.view
             if view and not saved.dropped and (only is None or view.buffer in only) and _is_unchanged(saved):
                 sharers[view.buffer].append(saved)
-        # One that the program holds too would not be freed, and then exist twice.
+        # A tensor that the program also holds would not be freed, and would exist twice once it is recomputed.
         sharers = {buffer: group for buffer, group in sharers.items() if _are_sole_users(group)}
         held = replay.held_by(replay.entries_for(set(sharers), self._entries))
         if not sharers or any(map(_has_changed, held)):
@@ -295,7 +311,10 @@ class Recording:
         return freed
 
     def _drop_widened_inputs(self) -> int:
-        """A norm saves a float32 cast of the layer's input. Stock frees the input, so a recording keeps just one."""
+        """Drops the float32 cast that a norm saves of the layer's input.
+
+        Stock frees the input and keeps the cast. A recording must keep the input, and so would otherwise hold both.
+        """
         casts = {
             entry.makes[0]
             for entry in self._entries
@@ -306,12 +325,15 @@ class Recording:
         return self.drop(casts) if casts else 0
 
     def _make_up_for_inputs(self, dropped: int) -> None:
-        """A recording holds inputs that autograd did not save, and stock frees. It gives up as much, or gives up."""
+        """Frees saved tensors to make up for the inputs that a recording holds and stock would free.
+
+        If the layer has too little to free, it keeps its tensors as in stock, and cannot be recomputed.
+        """
         unsaved = [one for one in replay.held_by(self._entries) if one.storage.cdata not in self._tape.saved]
         owed = sum(_size(one.held) for one in unsaved if one.is_activation and _size(one.held) > SMALL) - dropped
         if owed <= 0:
             return
-        # In the order of their making, so that the cheapest to compute again go first.
+        # The buffers are in the order in which they were saved, so those that are cheapest to recompute go first.
         sizes = {saved.view.buffer: _size(saved.tensor) for saved in self._saved() if saved.view and not saved.dropped}
         if sum(sizes.values()) <= owed:
             self.take_back(is_noticeable=False)
@@ -321,7 +343,8 @@ class Recording:
 
     def _recompute(self) -> None:
         missing = [(saved, saved.view) for saved in self._saved() if saved.tensor is None and saved.view]
-        rewritten = {buffer for entry in self._entries for buffer in entry.writes}  # an entry may read an earlier state
+        # A buffer that was written in place cannot be reused, since an entry may have read its earlier values.
+        rewritten = {buffer for entry in self._entries for buffer in entry.writes}
         at_hand = {
             saved.view.buffer: saved.tensor
             for saved in self._saved()
@@ -350,13 +373,19 @@ class Recording:
     def _is_worth_copying(self, buffer: Buffer, freed: int) -> bool:
         if (watched := buffer.watched) is None:
             return False
-        if buffer.is_activation:  # the copy takes its place. If autograd saved it, stock refuses a write too.
+        # The copy replaces the activation, so it costs no memory. If autograd saved the activation, no copy is needed,
+        # since stock refuses a write too.
+        if buffer.is_activation:
             return buffer.storage.cdata not in self._tape.saved
         is_weight = isinstance(watched if watched._base is None else watched._base, nn.Parameter)
         return _size(watched) <= (SMALL if is_weight else max(SMALL, freed * _SHARE_WORTH_COPYING))
 
     def _finish(self, input_address: int | None) -> None:
-        """Detaches whatever is kept: the graph refers to this recording, and no collector would find the cycle."""
+        """Ends the tape, and keeps the entries that the saved tensors depend on.
+
+        Every tensor that is kept is detached: the graph refers to this recording, and Python's garbage collector would
+        not find that cycle.
+        """
         tape, exposed, kept = self._tape, data_aliases.exposed(), self._saved()
         with torch._C.DisableTorchFunction():
             for saved in kept:

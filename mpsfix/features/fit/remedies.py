@@ -30,10 +30,10 @@ class Run:
 
     phase: Phase
     rows: int = 1
-    #: The tokens of a row; None where the input is not text.
+    #: This is the number of tokens in a row, or None where the input is not text.
     length: int | None = None
     trainer: TrainerSettings | None = None
-    #: The line that would recompute layers; None where they are recomputed already.
+    #: This is the line of code that would turn on checkpointing, or None where layers are recomputed already.
     checkpointing: str | None = None
 
 
@@ -47,7 +47,7 @@ class Remedy:
 
 
 def ranked(needs: MemoryNeeds, model: nn.Module, run: Run) -> list[Remedy]:
-    """The largest saving comes first. Those of under a twentieth are left out."""
+    """Returns the remedies, largest saving first. Those that save under a twentieth of the total are left out."""
     found = [*_for_weights(needs, model, run), *_for_batch(needs, run)]
     found.append(("freeing the other tensors on the device", needs.other))
     if run.phase == "train":
@@ -57,12 +57,11 @@ def ranked(needs: MemoryNeeds, model: nn.Module, run: Run) -> list[Remedy]:
 
 
 def while_loading() -> list[Remedy]:
-    """There is no model to measure yet."""
+    """Returns the remedies for a model that is still loading. They give no savings, since it cannot be measured yet."""
     return [Remedy(text) for text in (_FOUR_BITS.format(condition=""), _bfloat16(), SMALLER_MODEL)]
 
 
 def _bfloat16() -> str:
-
     version = Version(getattr(sys.modules.get("transformers"), "__version__", "5"))
     argument = "dtype" if version.release >= (4, 56) else "torch_dtype"
     return f"16-bit weights: `from_pretrained(..., {argument}=torch.bfloat16)`"
@@ -92,13 +91,13 @@ def _is_pretrained(model: nn.Module) -> bool:
 
 def _lora_applies(needs: MemoryNeeds, model: nn.Module) -> bool:
     learning = memory_needs.size_of(weight for weight in memory_needs.linear_weights(model) if weight.requires_grad)
-    is_refused = "mamba" in str(getattr(getattr(model, "config", None), "model_type", ""))  # by PEFT
+    is_refused = "mamba" in str(getattr(getattr(model, "config", None), "model_type", ""))  # PEFT refuses Mamba.
     is_open = _is_pretrained(model) and not (is_refused or hasattr(model, "peft_config"))
     return is_open and learning > needs.weights.trainable / 10
 
 
 def _task_heads(model: nn.Module) -> list[str]:
-    """The parts on top of a backbone. They are usually new, so they must go on learning beside a LoRA."""
+    """Names the parts on top of a backbone. They are usually new, so they must go on learning beside a LoRA."""
     if (backbone := getattr(model, "base_model", model)) is model:
         return []
     pretrained = {backbone, getattr(model, "get_output_embeddings", lambda: None)()}
@@ -121,7 +120,7 @@ def _for_learning(needs: MemoryNeeds, model: nn.Module, run: Run) -> Iterator[tu
     yield f"8-bit optimizer state (needs bitsandbytes): `{line}`", weights.optimizer_state - in_eight_bits
     own = "transformers.optimization.Adafactor(model.parameters(), lr=lr, relative_step=False, scale_parameter=False)"
     line = 'optim="adafactor"' if by_name else own
-    # Its update makes about three float32 copies of a weight.
+    # Adafactor's update makes about three float32 copies of a weight.
     update = 12 * max((weight.numel() for weight in learning), default=0)
     yield f"Adafactor, which keeps almost no state: `{line}`", weights.optimizer_state - update
 
@@ -130,7 +129,7 @@ def _for_batch(needs: MemoryNeeds, run: Run) -> Iterator[tuple[str, float]]:
     batch, trainer = needs.activations + needs.logits, run.trainer
     rows = run.rows if trainer is None else trainer.train_rows if run.phase == "train" else trainer.eval_rows
     if rows > 1:
-        # A divisor, so that accumulation gives a training step the same rows as before.
+        # The batch is split evenly, so that accumulation gives a training step the same rows as before.
         parts = next(count for count in range(2, rows + 1) if rows % count == 0)
         line = f"per_device_eval_batch_size={rows // parts}" if trainer else f"batch_size={rows // parts}"
         if trainer and run.phase == "train":
@@ -141,7 +140,7 @@ def _for_batch(needs: MemoryNeeds, run: Run) -> Iterator[tuple[str, float]]:
         yield "shorter answers: a lower `max_new_tokens=` or `num_beams=`", batch / 2
     elif run.length and run.length > 1:
         line = f"tokenizer(..., truncation=True, max_length={run.length // 2})"
-        if trainer and trainer.max_length:  # a row that packs several examples is longer than any of them
+        if trainer and trainer.max_length:  # A row that packs several examples is longer than any of them.
             line = f"max_length={min(run.length, trainer.max_length) // 2}"
         yield f"shorter sequences: `{line}`", batch / 2
     if run.checkpointing:

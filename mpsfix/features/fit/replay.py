@@ -14,7 +14,7 @@ from mpsfix.features.fit.tape import Buffer, Entry, Snapshot, View, layout_of
 
 
 def entries_for(wanted: set[Buffer], entries: list[Entry], at_hand: Container[Buffer] = ()) -> list[Entry]:
-    """Leaves out what no wanted buffer depends on, such as a layer's last product."""
+    """Returns the entries that the wanted buffers depend on. A layer's last product is usually not among them."""
     needed, chosen = set(wanted), []
     for entry in reversed(entries):
         if not (needed.isdisjoint(entry.writes) and needed.isdisjoint(entry.makes.values())):
@@ -28,7 +28,10 @@ def held_by(entries: Iterable[Entry]) -> list[Buffer]:
 
 
 def replay(entries: list[Entry], views: list[View], at_hand: Mapping[Buffer, Tensor]) -> list[Tensor]:
-    """Each buffer is freed after its last use. No mode of the program's sees this work, which stock does not do."""
+    """Runs the entries, and returns the tensors of `views`. Each other buffer is freed after its last use.
+
+    The program's modes do not see this work, since stock does not do it.
+    """
     wanted = {view.buffer for view in views}
     last_use = {buffer: entry for entry in entries for buffer in (*entry.makes.values(), *entry.reads)}
     made = dict(at_hand)

@@ -1,8 +1,8 @@
 """Records the operators that a piece of code runs, so that its tensors can be computed again without that code.
 
-The tape follows memory, not tensors: a view needs no entry, and a write through any view is seen. Whatever cannot
-safely run twice is left off the tape. So is what is computed from its result, until autograd saves a tensor: holding
-that one like an input costs nothing.
+The tape follows storages, not tensors: a view needs no entry, and a write through any view is seen. Whatever cannot
+safely run twice is left off the tape. So is everything computed from its result, up to a tensor that autograd saves.
+The tape holds that tensor as an input, which costs no extra memory.
 
 Random numbers are never drawn again from the program's generator, which other threads may be using. A dropout mask is
 drawn again from a copy of it, or is kept. Other random operators are left off the tape.
@@ -23,15 +23,15 @@ from mpsfix import tree
 from mpsfix.device.execution import address_of, is_plain
 from mpsfix.features.bernoulli import BernoulliDraw
 
-#: A storage of up to this size is not worth saving: it may be held, or copied.
+#: A storage of up to this size is so small that it may be held or copied freely.
 SMALL = 16 * 1024
-#: Libraries whose operators do nothing but what their signatures say.
+#: The operators of these libraries have no effects but those that their schemas declare.
 _PURE_NAMESPACES = ("aten", "bitsandbytes")
-#: Batch norm updates these, mostly without saying so. Its results are the same from a copy.
+#: Batch norm updates these arguments, mostly without declaring it. It gives the same results from a copy of them.
 _STATISTICS = ("running_mean", "running_var")
 _SILENTLY_WRITTEN = (*_STATISTICS, "noise")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
-#: What a custom autograd function hands to a kernel of its own, whose writes no mode sees.
+#: A custom autograd function may hand the results of these to a kernel of its own, whose writes no mode sees.
 _KERNEL_OUTPUTS = {"clone", "zero_", "fill_"} | {
     form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")
 }
@@ -41,21 +41,22 @@ _BERNOULLI, _FUSED_DROPOUT = torch.ops.aten.bernoulli_.float, torch.ops.aten.nat
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """One storage: made by operators on the tape, made off it, or held."""
+    """One storage. It was made by operators on the tape, or made off the tape, or is held as an input."""
 
-    #: Also keeps another storage from taking this one's address.
+    #: This reference also keeps another storage from taking this one's address.
     storage: StorageWeakRef
-    #: The version that the tape accounts for.
+    #: This is the tensor version that the recorded writes lead to. A higher one means an unrecorded write.
     version: int = 0
     on_tape: bool = True
     initialised: bool = True
-    #: A tensor of a held storage.
+    #: If the storage is held, this tensor keeps it alive.
     held: Tensor | None = None
-    #: The tensor whose version shows a write to a held storage. None for a copy.
+    #: This tensor's version shows any write to a held storage. It is None if a copy is held.
     watched: Tensor | None = None
     #: Whether a held storage is part of the graph, as a layer's input is.
     is_activation: bool = False
-    #: Of the result that it was made for. Views into it are right only if a repetition gives the same.
+    #: These are the strides of the result that created the storage. Views of it are right only if a replay gives the
+    #: same strides.
     strides: tuple[int, ...] = ()
 
 
@@ -69,17 +70,17 @@ class View:
 @dataclass(eq=False, slots=True)
 class Entry:
     function: Callable[..., object]
-    #: With a View in the place of each tensor on the device.
+    #: Each tensor on the device is replaced by a `View`.
     args: Sequence[object]
     kwargs: Mapping[str, object]
     reads: list[Buffer]
     writes: Sequence[Buffer]
-    #: By position among the results.
+    #: These are the buffers that the operator creates, by position among its results.
     makes: dict[int, Buffer]
 
 
 class Snapshot(NamedTuple):
-    """In the place of an argument whose value is kept."""
+    """Replaces an argument in an entry with a copy of its value."""
 
     tensor: Tensor
 
@@ -89,12 +90,12 @@ class _Operator:
     function: Callable[..., object]
     name: str = ""
     repeatable: bool = True
-    #: False for one that only makes a view.
+    #: This is false for an operator that only makes a view.
     needs_entry: bool = True
     random: bool = False
     #: Attention and recurrent layers count as random, but draw nothing unless the argument at this position is over 0.
     dropout_position: int | None = None
-    #: Position and name of each argument that it writes to.
+    #: These are the position and name of each argument that the operator writes to.
     written: tuple[tuple[int, str], ...] = ()
 
 
@@ -102,7 +103,7 @@ class _Unrepeatable(Exception):
     pass
 
 
-#: By `id`, since an operator's own hash is computed in Python. Each entry keeps its operator alive.
+#: The key is an operator's `id`, since its own hash is computed in Python. Each entry keeps its operator alive.
 _described: dict[int, tuple[object, _Operator]] = {}
 
 
@@ -125,7 +126,7 @@ def _describe(operator: Any) -> _Operator:
 def version_of(tensor: Tensor) -> int:
     try:
         return tensor._version
-    except RuntimeError:  # made in inference mode
+    except RuntimeError:  # A tensor that was made in inference mode has no version.
         return 0
 
 
@@ -153,7 +154,7 @@ class Tape(_python_dispatch.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """torch would hide each operator from the compiler, which is off while a layer is recorded."""
+        """Skips torch's wrapper that hides each operator from the compiler, which is off during a recording."""
         return False
 
     def __torch_dispatch__(
@@ -175,12 +176,15 @@ class Tape(_python_dispatch.TorchDispatchMode):
         return (buffer := self._buffers.get(address)) is not None and buffer.held is not None
 
     def view_of(self, tensor: Tensor, address: int) -> View | None:
-        """None unless the tape can compute this plain tensor."""
+        """Returns None unless the tape can compute this plain tensor."""
         buffer = self._buffers.get(address)
         return View(buffer, layout_of(tensor)) if buffer is not None and _is_computable(buffer, tensor) else None
 
     def run(self, operator: _Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        """An error in the book-keeping ends the recording, and is kept in `error`. The operator runs all the same."""
+        """Runs and records an operator.
+
+        An error in the recording ends it and is kept in `error`; the operator still runs.
+        """
         entry = None
         try:
             entry = (
@@ -208,7 +212,7 @@ class Tape(_python_dispatch.TorchDispatchMode):
         return self.run(replace(described, repeatable=False) if draws else described, args, kwargs)
 
     def _run_fused_dropout(self, hidden: Tensor, rate: float) -> tuple[Tensor, Tensor]:
-        """It takes no generator, so the mask that autograd saves is kept, and the tape only applies it."""
+        """Runs fused dropout, which takes no generator. So autograd's mask is kept, and the tape only applies it."""
         output, mask = _FUSED_DROPOUT(hidden, rate, True)
         first_result = [output]
 
@@ -267,12 +271,14 @@ class Tape(_python_dispatch.TorchDispatchMode):
 
     def _can_write(self, tensor: Tensor, operator: _Operator) -> bool:
         buffer = self._buffers.get(address_of(tensor))
-        if buffer is not None and not buffer.initialised:  # as dropout fills its mask; anything else might read it
+        # Only an operator that fills the whole buffer may write, as dropout does to its mask. Any other might read
+        # uninitialised memory.
+        if buffer is not None and not buffer.initialised:
             return operator.random or operator.name in ("copy_", "fill_", "zero_")
         return buffer is not None and _is_computable(buffer, tensor)
 
     def _forget(self, tensor: Tensor) -> None:
-        """Before a write that is not on the tape. Earlier entries keep what they read."""
+        """Forgets a storage before a write that is not on the tape. Earlier entries keep the values that they read."""
         buffer = self._buffers.pop(address_of(tensor), None)
         if buffer is not None and buffer.held is not None:
             buffer.held, buffer.watched = copy_of_storage(buffer.held), None
@@ -298,7 +304,7 @@ class Tape(_python_dispatch.TorchDispatchMode):
             return Snapshot(tensor.clone())
         if buffer is None or (buffer.held is None and not _is_computable(buffer, tensor)):
             if buffer is not None and storage._cdata not in self.saved and storage.nbytes() > SMALL:
-                raise _Unrepeatable  # stock would free it
+                raise _Unrepeatable  # Holding this tensor would cost memory, since stock frees it.
             buffer = Buffer(_weakly(storage), version_of(tensor), False, True, tensor.detach(), tensor)
             self._buffers[storage._cdata] = buffer
         reads.append(buffer)
@@ -306,7 +312,7 @@ class Tape(_python_dispatch.TorchDispatchMode):
 
 
 def scale_kept(hidden: Tensor, mask: Tensor, rate: float) -> Tensor:
-    """The output of a dropout, from its mask. torch's operator for the gradient computes just that."""
+    """Computes a dropout's output from its mask. torch's operator for the gradient does exactly that."""
     output: Tensor = torch.ops.aten.native_dropout_backward(hidden, mask, 1 / (1 - rate))
     return output
 

@@ -34,7 +34,7 @@ class Warnings(advice.Advisor):
         self._weighed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def check_step(self, sizes: Sizes, step: Step, limit: int | None) -> int | None:
-        """The bytes that it needs, if those are too many."""
+        """Warns if the step exceeds the budget, and then returns the bytes that it needs."""
         model, allowed = step.model, budget.budget_bytes(limit)
         # Gradients and Adam's state are at most thrice the weights. This bound saves most calls a walk over them.
         if 4 * sizes.fixed + plan.least_activations(sizes) + sizes.loss <= allowed:
@@ -55,7 +55,7 @@ class Warnings(advice.Advisor):
     def check_weights(
         self, model: nn.Module, phase: Phase, inputs: Callable[[], Mapping[str, object]], limit: int | None
     ) -> None:
-        """For inference. A training step has a warning of its own, which counts more than the weights."""
+        """Warns in inference if the weights exceed the budget. A training step has a fuller warning of its own."""
         allowed = budget.budget_bytes(limit)
         if mps.live_bytes() <= allowed or model in self._weighed:
             return

@@ -34,7 +34,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST_SHARE = 0.35
 #: A 4-bit weight's norm cannot be read cheaply, so its entries are taken to be this large, as pretrained ones are.
 _USUAL_WEIGHT = 0.02
-#: The key in a step's answers under which it keeps an `AdapterSize` for each adapter's name.
+#: Under this key, a step's answers hold an `AdapterSize` for each adapter's name.
 ADAPTER_SIZES = "adapter sizes"
 
 
@@ -48,7 +48,7 @@ def is_weight(tensor: object) -> bool:
 
 
 def has_faulty_products(hidden: Tensor, outputs: int) -> bool:
-    """A layer with such long products is left to torch's own code, and so to the `products` fix."""
+    """Whether the layer has products so long that this Mac gets them wrong. It is then left to the `products` fix."""
     inputs = hidden.shape[-1]
     return max(hidden.numel() // inputs, inputs, outputs) >= mps.LONG_SUM and mps.fails_long_products()
 
@@ -61,7 +61,7 @@ class Adapter(NamedTuple):
     second: Tensor
     scaling: float
     dropout: float
-    #: The dtype of its products, except for those that must round as stock's do.
+    #: The adapter's products use this dtype, except for those that must round as stock's do.
     dtype: torch.dtype
     #: The dtype that autocast gives to products, if it is on.
     autocast: torch.dtype | None
@@ -87,7 +87,7 @@ class Adapter(NamedTuple):
         up: Tensor | None = None,
         activation: Activation | None = None,
     ) -> tuple[object, ...]:
-        """Returns those of `lora`. `base` is what `frozen_base` has given, or else the base layer's result."""
+        """Returns the arguments of `lora`. `base` is the result of `frozen_base`, or else the base layer's output."""
         layer, first, second, scaling, rate, dtype, autocast = self
         dropout, forward_dtype = (Dropout(rate), dtype) if rate else (None, autocast or first.dtype)
         options = LoraOptions(scaling, forward_dtype, dtype, dropout, activation, type(layer) is not nn.Linear)
@@ -131,13 +131,13 @@ class LoraForm:
                 hidden = given.clone()
             elif data_attribute.watch_unless_private(self._fix):
                 copy = LateCopy(given)  # Stock's base layer saves the input too, so only `.data` could write to it.
-        # A 4-bit layer answers in the dtype of its input, so it must not get autocast's cast.
+        # A 4-bit layer returns the dtype of its input, so it must not get autocast's cast.
         base = adapter.frozen_base() or adapter.base(hidden if is_linear else given)
         return lora(*adapter.arguments(hidden, base, copy))
 
 
 def active_adapter(layer: Any, hidden: Tensor, decisions: Decisions) -> Adapter | None:
-    """Returns None unless the layer would add exactly one plain LoRA to its base's result, and ours keeps less."""
+    """Returns None unless the layer would add exactly one plain LoRA to its base's result, and `lora` keeps less."""
     modules, names = layer._modules, layer.active_adapters
     firsts = modules["lora_A"]._modules
     if len(names) > 1:
@@ -179,9 +179,14 @@ def _dropout_rate(dropout: nn.Module) -> float | None:
 def _dtype_of_products(
     layer: nn.Module, of_input: torch.dtype, of_adapter: torch.dtype, of_autocast: torch.dtype | None
 ) -> torch.dtype | None:
-    """This is stock's dtype, except that bfloat16 stays bfloat16. In float16, small gradients would vanish."""
+    """Returns the dtype of the adapter's products, or None if stock's rounding cannot be imitated.
+
+    It is stock's dtype, except that a bfloat16 input stays in bfloat16. A float16 input does not, since small gradients
+    would vanish.
+    """
     if of_autocast:
-        is_rounded_twice = of_adapter not in (torch.float32, of_autocast, of_input)  # By PEFT, and then by autocast.
+        # PEFT would round the input, and autocast would round it again.
+        is_rounded_twice = of_adapter not in (torch.float32, of_autocast, of_input)
         return None if is_rounded_twice else of_autocast
     if of_input is of_adapter:
         return of_adapter
@@ -198,7 +203,7 @@ def can_be_measured(layer: Any, name: str) -> bool:
 
 
 class AdapterSize:
-    """Tells whether an adapter is so small that its own rounding to bfloat16 is lost in that of the base."""
+    """Tells whether an adapter is so small that rounding it to bfloat16 matters less than the base's own rounding."""
 
     def __init__(self, layer: Any, name: str) -> None:
         self.layer = weakref.ref(layer)
@@ -217,7 +222,10 @@ class AdapterSize:
 
 
 def _is_small_beside_base(layer: nn.Module, name: str, decisions: Decisions) -> bool:
-    """The model's first layer with this adapter answers for all. Usually that has been read together with the batch."""
+    """Whether the adapter is small, judged by the model's first layer that has it.
+
+    Usually the answer has already been copied to the CPU together with the batch.
+    """
     sizes: dict[str, AdapterSize] = decisions.answers[ADAPTER_SIZES]
     if (size := sizes.get(name)) is None:
         modules = thread.step.model.modules() if thread.step else ()

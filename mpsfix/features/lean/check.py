@@ -1,4 +1,4 @@
-"""An RMS norm, a rotary embedding, and a LoRA, also with a gate and dropout before it."""
+"""The self-check of an RMS norm, a rotary embedding, a gate, and a LoRA with and without a gate and dropout."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def check(samples: Samples) -> None:
 
 
 def _weight_norm(hidden: Tensor) -> Tensor:
-    """It uses the operators with which an adapter's size is compared to its base's."""
+    """Uses the operators with which an adapter's size is compared to its base's."""
     size: Tensor = torch.linalg.vector_norm(hidden).float()
     return size * ((size <= size * 1.01).long() + 2 * (size * 1.01 <= size).long() + 1)
 

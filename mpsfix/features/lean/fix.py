@@ -34,17 +34,17 @@ class Form(Protocol):
     def is_method(self) -> bool: ...
 
     def why_not(self, holder: Any, decisions: Decisions) -> str | None:
-        """Why the program would notice the lean form."""
+        """Returns why the program would notice the lean form, or None."""
 
     def run(self, holder: Any, decisions: Decisions, *tensors: Tensor) -> object:
-        """Returns None where the original is as good, or is the only one that is right."""
+        """Returns None where the original is as good, or where only the original is correct."""
 
 
 class Lean(RewriteFix):
     def set_up(self) -> None:
         super().set_up()
         self._lora = LoraForm(self)
-        #: For each model, the adapters' sizes that its latest step knew.
+        #: For each model, this holds the adapters' sizes from its latest step.
         self._adapter_sizes: weakref.WeakKeyDictionary[nn.Module, dict[str, AdapterSize]] = weakref.WeakKeyDictionary()
 
     @patch("torch")
@@ -67,7 +67,7 @@ class Lean(RewriteFix):
         super().turn_off(error)
 
     def fail(self, error: Exception) -> None:
-        """The replacements stay, since a checkpoint of this step may still repeat what they have done."""
+        """Turns the fix off but leaves its patches, since a checkpoint of this step may still replay their work."""
         self.turn_off(error)
 
     def outcome(self) -> Outcome:
@@ -139,7 +139,7 @@ class Lean(RewriteFix):
         return function
 
     def _chooses(self, form: Form, holder: Any, kind: _KindOfCall, decisions: Decisions) -> bool:
-        """Under most models, this is asked once in a step for each kind of call."""
+        """Whether to run the lean form. In most models this is asked once per step for each kind of call."""
         if decisions.replays_from is not None:
             return decisions.ran_lean_in_first_pass(holder)
         is_chosen = bool(self.attempt(self._allows, form, holder, kind, decisions))
@@ -165,7 +165,7 @@ def _are_large(values: tuple[Any, ...]) -> bool:
 
 
 def _are_plain(tensors: tuple[Tensor, ...]) -> bool:
-    """A tensor that has escaped from a transform of torch.func has no storage."""
+    """Whether these are dense tensors with a storage, which one that has escaped from torch.func lacks."""
     return tensors[0].dim() > 1 and all(
         one.dtype in DTYPES and one.layout is torch.strided and not one.is_nested and torch._C._has_storage(one)
         for one in tensors

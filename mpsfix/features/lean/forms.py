@@ -23,7 +23,7 @@ from mpsfix.features.lean.lora import lora
 from mpsfix.models import origin
 
 ROTARY = "apply_rotary_pos_emb"
-#: The classes of activation that `gate.py` computes. A GELU may also choose its approximation itself.
+#: `gate.py` can compute these classes of activation. A GELU's own attributes may override its approximation.
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
     **dict.fromkeys(("GELU", "GELUActivation"), "none"),
@@ -34,7 +34,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 @dataclass(frozen=True)
 class Norm:
     rounds_before_gain: bool
-    #: What is added to the weight, in float32.
+    #: This is added to the weight, in float32.
     offset: float = 0.0
     is_method: ClassVar = True
     names: ClassVar = "_norm dtype eps float float32 mean pow rsqrt to torch type_as variance_epsilon weight"
@@ -63,7 +63,7 @@ class Norm:
 class GatedMLP:
     #: Whether one layer computes both halves, the gate first.
     is_joined: bool
-    #: The form of a LoRA on its last layer, which then takes the gate's two halves in place of their product.
+    #: This is the form for a LoRA on the last layer, which then takes the gate's two halves in place of their product.
     lora_form: LoraForm | None = None
     is_method: ClassVar = True
     names: ClassVar = "act_fn activation_fn chunk down_proj gate_proj gate_up_proj up_proj"
@@ -164,7 +164,7 @@ def by_name(lora_form: LoraForm | None = None) -> dict[str, Norm | GatedMLP | Ro
 class Place(NamedTuple):
     """Where a function that may have a lean form is defined."""
 
-    #: In the sweep's list, such as "llama.LlamaMLP".
+    #: This is the place's key in the sweep's list, such as "llama.LlamaMLP".
     key: str
     holder: type | ModuleType
     name: str
@@ -189,7 +189,10 @@ def homes_of(model: nn.Module) -> list[ModuleType]:
 
 
 def may_have(place: Place, form: Norm | GatedMLP | Rotary) -> bool:
-    """Code without branches that names nothing else has no option which the sweep's numbers could have missed."""
+    """Whether this is library code without branches, which uses only the form's names.
+
+    Such code has no option that the sweep's numerical comparison could have missed.
+    """
     functions = [place.function, *(getattr(place.holder, name, None) for name in ("_norm", "rotate_half"))]
     if form.is_method != isinstance(place.holder, type) or not all(map(origin.is_library_code, functions)):
         return False
@@ -199,7 +202,7 @@ def may_have(place: Place, form: Norm | GatedMLP | Rotary) -> bool:
 
 
 def _names_read(module: nn.Module, decisions: Decisions) -> tuple[str, ...]:
-    """Returns the names in the code of its class, which tell how that class calls its attributes."""
+    """Returns the names that its class's code uses, which tell what that class calls its attributes."""
     if (names := decisions.answers.get(kind := type(module))) is None:
         names = decisions.answers[kind] = origin.written_function(
             getattr(kind, "_norm", kind.forward)

@@ -1,4 +1,4 @@
-"""An MLP's `activation(gate) * up`, which the backward pass computes again from the two, where autograd keeps three."""
+"""An MLP's `activation(gate) * up`. It keeps only `gate` and `up` for backward, where autograd keeps three tensors."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ from torch import Tensor
 
 from mpsfix.device import execution
 
-#: SiLU, or GELU by the name of its approximation.
+#: An activation is "silu", or a GELU that is named by its approximation.
 Activation = Literal["silu", "none", "tanh"]
 
 _SILU_BACKWARD, _GELU_BACKWARD = torch.ops.aten.silu_backward.default, torch.ops.aten.gelu_backward.default
 
 
 def gated(gate: Tensor, up: Tensor, activation: Activation, weight: Tensor | None = None) -> Tensor:
-    """Given the `weight` of a linear layer that learns, it also multiplies by that, and keeps no input for it."""
+    """Returns `activation(gate) * up`.
+
+    Given a trained linear layer's `weight`, it applies that too, keeping no input.
+    """
     output: Tensor = _apply(gate, up, weight, activation)
     return output
 
@@ -37,7 +40,7 @@ def gradients_of_gate_and_up(
 ) -> tuple[Tensor, Tensor]:
     """`active` is the activation's result, and `grad` is the gradient of its product with `up`.
 
-    It overwrites `active`, and `grad` too if it owns that. So it never holds more such tensors than autograd would.
+    It overwrites `active`, and `grad` too with `owns_grad`. So it never holds more tensors of this size than autograd.
     """
     in_place = may_overwrite(grad)
     up_grad = active.mul_(grad) if in_place else active * grad
@@ -57,7 +60,7 @@ class _Gated(torch.autograd.Function):
         context.save_for_backward(gate, up, weight)
         context.activation = activation
         hidden = activate(gate, activation).mul_(up)
-        # The result is detached because the program could not write to a view in place.
+        # The result is detached, since autograd would forbid in-place writes to a view.
         return hidden if weight is None else torch._C._nn.linear(hidden, weight).detach()
 
     @staticmethod

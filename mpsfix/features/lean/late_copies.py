@@ -18,12 +18,12 @@ from mpsfix.features.fit.replay import view_into
 from mpsfix.features.fit.tape import layout_of
 
 _weakly: Callable[[torch.UntypedStorage], StorageWeakRef] = StorageWeakRef
-#: Those that have no values yet, by the address of their tensor's storage.
+#: These are the late copies that have not been made yet, by the address of their tensor's storage.
 _uncopied: weakref.WeakValueDictionary[int, weakref.WeakSet[LateCopy]] = weakref.WeakValueDictionary()
 
 
 class LateCopy:
-    """The values that a tensor has now."""
+    """Preserves the values that a tensor has now, and copies them only if they may change."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.layout = layout_of(tensor)
@@ -36,14 +36,14 @@ class LateCopy:
             before_unseen_write(tensor)
 
     def restore(self, saved: Tensor) -> Tensor:
-        """Those values, at the place that the saved tensor has in the graph."""
+        """Returns the preserved values, attached to the graph where the saved tensor is."""
         if self.values is None:
             return saved
         return self.values + (saved - saved.detach()) if torch.is_grad_enabled() else self.values
 
 
 def before_unseen_write(tensor: Tensor) -> None:
-    """The layers that read the same tensor share one copy."""
+    """Makes the pending copies of this storage. Layers that read the same tensor share one copy."""
     copies: dict[object, Tensor] = {}
     for late in list(_uncopied.pop(execution.address_of(tensor), ())) if _uncopied else ():
         if late.layout not in copies:

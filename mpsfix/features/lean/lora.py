@@ -57,10 +57,10 @@ def _add_update(output: Tensor, low: Tensor, second: Tensor, options: LoraOption
             output.view(-1, output.shape[-1]).addmm_(*product, alpha=factor)
         else:
             output = output.reshape(-1, output.shape[-1]).addmm(*product, alpha=factor).view(output.shape)
-        return output.detach() if output._is_view() else output  # The program could not write to a view in place.
+        return output.detach() if output._is_view() else output  # Autograd would forbid in-place writes to a view.
     # Without dropout a program may compare this pass with one in inference, as PPO does. So it rounds as PEFT does.
     update = _linear(low, second)
-    # A power of two changes no digit, so the addition can apply it. In float16 it might leave the range.
+    # Scaling by a power of two is exact, so the addition can apply it. In float16 it might overflow or underflow.
     if math.frexp(factor)[0] != 0.5 or torch.float16 in (update.dtype, output.dtype):
         update, factor = update.mul_(factor), 1
     update = cast(update, output.dtype) if options.rounds_update else update

@@ -22,14 +22,17 @@ def rms_norm(hidden: Tensor, gain: Tensor, epsilon: float, rounds_before_gain: b
 
 
 def _rounded_product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
-    """In one pass where the two have different dtypes. Otherwise Metal has no kernel that rounds its result."""
+    """Returns the product in the dtype of `like`.
+
+    Metal has a kernel that multiplies and rounds in one pass only where the two factors differ in dtype.
+    """
     if left.dtype == right.dtype:
         return cast(left * right, like.dtype)
     return torch.mul(left, right, out=execution.empty_like(like))
 
 
 class _RmsNorm(torch.autograd.Function):
-    """It saves the normalized values, and the input only where autograd would save that alone.
+    """Saves the normalized values for backward, or the input in the one case where autograd would save only that.
 
     What it saves is among its outputs, so that a gradient of the gradient can pass through it.
     """

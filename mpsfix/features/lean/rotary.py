@@ -14,7 +14,7 @@ Pair = tuple[Tensor, Tensor]
 
 
 def rotate(function: Callable[[Tensor, Tensor], Pair], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Pair:
-    """`function` is the model's own, and pairs each entry with the one half a turn's width away.
+    """Applies `function`, the model's own rotation, which pairs entry i with entry i + half the rotated width.
 
     `cos` and `sin` broadcast against query and key. If they are narrower, the remaining entries do not turn.
     """

@@ -1,4 +1,4 @@
-"""The loss in two chunks, in each way that it has of making gradients, and logits that are built after all."""
+"""The self-checks of the chunked loss in each way that it makes gradients, of built logits, and of a tied embedding."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ class _Case(NamedTuple):
     #: What the model does to the head's product.
     finish: Callable[[Tensor], Tensor] = Tensor.float
     smoothing: float = 0.0
-    #: With these the loss is not summed, as in TRL.
+    #: If there are statistics, the loss is not summed, as in TRL.
     statistics: tuple[str, ...] = ()
-    #: As under autocast.
+    #: Whether the head's weights are in float32 whatever the input's dtype, as under autocast.
     float32_head: bool = False
 
 
@@ -117,5 +117,5 @@ def check_tied_embedding(samples: Samples) -> None:
         ours,
         lambda weight, ids: F.embedding(ids, weight, 0) @ weight.T,
         {"weight": samples.floats(24, 32)},
-        {"ids": samples.integers(12, 2, 20)},  # so that words repeat
+        {"ids": samples.integers(12, 2, 20)},  # The range is small, so that ids repeat.
     )

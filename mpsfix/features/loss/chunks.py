@@ -1,7 +1,7 @@
 """Which rows are scored, and how they are cut into chunks of very few shapes.
 
-MPS compiles a graph for each new shape of a product, and older releases do for most operators. So the bookkeeping
-is done on the CPU, and tensors whose size follows the batch meet only indexing, which never compiled.
+MPS compiles a graph for each new shape of a product, and older releases do so for most operators. So the bookkeeping is
+done on the CPU, and tensors whose size depends on the batch are only indexed, which compiles on no release.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from mpsfix.features import thresholds
 from mpsfix.features.fit.plan import BYTES_PER_LOGIT
 from mpsfix.features.loss.operands import PointwiseStep
 
-#: Two float32 tiles exist at a time, so this is 192 MiB.
+#: A tile is the logits of one chunk. Two float32 tiles exist at a time, and together take up to 192 MiB.
 TILE_ENTRIES = 24 * 2**20
-#: The rows of a chunk that does not span the vocabulary.
+#: A chunk has this many rows where its tile does not span the whole vocabulary.
 TALL_CHUNK = 512
 
 
@@ -34,19 +34,22 @@ def is_large(positions: int, vocabulary: int) -> bool:
 
 
 def loss_bytes(positions: int, vocabulary: int, spare_tiles: int = 1) -> int:
-    """What a loss holds at its peak. In chunks that is two tiles in float32."""
+    """Returns the bytes that a loss holds at its peak. In chunks that is two float32 tiles, plus `spare_tiles`."""
     if vocabulary and is_large(positions, vocabulary):
         return (2 + spare_tiles) * 4 * full_chunk(vocabulary) * vocabulary
     return positions * vocabulary * BYTES_PER_LOGIT
 
 
 def is_worth_a_sweep(positions: int, vocabulary: int) -> bool:
-    """Each sweep reads the whole head, and a program may loop over very many small parts of a batch."""
+    """Whether these rows are worth a pass in chunks.
+
+    Each pass reads the whole head, and a program may loop over very many small parts of a batch.
+    """
     return is_large(8 * positions, vocabulary)
 
 
 def chunk_sizes(count: int, full: int, at_most: int) -> list[int]:
-    """Full, half and quarter chunks that cover `count` rows, with less than a quarter to spare."""
+    """Returns the sizes of full, half and quarter chunks that cover `count` rows, with less than a quarter to spare."""
     quarter = full // 4
     left = -(-count // quarter) * quarter
     sizes: list[int] = []
@@ -58,11 +61,11 @@ def chunk_sizes(count: int, full: int, at_most: int) -> list[int]:
 
 
 class Chunk(NamedTuple):
-    """Tensors on the device. The last chunk is filled with repeats of its last row, which write the same results."""
+    """A chunk's indices, on the device. The last chunk repeats its last row, and the repeats write the same results."""
 
     rows: Tensor
     positions: Tensor
-    #: These are a column.
+    #: The targets have the shape [rows, 1].
     targets: Tensor
     #: How many of its rows are not repeats.
     real_rows: int
@@ -89,7 +92,7 @@ class Request:
     smoothing: float = 0.0
     #: Whether only the sum is wanted, so that every position has the same weight in the gradient.
     summed: bool = False
-    #: Further results for each position: see `OF_LOGITS` and `OF_LOG_PROBS` in `sweeps.py`.
+    #: These name further results for each position: see `OF_LOGITS` and `OF_LOG_PROBS` in `sweeps.py`.
     statistics: tuple[str, ...] = ()
     #: Whether to keep the digits of a loss near zero, at the cost of one more pass over each tile.
     precise: bool = False

@@ -41,7 +41,7 @@ class Loss(RewriteFix):
 
     def begin_run(self) -> None:
         super().begin_run()
-        # Logits that are left from the last run report to its own report, which no longer shows.
+        # Logits that are left from the last run keep that run's report, so its figures are detached from the fix's.
         self._report, earlier = replace(self._report, unbuilt=Counter(), last_reason=None), self._report
         earlier.figures = Figures()
 
@@ -72,10 +72,13 @@ class Loss(RewriteFix):
         trl.patch_fused_head(self.patcher, module, self._defer_fused_head, self._report_for_trl)
 
     def run_embedding(self, step: Step, layer: nn.Embedding, ids: Tensor) -> Tensor | None:
-        """None unless it shares the weight of a head whose logits a trainer will drop."""
+        """Runs an embedding that is tied to a head whose logits the trainer will drop.
 
+        For any other it returns None.
+        """
         is_tied = id(layer._parameters.get("weight")) == step.description.head_id
-        # The gradient of a second term of the loss would wait at the weight, beside the head's.
+        # If the loss had a second term, its gradient of the weight would be held beside the head's, and nothing would
+        # be saved.
         is_whole_loss = step.logits_use is LogitsUse.DROPPED and step.is_stock_step
         if not (is_tied and is_whole_loss) or step.in_layer or not tied_embedding.is_worthwhile(layer, ids):
             return None
@@ -87,7 +90,7 @@ class Loss(RewriteFix):
         return rows
 
     def run_head(self, step: Step, layer: nn.Linear, hidden: Tensor, make_room: Callable[[int], None]) -> Tensor | None:
-        """None for torch's own."""
+        """Runs a layer that may be the head. Returns None where torch's own code is to run."""
         weight = _handed_on(step, layer.weight) if step.tied and _is_unseen_head(step, layer) else None
         logits = self._defer_head(step, layer, hidden, weight, make_room)
         if logits is None and weight is not None:
@@ -97,8 +100,10 @@ class Loss(RewriteFix):
     def _defer_head(
         self, step: Step, layer: nn.Linear, hidden: Tensor, weight: Tensor | None, make_room: Callable[[int], None]
     ) -> Tensor | None:
-        """None for another linear layer, or where the logits must be real. `weight` stands for the layer's."""
+        """Returns lazy logits, or None if this layer is not the head or the logits must be real.
 
+        If `weight` is given, it is used in place of the layer's.
+        """
         if not isinstance(hidden, Tensor) or not hidden.is_mps or is_transformed():
             return None
         name, entries = step.description.name, positions(hidden) * layer.out_features
@@ -137,7 +142,9 @@ class Loss(RewriteFix):
         protect = functools.partial(_protect, weakref.ref(source), weakref.ref(layer))
         if not unseen:
             protect()
-        elif logits_use is not LogitsUse.DROPPED:  # later, so that the copy and the loss's chunks never exist together
+        elif logits_use is not LogitsUse.DROPPED:
+            # The head is copied after the model has returned, so that the copy and the loss's chunks never exist
+            # together.
             step.before_return.append(protect)
         return logits
 
@@ -147,7 +154,7 @@ class Loss(RewriteFix):
         return "Python runs at its interactive prompt" if program_code.is_at_a_plain_prompt() else None
 
     def _before_cell(self, call: Call) -> object:
-        """A notebook's variables may hold lazy logits from earlier cells."""
+        """Builds the lazy logits that earlier cells left in a notebook's variables, if a cell needs plain tensors."""
         if self._may_have_lazy_logits and self._program.place_that_needs_plain_tensors():
             self._may_have_lazy_logits = False
             variables = call.instance.user_ns
@@ -161,9 +168,9 @@ class Loss(RewriteFix):
     def _defer_fused_head(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, of_product: dtype
     ) -> Tensor | None:
-
         outcome: tuple[Tensor, Source] | str = SMALL
-        if is_worth_a_sweep(len(hidden), len(weight)):  # TRL's own tiles take more than whole logits would
+        # The lower threshold applies here, since TRL's own tiles take more memory than whole logits would.
+        if is_worth_a_sweep(len(hidden), len(weight)):
             report = CallReport(self._report, "TRL", len(hidden) * len(weight))
             outcome = linear(hidden, weight, bias, LogitsUse.DROPPED, report, of_product, self._why_check_fails)
         if isinstance(outcome, str):
@@ -184,7 +191,7 @@ def _is_unseen_head(step: Step, layer: nn.Linear) -> bool:
 
 
 def _handed_on(step: Step, weight: Tensor) -> Tensor:
-    """The alias that a lookup has left, unless the program has changed the weight since."""
+    """Returns the alias that the tied embedding made of this weight, or the weight itself if that has been replaced."""
     if (tied := step.tied) is None or tied[0] is not weight or not weight.requires_grad:
         return weight
     return tied[1] if address_of(tied[1]) == address_of(weight) else weight
@@ -204,6 +211,6 @@ def _why_not_deferred(path: list[nn.Module], logits_use: LogitsUse, expected: Us
 
 
 def _protect(source: weakref.ref[Source], layer: weakref.ref[nn.Linear]) -> None:
-    """Logits that are kept must not keep a deleted model."""
+    """Copies what the logits are made from. The layer is held weakly, so that kept logits do not keep a model alive."""
     if (unread := source()) is not None:
         unread.protect(lambda: None if (alive := layer()) is None else alive._parameters.get("weight"))

@@ -1,8 +1,8 @@
 """The head and the chunked loss in autograd's graph.
 
-The graph has stock's shape: head, the noted operations, loss. Usually no gradient travels along it. The loss hands
-the gradients of the head's inputs straight to the head's node, and the nodes between pass on None. Where the program
-asks for the gradient of the logits, or for a second derivative, the real one is built and takes the long way.
+The graph has stock's shape: the head, the recorded operations, and the loss. Usually no gradient travels along it. The
+loss hands the gradients of the head's inputs straight to the head's node, and the nodes between pass on None. If the
+program asks for the gradient of the logits, or for a second derivative, that gradient is built and passes every node.
 """
 
 from __future__ import annotations
@@ -28,18 +28,18 @@ class Shortcut:
     """Carries gradients from the losses to the head."""
 
     wanted: Wanted
-    #: Whether the head's weight is in half precision, and so cannot sum its own gradient.
+    #: Whether the head's weight is in half precision, in which its gradient cannot be summed over chunks.
     half_weight: bool
     usage: UsageHistory
     has_loss: bool = False
-    #: Set once the program shows an interest in the gradient of the logits.
+    #: This is set once the program may look at the gradient of the logits.
     closed: bool = False
     logits: list[TensorWeakRef] = field(default_factory=list)
-    #: By backward pass, so that one which failed halfway adds nothing to the next.
+    #: The key is the backward pass, so that one which failed halfway adds nothing to the next.
     _waiting: dict[int, Gradients] = field(default_factory=dict)
 
     def is_open(self) -> bool:
-        # backward(inputs=logits) sets retains_grad without calling the tensor.
+        # backward(inputs=logits) sets `retains_grad` without calling any method of the tensor.
         alive = (reference() for reference in self.logits)
         return not self.closed and not any(tensor is not None and tensor.retains_grad for tensor in alive)
 
@@ -80,7 +80,10 @@ class Head(Function):
 
 
 def leads_to_head(logits: Tensor, shortcut: Shortcut) -> bool:
-    """Whether only torch's own nodes lie between. One of the program's, such as a gradient reversal, must run."""
+    """Whether only torch's own nodes lead to the head.
+
+    A custom node, such as a gradient reversal, must not be skipped.
+    """
     node = logits.grad_fn
     while node is not None and not isinstance(node, BackwardCFunction) and node.next_functions:
         node = node.next_functions[0][0]
@@ -101,7 +104,7 @@ class _Anchor(Function):
 
 
 def score(logits: Tensor, projection: HeadOperands, request: Request, shortcut: Shortcut) -> tuple[Tensor, ...]:
-    """The loss, summed or for each position, then the statistics. All are float32, and 0 where there is no label."""
+    """Returns the loss, summed or per position, then the statistics. All are float32, and 0 where there is no label."""
     wanted = shortcut.wanted if torch.is_grad_enabled() and logits.requires_grad else Wanted()
     shortcut.has_loss |= any(wanted)
     with without_autocast():
@@ -110,13 +113,14 @@ def score(logits: Tensor, projection: HeadOperands, request: Request, shortcut: 
 
 
 def _wanted_early(projection: HeadOperands, request: Request, shortcut: Shortcut, wanted: Wanted) -> Wanted:
-    """The gradients to make while the tiles exist, which saves computing them again."""
+    """Returns which gradients to compute in the forward pass, which saves computing the tiles again."""
     if projection.hidden.dtype == torch.float16 or not len(request.rows):
-        return Wanted()  # float16 underflows without the loss scale, which is not known yet
+        return Wanted()  # float16 would underflow without the loss scale, which is not known yet.
     if wanted.weight and shortcut.half_weight:
         return Wanted(hidden=wanted.hidden)
-    # A row of the hidden states' gradient can be weighted later, but the head's is a sum over rows. It also waits for
-    # backward, one for each loss, so with any copy of the head it must be no larger than stock's log-probabilities.
+    # A row of the hidden states' gradient can be weighted later. The head's gradient is a sum over rows, so it can be
+    # made early only for a summed loss. Each loss keeps its own until backward, so that gradient and any copy of the
+    # head must together be no larger than stock's log-probabilities.
     words, width = projection.weight.shape
     affordable = request.summed and torch.float32.itemsize * words * (request.size - width) >= request.copied_bytes
     return wanted if affordable or not (wanted.weight or wanted.bias) else Wanted()
@@ -132,7 +136,7 @@ class _ChunkedLoss(Function):
         names += ["at_target"] if early.hidden and projection.hidden.dtype != torch.float32 else []
         names += ["mean_log_prob"] if request.smoothing else []
         names += ["normalizer"] if wanted.weight and shortcut.half_weight else []
-        # A power of two, so that operations on whole columns see few shapes.
+        # The height is a power of two, so that operations on whole columns see few shapes.
         height = 1 << request.size.bit_length()
         results = {name: anchor.new_zeros((height, 1), dtype=torch.float32) for name in names}
         ctx.early = RowSweep(projection, request, early, results, None).run()
@@ -153,7 +157,7 @@ class _ChunkedLoss(Function):
     def backward(ctx: Any, of_loss: Tensor | None, *of_statistics: Tensor | None) -> tuple[Tensor | None, ...]:
         request: Request = ctx.request
         of_entropy = dict(zip(request.statistics, of_statistics, strict=True)).get("entropy")
-        # They are scaled in place, so a second backward pass computes its own.
+        # The early gradients are scaled in place, so a second backward pass must compute its own.
         early, ctx.early = ctx.early, Gradients()
         if of_loss is None and of_entropy is None:
             return None, None, None, None, None
@@ -162,7 +166,7 @@ class _ChunkedLoss(Function):
         upstream = Upstream(of_loss.expand(request.size)[:, None], None if of_entropy is None else of_entropy[:, None])
         anchor, *operands = ctx.saved_tensors
         with without_autocast():
-            batched = not torch._C._has_storage(of_loss)  # by vmap, as in a vectorized Jacobian
+            batched = not torch._C._has_storage(of_loss)  # vmap batches gradients, as in a vectorized Jacobian.
             if torch.is_grad_enabled() or batched or not ctx.shortcut.is_open():
                 del early
                 return _gradient_of_logits(anchor, HeadOperands(*operands), request, upstream), None, None, None, None
@@ -204,7 +208,7 @@ def _complete(
 
 
 def _gradient_of_logits(anchor: Tensor, projection: HeadOperands, request: Request, upstream: Upstream) -> Tensor:
-    """Stock's gradient, at its full size, from operations that can be differentiated again."""
+    """Returns the full gradient of the logits, as stock would, from operations that can be differentiated again."""
     vocabulary = anchor.shape[-1]
     rows, positions, targets, _ = next(request.chunks([len(request.rows)]))
     if request.picks:

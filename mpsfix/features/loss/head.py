@@ -22,7 +22,7 @@ def positions(hidden: Tensor) -> int:
 
 
 def _why_not_deferred(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-    """Why these operands need torch's own operators."""
+    """Returns why these operands need torch's own operators, or None."""
     operands = [hidden, weight] if bias is None else [hidden, weight, bias]
     if reason := guards.why_calls_are_watched():
         return reason
@@ -38,7 +38,7 @@ def _why_not_deferred(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> st
 
 
 def _dtype_of_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
-    """As autocast decides. None where torch refuses the operands' dtypes."""
+    """Returns the dtype that `F.linear` would give, with any autocast, or None if torch refuses these dtypes."""
     try:
         offset = None if bias is None else bias.new_zeros(1)
         return F.linear(hidden.new_zeros((1, 1)), weight.new_zeros((1, 1)), offset).dtype
@@ -55,7 +55,7 @@ def linear(
     dtype: torch.dtype | None = None,
     why_check_fails: Callable[[torch.dtype], str | None] = lambda _: None,
 ) -> tuple[Tensor, Source] | str:
-    """`F.linear` as deferred logits, or the reason why not. Given a `dtype`, it casts the operands."""
+    """Returns `F.linear` as lazy logits, or the reason why it cannot. Given a `dtype`, it casts the operands."""
     if reason := _why_not_deferred(hidden, weight, bias):
         return reason
     dtype = dtype or _dtype_of_product(hidden, weight, bias)

@@ -20,7 +20,7 @@ from mpsfix.features.loss.sweeps import row_chunks
 
 @dataclass(frozen=True)
 class Scorer:
-    """Scores views of one buffer. Its methods give None where the logits have to be built."""
+    """Computes losses on views of one lazy buffer. Its methods return None where the logits have to be built."""
 
     source: Source
     buffer: LazyBuffer
@@ -39,7 +39,10 @@ class Scorer:
         precise: bool = False,
         picks: bool = False,
     ) -> tuple[Tensor, ...] | None:
-        """See `graph.score` and `Request`. The targets are flat, and `labelled` is on the CPU too."""
+        """Computes the results that `graph.score` and `Request` describe.
+
+        The targets are flat; `labelled` is on the CPU.
+        """
         if execution.is_followed() or execution.saved_tensors_are_hooked():
             return None
         vocabulary = self.source.vocabulary
@@ -83,7 +86,7 @@ class Scorer:
         picks: bool = False,
         **unknown: object,
     ) -> Tensor | None:
-        """`F.cross_entropy`. Every call that torch refuses is left to torch."""
+        """Computes `F.cross_entropy`. A call with invalid arguments gets None, so that torch raises its own error."""
         if unknown or size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
             return None
         if type(target) is not Tensor or target.dtype != torch.int64 or target.device != logits.device:
@@ -94,7 +97,7 @@ class Scorer:
             return None
         if weight is not None and (label_smoothing or not _are_class_weights(weight, logits)):
             return None
-        if execution.is_followed():  # reading the targets would already be recorded, or refused
+        if execution.is_followed():  # A tracer would record the read of the targets, and a transform would refuse it.
             return None
 
         on_cpu = (targets := target.flatten()).cpu()
@@ -108,7 +111,8 @@ class Scorer:
             return None
         loss = results[0]
         if weight is not None:
-            counted = target.flatten() != ignore_index  # on the device, since a copy to it would wait for the loss
+            # This is computed on the device, since copying `labelled` there would wait for the loss.
+            counted = target.flatten() != ignore_index
             shares = weight.float()[target.flatten() * counted] * counted
             loss = loss * shares
             if reduction != "none":
@@ -121,7 +125,7 @@ class Scorer:
         return self.cross_entropy(log_probs, target, **options, picks=True) if self.buffer.normalized else None
 
     def gather(self, log_probs: Tensor, dim: object = None, index: object = None, **unknown: object) -> Tensor | None:
-        """One word's log-probability at each position."""
+        """Computes a `gather` that takes one word's log-probability at each position."""
         if unknown or not self.buffer.normalized or dim not in (-1, log_probs.dim() - 1) or execution.is_followed():
             return None
         if type(index) is not Tensor or (index.dtype, index.device) != (torch.int64, log_probs.device):
@@ -140,7 +144,7 @@ def _are_class_weights(weight: Tensor, logits: Tensor) -> bool:
 
 
 def _dtype_of_loss(logits: Tensor, picks: bool) -> torch.dtype:
-    """Autocast may raise it, by rules that differ between releases."""
+    """Asks torch for the loss's dtype, since autocast may widen it, by rules that differ between releases."""
     if logits.dtype == torch.float32:
         return torch.float32
     sample = torch.zeros((1, 2), dtype=logits.dtype, device=logits.device)

@@ -32,7 +32,7 @@ VIEWS = {
     aten.permute.default,
 }
 
-#: Autograd takes these apart into the others, except in inference mode.
+#: torch decomposes these into the other operators before they arrive here, except in inference mode.
 COMPOSITES = {
     *(aten.to, aten.type_as, aten.contiguous, aten.log_softmax),
     *(aten.reshape, aten.flatten, aten.view_as, aten.narrow),
@@ -50,7 +50,10 @@ class Note(NamedTuple):
 
 
 def rows_of(buffer: LazyBuffer, layout: ViewLayout, vocabulary: int) -> Tensor | None:
-    """The row of the hidden states behind each position of a view, if its last axis is the whole vocabulary."""
+    """Returns the row of the hidden states behind each position of a view.
+
+    It returns None unless the view's last axis is the whole vocabulary.
+    """
     size, stride, offset = layout
     if not size or size[-1] != vocabulary or stride[-1] != 1 or offset % vocabulary or 0 in size:
         return None
@@ -62,7 +65,7 @@ def rows_of(buffer: LazyBuffer, layout: ViewLayout, vocabulary: int) -> Tensor |
 def note(
     operator: object, logits: Tensor, rows: Tensor, arguments: Sequence[object], options: Mapping[str, object]
 ) -> Note | None:
-    """None for an operation that needs the numbers, or whose result would not be contiguous."""
+    """Describes an operation to run later. Returns None if it needs the values, or its result is not contiguous."""
     dtype = logits.dtype
     if operator is aten.clone.default and options.get("memory_format") == torch.contiguous_format:
         return Note(rows, (), dtype, ())
@@ -106,7 +109,7 @@ def _cast(logits: Tensor, rows: Tensor, options: Mapping[str, object]) -> Note |
 
 
 def _add(logits: Tensor, rows: Tensor, addend: Tensor) -> Note | None:
-    """A fixed number for each word, such as BART's `final_logits_bias`."""
+    """Notes the addition of a constant for each word, such as BART's `final_logits_bias`."""
     if type(addend) not in (Tensor, torch.nn.Parameter) or (addend.requires_grad and torch.is_grad_enabled()):
         return None
     if not 0 < addend.dim() <= logits.dim() or not addend.numel() == addend.shape[-1] == logits.shape[-1]:
@@ -118,7 +121,7 @@ def _add(logits: Tensor, rows: Tensor, addend: Tensor) -> Note | None:
 
 
 def _index(logits: Tensor, rows: Tensor, indices: Sequence[object]) -> Note | None:
-    """`logits[mask]`, for a mask over positions."""
+    """Notes `logits[mask]`, for a mask over positions."""
     mask = indices[0]
     if len(indices) != 1 or type(mask) is not Tensor or mask.dtype != torch.bool:
         return None

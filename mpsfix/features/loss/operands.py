@@ -22,15 +22,15 @@ def without_autocast() -> contextlib.AbstractContextManager[None]:
 class HeadOperands:
     """What the logits are made from. No tensor here is part of a graph."""
 
-    #: One row for each position, in the dtype of the logits.
+    #: This has one row for each position, in the dtype of the logits.
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    #: The result, where it was computed at once. Rows are then read from it.
+    #: This is the head's result, if it was computed at once. Rows are then read from it.
     product: Tensor | None = None
 
     def cast(self, *, copy: bool = False) -> HeadOperands:
-        """With every operand in the dtype of the logits, which autocast may have chosen."""
+        """Returns the operands in the dtype of the logits, which autocast may have chosen."""
         dtype = self.hidden.dtype
         bias = None if self.bias is None else self.bias.to(dtype, copy=copy)
         hidden, weight = self.hidden.to(dtype, copy=copy), self.weight.to(dtype, copy=copy)
@@ -50,14 +50,17 @@ class PointwiseStep(NamedTuple):
     #: The dtype of its result.
     dtype: torch.dtype
     factor: float = 1.0
-    #: One number for each word.
+    #: An "add" step adds this, which has one number for each word.
     addend: Tensor | None = None
 
 
 def apply_steps(
     steps: tuple[PointwiseStep, ...], tile: Tensor, *, words: slice = slice(None), with_slope: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """Overwrites a tile of the product, rounding as the model would. Also gives the part of the slope that varies."""
+    """Applies the steps to a tile of the product, in place, and rounds as the model would.
+
+    With `with_slope` it also returns the factor of the derivative that varies by entry, which comes from tanh.
+    """
     slope = None
     for step in steps:
         tile = tile.to(step.dtype)

@@ -19,7 +19,8 @@ from mpsfix.patching.patcher import Patcher
 
 def compile_for_plain_tensors(call: Call) -> object:
     compiled = call.proceed()
-    if call.get("model") is None or compiled is call.get("model"):  # a decorator is being made, or nothing is compiled
+    # Without a model, torch.compile returns a decorator. If it returns the model itself, nothing is compiled.
+    if call.get("model") is None or compiled is call.get("model"):
         return compiled
     return _given_plain_tensors(compiled) if inspect.isfunction(compiled) else compiled
 
@@ -34,7 +35,8 @@ def initialize_for_plain_tensors(call: Call) -> None:
 def patch_data_assignment(patcher: Patcher) -> None:
     """`tensor.data = other` takes a subclass's memory without telling it, and lazy logits have none yet.
 
-    It does check their types first, by an operator. Only tensors that dispatch to Python have the key used here.
+    The assignment does check the two types first, through an operator, so a kernel for that operator builds the logits.
+    Only tensors that dispatch to Python have the dispatch key that is used here.
     """
     check = torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -48,7 +50,10 @@ def patch_data_assignment(patcher: Patcher) -> None:
 
 
 def with_plain_tensors(value: Any) -> Any:
-    """Lists, dicts and dataclasses are changed in place, since a callee may write into them for its caller."""
+    """Replaces lazy logits with built ones.
+
+    Lists, dicts and dataclasses are changed in place, since a callee may write into them for its caller.
+    """
     if not DeferredLogits.has_been_used:
         return value
     return tree.replace_leaves(value, lambda leaf: plain(leaf) if isinstance(leaf, DeferredLogits) else leaf)

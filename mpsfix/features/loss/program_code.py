@@ -29,11 +29,12 @@ class ProgramCode:
     """The program's own modules, notebook cells and running code, and the installed packages that those import."""
 
     def __init__(self) -> None:
-        #: The file and line of the first such code. It stays for the rest of the process.
+        #: This is the file and line of the first code that needs plain tensors. It stays for the rest of the process.
         self._found: str | None = None
         #: The file and line of the first code that reads an exact type.
         self._type_test: str | None = None
-        #: By file. They are parsed for a use of `Tensor` only once there is such code.
+        #: These are the sources, by file. They are parsed for a use of `Tensor` only once some code reads an exact
+        #: type.
         self._unparsed_sources: dict[str, str] = {}
         self._lock = threading.Lock()
         self._seen_code: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
@@ -82,7 +83,7 @@ class ProgramCode:
         for name, module in list(sys.modules.items()):
             if (package := name.partition(".")[0]) in _KNOWN_PACKAGES or not issubclass(type(module), ModuleType):
                 continue
-            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
             if not isinstance(file := names.get("__file__"), str) or file in self._searched_files:
                 continue
             if file not in self._installed_files and _is_own(name, file):
@@ -114,7 +115,7 @@ class ProgramCode:
 
 
 def is_at_a_plain_prompt() -> bool:
-    """There the next line may do anything, and mpsfix does not see it before it runs."""
+    """Whether Python is at its own prompt, where mpsfix cannot see the next line before it runs."""
     return hasattr(sys, "ps1") and "get_ipython" not in vars(sys.modules["__main__"])
 
 
@@ -127,7 +128,7 @@ def _running_frames() -> Iterator[FrameType]:
 
 
 def _is_own(module: str, file: str) -> bool:
-    """A model's remote code counts too."""
+    """Whether the module is the program's own. A model's remote code counts too."""
     caller = Caller(module, file, 0)
     if caller.package in _KNOWN_PACKAGES or file.startswith(_STANDARD_LIBRARY):
         return False
@@ -135,12 +136,12 @@ def _is_own(module: str, file: str) -> bool:
 
 
 def _source_of(file: str) -> str:
-    """Empty for a compiled module, and for a file that has gone."""
+    """Returns an empty string for a compiled module, and for a file that no longer exists."""
     return "" if file.endswith((".so", ".pyc")) else "".join(linecache.getlines(file))
 
 
 def _imports_in(source: str) -> Iterator[str]:
-    """The names that may be modules. A relative one loses its dots."""
+    """Yields the imported names that may be modules. A relative name loses its dots."""
     for package, members in _IMPORT.findall(source):
         yield package.lstrip(".")
         yield from (f"{package}.{one.split()[0]}".lstrip(".") for one in members.split(",") if one.strip())

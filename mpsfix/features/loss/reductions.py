@@ -13,7 +13,7 @@ from mpsfix.features.loss.source import LazyBuffer, Source, ViewLayout
 
 aten = torch.ops.aten
 
-#: By operator: the place of `dim` among the arguments after the tensor, and its default.
+#: For each operator, this gives the index of `dim` among the arguments after the tensor, and its default.
 _AXES: dict[object, tuple[int, object]] = {
     aten.argmax.default: (0, None),
     aten.max.dim: (0, None),
@@ -22,14 +22,14 @@ _AXES: dict[object, tuple[int, object]] = {
 }
 OPERATORS = _AXES.keys()
 _FEWEST_ROWS = 8
-#: A value and an index, which exist twice more while the chunks' results are joined.
+#: A result is a value and an index, and exists twice while the chunks' results are joined.
 _BYTES_PER_RESULT = 2 * (4 + 8)
 
 
 def reduce(
     operator: Any, logits: Tensor, source: Source, buffer: LazyBuffer, rows: Tensor, arguments: Sequence[Any]
 ) -> object:
-    """`rows` has the shape of the logits without their last axis. None where the logits must be built."""
+    """Runs the reduction, or returns None if the logits must be built. `rows` has their shape without the last axis."""
     assert source.projection is not None
     place, default = _AXES[operator]
     axis = arguments[place] if place < len(arguments) else default

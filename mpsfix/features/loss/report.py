@@ -15,13 +15,14 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 8, 1024
 
 @dataclass
 class UsageHistory:
-    #: It needed all the logits.
+    #: Whether the program needed all the logits.
     reads: bool = False
-    #: It took their `argmax` or the like.
+    #: Whether the program took their `argmax` or the like.
     reduces: bool = False
-    #: It took a gradient both through a chunked loss and through the logits, which costs the head's products twice.
+    #: Whether the program took a gradient both through a chunked loss and through the logits, which computes the head's
+    #: products twice.
     differentiates_both: bool = False
-    #: Real logits show nothing of their use, so after this many calls deferred ones are tried again.
+    #: mpsfix cannot see how real logits are used, so it tries lazy ones again after this many calls.
     real_calls_left: int = 0
     pause: int = _FIRST_PAUSE
 
@@ -41,13 +42,13 @@ class UsageHistory:
 
 @dataclass
 class LossReport:
-    #: The fix's own, kept up to date.
+    #: These are the `loss` fix's own figures, which this report updates.
     figures: Figures
     #: Sets a topic's line in `status()`.
     note: Callable[[object, str], None]
-    #: Around a chunked loss. If it swallows an error, the program goes on with real logits.
+    #: This is entered around a chunked loss. If it swallows an error, the program goes on with real logits.
     contained: Callable[[], AbstractContextManager[None]]
-    #: By size in bytes, how many logits gave a loss and have not been built.
+    #: This counts the logits that gave a loss and have not been built, by their size in bytes.
     unbuilt: Counter[int] = field(default_factory=Counter)
     last_reason: str | None = None
 
@@ -64,12 +65,12 @@ class LossReport:
 
 @dataclass
 class CallReport:
-    """Is told what became of one call's logits."""
+    """Records what became of one call's logits."""
 
     run_report: LossReport
     model: str
     entries: int
-    #: Is told the number of logits that are about to be built for training.
+    #: This is called with the number of logits that are about to be built for training.
     make_room: Callable[[int], None] = lambda _: None
     usage: UsageHistory = field(default_factory=UsageHistory)
     #: Whether the loss should note each position's likeliest word on its way.
@@ -91,13 +92,13 @@ class CallReport:
         self.run_report.figures.keep_largest("largest_copy_of_the_head", weight_bytes)
 
     def building(self, reason: str, with_gradient: bool) -> None:
-        """Before the memory is taken."""
+        """Records that the logits are about to be built, and makes room for them if they need a gradient."""
         if with_gradient:
             self.make_room(self.entries)
         if self._why_built:
             return
         self._why_built = reason
-        if self._avoided or with_gradient:  # not for inference, where there is no loss to speak of
+        if self._avoided or with_gradient:  # Plain inference has no loss, so the summary gives no reason for it.
             self.run_report.last_reason = reason
         self.run_report.figures.add("logits_built")
         self.run_report.note(

@@ -15,7 +15,7 @@ from mpsfix.features.loss.graph import Shortcut
 from mpsfix.features.loss.operands import HeadOperands, PointwiseStep, apply_steps, without_autocast
 from mpsfix.features.loss.report import CallReport
 
-#: Of parts of the logits, each of which reads the whole head.
+#: At most this many parts of the logits are computed separately, since each part reads the whole head.
 _MOST_SWEEPS = 8
 
 
@@ -33,10 +33,10 @@ class ViewLayout(NamedTuple):
 class LazyBuffer:
     """The memory that a tensor and its views would share: contiguous rows, each of the whole vocabulary."""
 
-    #: On the CPU: the row of the hidden states behind each of its rows.
+    #: For each of the buffer's rows, this gives the row of the hidden states behind it. It is on the CPU.
     rows: Tensor
     steps: tuple[PointwiseStep, ...]
-    #: The function that computes it, and afterwards its result. The function keeps the buffer that it reads alive.
+    #: This is the function that computes the buffer, and later its result. The function keeps its input buffer alive.
     content: Callable[[], Tensor] | Tensor
     #: Whether a log-softmax follows the steps.
     normalized: bool = False
@@ -55,14 +55,14 @@ class BestWords:
         self.words = torch.zeros(rows, dtype=torch.int64, device=device)
 
     def add(self, rows: Tensor, words: Tensor) -> None:
-        """Not in place, since a later reader may be outside inference mode."""
+        """Makes new tensors, since a later reader may be outside inference mode, where a write in place would raise."""
         self.known = self.known.index_fill(0, rows, True)
         self.words = self.words.index_put((rows.to(words.device),), words)
 
 
 class Source:
     def __init__(self, projection: HeadOperands, shortcut: Shortcut, report: CallReport) -> None:
-        #: None once the logits are built.
+        #: This is None once the logits are built.
         self.projection: HeadOperands | None = projection
         self.vocabulary = len(projection.weight)
         self.shortcut, self.report, self.device = shortcut, report, projection.hidden.device
@@ -70,7 +70,7 @@ class Source:
         self.lock = threading.RLock()
         self._buffers: list[weakref.ref[LazyBuffer]] = []
         self._current_weight: Callable[[], Tensor | None] = lambda: None
-        #: The bytes that it holds beside the model's own.
+        #: This counts the bytes of the copied operands, or of the product, which the model itself would not hold.
         self._own_bytes = 0
         self._rows_computed = self._sweeps = 0
         self._best: BestWords | None = None
@@ -85,7 +85,10 @@ class Source:
         return self._own_bytes if self.projection is not None and self.projection.product is None else 0
 
     def outweighs(self, size: int) -> bool:
-        """Whether logits of this many bytes would take less than what stands in for them. A shift by one does not."""
+        """Whether logits of this many bytes would take clearly less memory than this source holds.
+
+        The margin keeps logits that are only shifted by one position from counting as smaller.
+        """
         return size < 0.875 * self._own_bytes
 
     def is_product(self, buffer: LazyBuffer) -> bool:
@@ -103,21 +106,24 @@ class Source:
         return ours < stock
 
     def may_compute(self, rows: int) -> bool:
-        """Counts a part that is computed for a reader. After the cost of all the logits, they are better built."""
+        """Counts a part of the logits that a reader wants, and returns whether to compute it separately.
+
+        Once the parts have cost as much as all the logits, it is cheaper to build those.
+        """
         assert self.projection is not None
         self._rows_computed, self._sweeps = self._rows_computed + rows, self._sweeps + 1
         is_cheap = self._rows_computed <= len(self.projection.hidden) and self._sweeps <= _MOST_SWEEPS
         return is_cheap or self.projection.product is not None
 
     def compute(self, buffer: LazyBuffer, rows: Tensor) -> Tensor:
-        """A buffer's numbers for some rows of the hidden states."""
+        """Computes a buffer's values for some rows of the hidden states."""
         assert self.projection is not None
         with without_autocast():
             tile = apply_steps(buffer.steps, self.projection.logits(rows))[0]
             return tile.log_softmax(-1) if buffer.normalized else tile
 
     def best_words(self, buffer: LazyBuffer) -> BestWords | None:
-        """None for a buffer whose order of words may differ from that of the first to ask."""
+        """Returns the shared `argmax`, or None if this buffer may rank words differently from the first that asked."""
         assert self.projection is not None
         steps = tuple(step for step in buffer.steps if step.kind != "cast" or step.dtype != torch.float32)
         self._best = self._best or BestWords(steps, len(self.projection.hidden), self.device)
@@ -134,7 +140,8 @@ class Source:
         with without_autocast():
             product = self.projection.logits()
         self.projection, self._own_bytes = replace(self.projection, product=product), product.nbytes
-        if not any(self.shortcut.wanted):  # only their shapes are needed now, and the model may be deleted
+        # Only the operands' shapes are needed now, and the program may delete the model.
+        if not any(self.shortcut.wanted):
             blank = self.projection.hidden.new_empty((1, 0))
             hidden, weight = blank.expand(len(self.projection.hidden), 0), blank.expand(self.vocabulary, 0)
             self.projection = HeadOperands(hidden, weight, None, self.projection.product)
@@ -142,7 +149,7 @@ class Source:
     def protect(self, current_weight: Callable[[], Tensor | None]) -> None:
         """Copies the operands, before code runs that may change them.
 
-        Nothing less is safe: torch gives no notice before a write, and none at all of one through `.data`.
+        Only a copy is safe: torch gives no notice before a write, and none at all of one through `.data`.
         """
         with self.lock:
             if self.projection is not None and self.projection.product is None:
@@ -167,17 +174,18 @@ class Source:
                     buffer = self._buffers[0]()
                     if buffer is not None and not isinstance(buffer.content, Tensor):
                         buffer.content = buffer.content().contiguous()
-                    del self._buffers[0]  # only now, so that running out of memory can be retried
+                    # The buffer is removed only now, so that a build that ran out of memory can be retried.
+                    del self._buffers[0]
 
     def take_product(self) -> Tensor:
-        """The content of the first buffer."""
+        """Computes the first buffer, which is the head's product, and releases the operands."""
         self._drop_needless_copy()
         assert self.projection is not None
         product, self.projection = self.projection.logits(), None
         return product
 
     def _drop_needless_copy(self) -> None:
-        """Or the logits and the copy together would need more than stock does."""
+        """Frees the copy of an unchanged head, since the logits and the copy together would exceed stock's memory."""
         current = self._current_weight()
         if current is None or self.projection is None:
             return

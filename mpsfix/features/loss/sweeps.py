@@ -1,4 +1,7 @@
-"""The arithmetic: losses and gradients, one tile of logits at a time, summed in float32."""
+"""Computes losses and gradients one tile of logits at a time, and sums them in float32.
+
+A *sweep* here is one pass over all the tiles. It has nothing to do with the `sweep` package.
+"""
 
 from __future__ import annotations
 
@@ -138,9 +141,9 @@ def weigh_rows(gradient: Tensor, weight: Tensor, request: Request, results: Resu
 def sweep_words(
     projection: HeadOperands, request: Request, wanted: Wanted, results: Results, upstream: Upstream
 ) -> Gradients:
-    """The gradients of a head in half precision, a block of words at a time.
+    """Computes the gradients of a head that is in half precision, a block of words at a time.
 
-    Sums over chunks must be kept in float32, and this way only one block is.
+    Sums over chunks must be kept in float32. This way only one block's sums exist in float32 at a time.
     """
     hidden, weight, bias = projection.hidden, projection.weight, projection.bias
     vocabulary, width = weight.shape
@@ -189,7 +192,7 @@ def sweep_words(
 
 
 def _at_target(log_prob: Tensor, request: Request) -> Tensor:
-    """The target's probability, less its share of the label."""
+    """Returns the target's probability minus its label of `1 - smoothing`. `_finish` subtracts the smoothed part."""
     return log_prob.expm1() + request.smoothing if request.smoothing else log_prob.expm1()
 
 
@@ -227,14 +230,15 @@ def _add_head_gradients(sums: Gradients, tile: Tensor, rows: Tensor, shares: Ten
         sums.bias.add_(tile.sum(0) if shares is None else multiply(tile.T, shares)[:, 0])
 
 
-#: From the logits and the targets.
+#: These statistics are computed from the logits and the targets.
 OF_LOGITS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mean_logits": lambda logits, _: logits.mean(1, keepdim=True),
-    "best_word": lambda logits, _: logits.argmax(1, keepdim=True).float(),  # exact up to 16 million words
+    # float32 holds an index exactly up to 16 million.
+    "best_word": lambda logits, _: logits.argmax(1, keepdim=True).float(),
     "is_top1": lambda logits, targets: (logits.argmax(1, keepdim=True) == targets).float(),
 }
 
-#: From the log-probabilities.
+#: These statistics are computed from the log-probabilities.
 OF_LOG_PROBS: dict[str, Callable[[Tensor], Tensor]] = {
     "entropy": lambda log_probs: -log_probs.exp().mul_(log_probs).sum(1, keepdim=True),
     "log_sum_sq_probs": lambda log_probs: log_probs.mul(2).exp_().sum(1, keepdim=True).log(),
@@ -242,6 +246,6 @@ OF_LOG_PROBS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def precise_log_prob(log_probs: Tensor, targets: Tensor, rounded: Tensor) -> Tensor:
-    """The target's, from the other words' probabilities, which keep their digits when its own rounds to 1."""
+    """Computes the target's log-probability from the other words', which stay precise when its own rounds to 1."""
     others = log_probs.exp().scatter_(1, targets, torch.zeros_like(rounded)).sum(1, keepdim=True)
     return torch.where(others < 0.5, torch.log1p(-others), rounded)

@@ -33,7 +33,7 @@ _LOSSES: dict[object, Callable[..., Tensor | None]] = {
     torch.gather: Scorer.gather,
     Tensor.gather: Scorer.gather,
 }
-#: Their backward works in place only for a plain tensor.
+#: The backward pass of these works in place only for a plain tensor.
 _COSTLIER_FOR_A_SUBCLASS = (F.binary_cross_entropy_with_logits, torch.binary_cross_entropy_with_logits)
 _SHOW_THE_GRADIENT = {"retain_grad", "register_hook", "grad_fn", "grad"}
 
@@ -41,10 +41,10 @@ _SHOW_THE_GRADIENT = {"retain_grad", "register_hook", "grad_fn", "grad"}
 class DeferredLogits(Tensor):
     """Autograd sees an ordinary tensor, so views, writes and hooks work as they always do."""
 
-    #: Until the first is made, no container has to be searched for one.
+    #: Until the first lazy logits are made, no container has to be searched for them.
     has_been_used: ClassVar[bool] = False
     _source: Source
-    #: None once this tensor has memory of its own.
+    #: This is None once the tensor has memory of its own.
     _buffer: LazyBuffer | None
 
     @staticmethod
@@ -88,7 +88,7 @@ class DeferredLogits(Tensor):
                 built = plain(args[0], name)
                 if args[0].is_leaf:
                     built = built.detach().requires_grad_(args[0].requires_grad)
-                if name == "__deepcopy__":  # the memo goes by id, so it must keep the built tensor alive
+                if name == "__deepcopy__":  # The memo is keyed by `id`, so it must keep the built tensor alive.
                     return copy.deepcopy(built, *args[1:])
                 return getattr(built, name)(*args[1:], **kwargs)
             elif name in _SHOW_THE_GRADIENT:
@@ -96,7 +96,8 @@ class DeferredLogits(Tensor):
                     tensor._source.shortcut.closed = True
             elif name in ("data", "detach"):
                 for tensor in _deferred_among(args, kwargs):
-                    if assigns or tensor._source.holds_product_and_head:  # kept without its graph, it needs no head
+                    # Detached logits may outlive their graph, and must not keep the head alive. So they are built.
+                    if assigns or tensor._source.holds_product_and_head:
                         tensor._fill(name)
             return func(*args, **kwargs)
 
@@ -121,7 +122,7 @@ class DeferredLogits(Tensor):
                 if all(kind is cls for kind in types):
                     return func(*args, **kwargs)
                 args, kwargs = _with_deferred_changed((args, kwargs), Tensor.detach)
-            return func(*args, **kwargs)  # another subclass must still get its turn
+            return func(*args, **kwargs)  # Another tensor subclass must still get to handle the call.
 
     def _note(self, operator: Any, arguments: Sequence[object], options: Mapping[str, object]) -> object:
         source, buffer, layout = self._source, self._buffer, ViewLayout.of(self)
@@ -149,13 +150,14 @@ class DeferredLogits(Tensor):
             buffer.normalized or note.normalizes,
         )
         size = (*note.rows.shape, source.vocabulary)
-        if source.outweighs(math.prod(size) * note.dtype.itemsize):  # the program may keep it, and drop the rest
+        # The program may keep this small result and drop the logits, so the result is computed now.
+        if source.outweighs(math.prod(size) * note.dtype.itemsize):
             is_cheap = source.may_compute(len(result.rows))
             return source.compute(result, result.rows.to(self.device)).view(size) if is_cheap else None
         return DeferredLogits(source, source.add(result), _contiguous(size), note.dtype, self.device)
 
     def _twin(self) -> Tensor:
-        """torch expects `detach` to keep the type, as in `nn.Parameter(logits)`."""
+        """Detaches built logits into another `DeferredLogits`, since `nn.Parameter` needs the type to stay."""
         self._fill("detach")
         with torch.inference_mode(self.is_inference()), torch._C._DisableTorchDispatch():
             buffer = LazyBuffer(torch.empty(0, device="cpu"), (), self.detach())
@@ -189,7 +191,7 @@ def _contiguous(size: tuple[int, ...]) -> ViewLayout:
 
 
 def scorer_of(logits: object) -> Scorer | None:
-    """None unless these are deferred logits that are still not built."""
+    """Returns None unless these are lazy logits that have not been built."""
     if not isinstance(logits, DeferredLogits):
         return None
     buffer, projection = logits._buffer, logits._source.projection
@@ -197,7 +199,7 @@ def scorer_of(logits: object) -> Scorer | None:
 
 
 def plain(logits: DeferredLogits, reason: str = "a function that needs their values") -> Tensor:
-    """The built logits as a `torch.Tensor`, with the same memory and history."""
+    """Builds the logits, and returns them as a `torch.Tensor` with the same memory and history."""
     with torch._C.DisableTorchFunctionSubclass():
         logits._fill(reason)
         with torch.set_grad_enabled(logits.requires_grad):
@@ -207,7 +209,7 @@ def plain(logits: DeferredLogits, reason: str = "a function that needs their val
 def defer(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, report: CallReport
 ) -> tuple[Tensor, Source]:
-    """`F.linear` in `dtype`, not yet computed. The operands must not change until `Source.protect` is called."""
+    """Returns `F.linear` in `dtype` as lazy logits. The operands must not change until `Source.protect` is called."""
     size = (*hidden.shape[:-1], len(weight))
     flat = hidden.reshape(-1, hidden.shape[-1]).to(dtype)
     trained = (torch.is_grad_enabled() and part is not None and part.requires_grad for part in (flat, weight, bias))

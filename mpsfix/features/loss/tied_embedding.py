@@ -35,7 +35,7 @@ def is_worthwhile(layer: nn.Embedding, ids: Tensor) -> bool:
 
 
 def look_up(ids: Tensor, weight: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:
-    """The rows, and the weight for the head. Nothing but the head may use that, since its gradient is overwritten."""
+    """Returns the rows, and an alias of the weight. Only the head may use that, since its gradient is overwritten."""
     rows, passed = _LookUp.apply(ids, weight, -1 if padding is None else padding)  # type: ignore[no-untyped-call]
     return rows, passed
 
@@ -46,7 +46,7 @@ class _LookUp(torch.autograd.Function):
         context.save_for_backward(ids)
         context.set_materialize_grads(False)
         context.words, context.padding = len(weight), padding
-        return F.embedding(ids, weight).detach(), weight.detach()  # a view could not be written to in place
+        return F.embedding(ids, weight).detach(), weight.detach()  # Autograd would forbid in-place writes to a view.
 
     @staticmethod
     def backward(context: Any, grad: Tensor | None, total: Tensor | None) -> tuple[None, Tensor | None, None]:

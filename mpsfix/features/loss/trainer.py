@@ -26,7 +26,7 @@ def _prediction_step(call: Call) -> object:
 
 
 def _concatenate_plain_tensors(call: Call) -> object:
-    """Before transformers 4.44 it asserts that both have one type. A subclass's `prediction_step` may give ours."""
+    """Builds lazy logits, which a Trainer subclass may return. Before 4.44, `nested_concat` asserts equal types."""
     for name in ("tensors", "new_tensors"):
         call.set(name, with_plain_tensors(call.get(name)))
     return call.proceed()

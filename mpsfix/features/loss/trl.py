@@ -30,7 +30,7 @@ _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 _IGNORED = -100
 #: TRL's tiles have at most this many rows, and take at least this many bytes an entry.
 _TILE_ROWS, _BYTES_PER_TILE_ENTRY = 4096, 16
-#: The same at their peak, in the backward pass.
+#: At their peak, in the backward pass, TRL's tiles take this many bytes an entry.
 _PEAK_PER_TILE_ENTRY = 28
 
 
@@ -63,7 +63,7 @@ def patch_fused_head(
 
 
 def _results(function: Any) -> int:
-    """The log-probabilities, the statistics, and in later releases the scores that only vLLM's sampling asks for."""
+    """Counts TRL's results: the log-probabilities, the statistics, and in later releases scores for vLLM's sampling."""
     return 1 + len(_STATISTICS) + ("score_ids" in function.forward.__code__.co_varnames)
 
 
@@ -85,12 +85,12 @@ def _plan_for_tiles(call: Call) -> None:
 def _in_chunks(
     call: Call, defer: Callable[[Tensor, Tensor, Tensor | None, torch.dtype], Tensor | None]
 ) -> tuple[Tensor | None, ...] | None:
-    """The log-probabilities and the statistics. None for TRL's own."""
+    """Returns the log-probabilities and the statistics, or None where TRL's own code is to run."""
     hidden, weight, bias = call.get("hidden"), call.get("weight"), call.get("bias")
     dtype, tile = execution.dtype_of_products(hidden), min(len(hidden), _TILE_ROWS) * call.get("chunk_size")
     if weight.dtype != dtype and weight.numel() * dtype.itemsize > _BYTES_PER_TILE_ENTRY * tile:
-        return None  # TRL casts the head in pieces, and for so few tokens that takes less
-    if (words := call.get("vocab_size")) is not None:  # the head has more rows than the vocabulary has words
+        return None  # TRL casts the head in pieces, and for so few tokens that takes less memory.
+    if (words := call.get("vocab_size")) is not None:  # The head may have more rows than the vocabulary has words.
         weight, bias = weight[:words], None if bias is None else bias[:words]
     logits = defer(hidden, weight, bias, dtype)
     if logits is None or (scorer := scorer_of(logits := _for_sampling(logits, call))) is None:
@@ -104,7 +104,7 @@ def _in_chunks(
 
 
 def _for_sampling(logits: Tensor, call: Call) -> Tensor:
-    """What TRL does to the head's product, in its order."""
+    """Applies TRL's scale, cap and temperature to the head's product, in TRL's order."""
     scale, cap, temperature = call.get("logit_scale", 1.0), call.get("final_logit_softcapping"), call.get("temperature")
     logits = logits.float() if scale == 1 else logits.float() * scale
     logits = logits if cap is None else torch.tanh(logits / cap) * cap

@@ -13,7 +13,7 @@ import warnings
 from types import CodeType
 from typing import NamedTuple
 
-#: Sources without a match are not parsed.
+#: A source that does not match this is not parsed.
 _MAY_MATTER = re.compile(r"\btype\b|__class__|typename|_make_subclass|compile_shader|\btrace\b|fullgraph")
 _COMPARES_WITH_TENSOR = re.compile(r"(\btype\(|__class__).*Tensor")
 #: These read a tensor's memory without telling its class.
@@ -30,9 +30,9 @@ _Parents = dict[ast.AST, ast.AST]
 class Lines(NamedTuple):
     """The first line of each kind in a file of the program's."""
 
-    #: It needs a plain tensor, whatever the other files hold.
+    #: This line needs a plain tensor, whatever the other files hold.
     certain: int | None = None
-    #: It reads an exact type, which matters only if some file uses `Tensor` as a value.
+    #: This line reads an exact type, which matters only if some file uses `Tensor` as a value.
     type_test: int | None = None
 
 
@@ -62,7 +62,7 @@ def line_in_library(source: str) -> int | None:
 
 
 def line_in_bytecode(code: CodeType) -> int | None:
-    """A rougher answer, for code that has no source."""
+    """Makes a rougher search, for code that has no source."""
     names = set(code.co_names)
     if ("Tensor" in names and names & {"type", "__class__"}) or names & {"_make_subclass", "compile_shader"}:
         return code.co_firstlineno
@@ -74,10 +74,10 @@ def is_valid(source: str) -> bool:
 
 
 def _parse(source: str) -> ast.Module | None:
-    """None for a cell with a mistake, or a file that has been spoilt since its import."""
+    """Returns None for invalid source, such as a cell with a mistake, or a file that was edited after its import."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python has given them once already
+            warnings.simplefilter("ignore")  # Python has already shown these warnings.
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return None
@@ -92,14 +92,14 @@ def _type_reads(parents: _Parents) -> list[ast.expr]:
 
 
 def _name_of(node: ast.AST) -> str:
-    """The dotted name, as far as the node is one."""
+    """Returns the node's dotted name. A part that is neither a name nor an attribute is left empty."""
     if isinstance(node, ast.Attribute):
         return f"{_name_of(node.value)}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else ""
 
 
 def _reads_a_type(node: ast.expr, parents: _Parents) -> bool:
-    """`type(x)`, `x.__class__`, or `type` as it is passed to `map`."""
+    """Whether the node is `type(x)`, `x.__class__`, or `type` passed as an argument, as to `map`."""
     if isinstance(node, ast.Call):
         return _name_of(node.func) == "type" and len(node.args) == 1 and _name_of(node.args[0]) != "self"
     if isinstance(node, ast.Attribute):
@@ -109,7 +109,7 @@ def _reads_a_type(node: ast.expr, parents: _Parents) -> bool:
 
 def _may_be_compared_with_tensor(read: ast.expr, parents: _Parents) -> bool:
     user = parents[read]
-    if isinstance(user, ast.Call) and user.func is read:  # it makes a container of the same type
+    if isinstance(user, ast.Call) and user.func is read:  # `type(x)(...)` only makes another object of the same type.
         return False
     if isinstance(user, ast.Compare):
         return not all(_is_another_class(one) for one in (user.left, *user.comparators) if one is not read)
@@ -125,7 +125,7 @@ def _is_another_class(node: ast.expr) -> bool:
 
 
 def _meets_another_type(read: ast.expr, reads: list[ast.expr], parents: _Parents) -> bool:
-    """As in `type(a) is type(b)`. A type that is assigned to a variable may be compared so later."""
+    """Whether two types are compared, as in `type(a) is type(b)`, or are assigned, and so may be compared later."""
     user = parents[read]
     return any(
         other is not read and (parents[other] is user or type(user) is type(parents[other]) is ast.Assign)
@@ -134,11 +134,14 @@ def _meets_another_type(read: ast.expr, reads: list[ast.expr], parents: _Parents
 
 
 def _is_tensor_as_a_value(node: ast.AST, parents: _Parents) -> bool:
-    """The class or its name, where a comparison might get it: not in an annotation, a call of it or `isinstance`."""
+    """Whether the node is `Tensor` or its name, in a place from which a comparison might get it.
+
+    An annotation, a call of `Tensor` and an argument of `isinstance` do not count.
+    """
     if isinstance(node, ast.alias):
         return node.name == "Tensor" and node.asname is not None
     if isinstance(node, ast.FunctionDef):
-        return node.name.endswith("_Tensor")  # a visitor's method
+        return node.name.endswith("_Tensor")  # A visitor finds such a method by the type's name.
     if isinstance(node, ast.Constant):
         is_compared = isinstance(parents[node], ast.Compare) and node.value == "torch"
         return is_compared or (isinstance(node.value, str) and _NAME_OF_TENSOR.fullmatch(node.value) is not None)
@@ -157,6 +160,6 @@ def _needs_a_plain_tensor(call: ast.Call) -> bool:
     if _RUNS_TEXT.search(name):
         texts = (one.value for one in call.args if isinstance(one, ast.Constant) and isinstance(one.value, str))
         return any(map(_COMPARES_WITH_TENSOR.search, texts))
-    # A function that must compile to one graph cannot leave logits that it finds in a global to eager code.
+    # With `fullgraph`, a function that finds lazy logits in a global cannot fall back to eager code.
     is_one_graph = any(one.arg == "fullgraph" and getattr(one.value, "value", True) for one in call.keywords)
     return is_one_graph or name == "torch.typename" or _TAKES_MEMORY.search(name) is not None

@@ -16,7 +16,7 @@ from mpsfix.device import execution
 from mpsfix.features.quantized.update_pieces import PIECE, update_in_pieces
 
 _EIGHT_BIT_UPDATE = "optimizer_update_8bit_blockwise"
-#: The entries of a state that share one scale.
+#: This many entries of a state share one scale.
 _BLOCK = 256
 #: bitsandbytes' names for the state of torch's AdamW and RMSprop.
 _STATE_NAMES = {"exp_avg": "state1", "exp_avg_sq": "state2", "square_avg": "state1"}
@@ -26,7 +26,7 @@ def is_usable() -> bool:
     """Whether it is installed, in a release whose 8-bit update is written in plain torch."""
     try:
         importlib.import_module("bitsandbytes.optim")
-    except Exception:  # old releases raise errors of many kinds without CUDA
+    except Exception:  # Without CUDA, old releases raise errors of many kinds.
         return False
     return has_eight_bit_kernel("CPU")
 
@@ -37,7 +37,7 @@ def has_eight_bit_kernel(device: str) -> bool:
 
 
 def update_eight_bit_state(arguments: Mapping[str, Any]) -> None:
-    """Its kernel for the CPU calls only torch's operators and its own quantizer, which both run on MPS."""
+    """Runs bitsandbytes' CPU kernel on MPS. It calls only torch's operators and a quantizer, which both work there."""
     operator = getattr(torch.ops.bitsandbytes, _EIGHT_BIT_UPDATE).default
 
     def kernel(**given: Any) -> None:
@@ -49,22 +49,22 @@ def update_eight_bit_state(arguments: Mapping[str, Any]) -> None:
 
 
 def update_state(update: Callable[..., object], arguments: Mapping[str, Any]) -> None:
-    """`update` is one of its two functions, which make several float32 copies of all that they are given."""
+    """Runs one of bitsandbytes' two updates in pieces, since each makes several float32 copies of all its inputs."""
     sizes = {"p": 1, "state1": 1, "state2": 1, "absmax1": _BLOCK, "absmax2": _BLOCK}
     written = {name: (arguments[name], each) for name, each in sizes.items() if arguments.get(name) is not None}
     count, needs_norms = arguments["p"].numel(), arguments.get("max_unorm", 0) > 0
     with _compiling_if_possible():
-        # The copies of a piece must take less than those of the whole would.
+        # A small weight is updated whole, since pieces would save no memory.
         if count <= 2 * PIECE or needs_norms or not all(tensor.is_contiguous() for tensor, _ in written.values()):
             update(**arguments)
             return
-        # As in its own kernels, the weight's version stays as it is.
+        # `.data` leaves the weight's version unchanged, as bitsandbytes' own kernels do.
         written["p"] = arguments["p"].data, 1
         update_in_pieces(functools.partial(update, **arguments), count, {"g": arguments["g"]}, written)
 
 
 def _compiling_if_possible() -> contextlib.AbstractContextManager[None]:
-    """bitsandbytes tries to compile its quantizer at every call, and each failure takes seconds."""
+    """Turns compiling off if it cannot work. bitsandbytes tries it at every call, and each failure takes seconds."""
     return contextlib.nullcontext() if _can_compile() else execution.eager_in_this_thread()
 
 
@@ -87,8 +87,8 @@ def holds_own_state(state_dict: Mapping[str, Any]) -> bool:
 
 
 def from_torch_state(optimizer: Any, state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """The state of torch's AdamW or RMSprop, as `optimizer` would hold it."""
-    optimizer.check_overrides()  # Trainer keeps the state of embeddings in 32 bits
+    """Converts the state of torch's AdamW or RMSprop to the format of `optimizer`."""
+    optimizer.check_overrides()  # Trainer keeps the state of embeddings in 32 bits.
     states, groups = dict(state_dict["state"]), list(state_dict["param_groups"])
     # Groups that do not match are left for bitsandbytes to refuse.
     for group_index, (group, saved) in enumerate(zip(optimizer.param_groups, groups, strict=False)):

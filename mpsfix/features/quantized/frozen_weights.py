@@ -1,7 +1,7 @@
 """Frozen weights that stay in 16 bits, in a model whose other weights PEFT has cast to float32.
 
 Under autocast a product would round them to 16 bits anyway, so the results are the same. For a call without autocast
-they are widened. A module whose weights may change, or that is copied, gets float32 for good.
+they are cast to float32. A module that is copied, or whose weights may change, gets float32 permanently.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from mpsfix.models import memory_needs
 
 
 class FrozenWeights:
-    """Those of one model. Only the hooks on its modules keep this object alive."""
+    """The 16-bit frozen weights of one model. Only the hooks on its modules keep this object alive."""
 
     def __init__(
         self, names: dict[nn.Module, list[str]], witness: nn.Module | None, on_widening: Callable[[int, str], None]
@@ -47,7 +47,7 @@ class FrozenWeights:
     def release(self, modules: list[nn.Module], why: str | None) -> None:
         """Makes these modules as stock has them, and also those that share their weights.
 
-        Without a reason their weights are not widened, since the program has chosen their dtype itself.
+        If `why` is None, their weights are not cast to float32, since the program has chosen their dtype itself.
         """
         shared = set(map(id, self._weights([module for module in modules if module in self._names])))
         leaving = [
@@ -61,7 +61,7 @@ class FrozenWeights:
                 hook.remove()
 
     def _weights(self, modules: list[nn.Module] | None = None) -> list[nn.Parameter]:
-        """Tied weights come once."""
+        """Returns the modules' weights, and lists a tied weight only once."""
         found = (
             one._parameters.get(name)
             for one in (self.modules if modules is None else modules)

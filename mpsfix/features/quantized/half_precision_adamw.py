@@ -1,7 +1,7 @@
 """AdamW for weights in half precision, with its state in float32.
 
-torch's keeps the weight's dtype. In float16 `eps` and squared gradients are then zero, and in bfloat16 a mean that is
-multiplied by 0.999 never decays.
+torch's AdamW keeps its state in the weight's dtype. In float16 `eps` and squared gradients are then zero, and in
+bfloat16 a mean that is multiplied by 0.999 never decays.
 """
 
 from __future__ import annotations
@@ -36,7 +36,8 @@ class HalfPrecisionAdamW(torch.optim.Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)  # which rounds the state to each weight's dtype
+        # This rounds the state to each weight's dtype, so it is loaded again below.
+        super().load_state_dict(state_dict)
         weights, keys = (
             itertools.chain.from_iterable(group["params"] for group in groups)
             for groups in (self.param_groups, state_dict["param_groups"])

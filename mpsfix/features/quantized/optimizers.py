@@ -1,4 +1,4 @@
-"""bitsandbytes' 8-bit update has no MPS kernel, and paged state is CUDA's managed memory."""
+"""Makes 8-bit and paged optimizers run. bitsandbytes' 8-bit update has no MPS kernel, and paging needs CUDA."""
 
 from __future__ import annotations
 
@@ -77,11 +77,12 @@ class Optimizers(Fix):
         models = [call.get("model"), *(trainer.model for trainer in self._trainers if trainer.args is arguments)]
         nearest = _nearest(arguments)
         dtypes = _trained_dtypes(models) if nearest else set()
-        # On float16 weights torch's optimizers give NaN, so there the others keep their error.
+        # torch's optimizers give NaN on float16 weights. Only AdamW has a substitute for them, so the others keep their
+        # error.
         if nearest is None or ("torch.float16" in dtypes and nearest != "adamw_torch"):
             return call.proceed()
         self._announce_substitute(_asked(arguments), nearest)
-        # A copy, so that checkpoints still say what the script asked for.
+        # The arguments are copied, so that checkpoints still say what the script asked for.
         call.set("args", arguments := copy.copy(arguments))
         vars(arguments)["optim"] = sys.modules["transformers.training_args"].OptimizerNames(nearest)
         optimizer_class, options = call.proceed()
@@ -111,7 +112,6 @@ class Optimizers(Fix):
         return call.proceed()
 
     def _configure_weight(self, call: Call) -> object:
-
         config = call.proceed()
         is_eight_bit_on_mps = config["optim_bits"] == 8 and call.get("group")["params"][call.get("pindex")].is_mps
         if is_eight_bit_on_mps and not any(map(bitsandbytes.has_eight_bit_kernel, ("CPU", "MPS"))):
@@ -121,7 +121,6 @@ class Optimizers(Fix):
         return config
 
     def _load_state(self, call: Call) -> object:
-
         if bitsandbytes.holds_torch_state(saved := call.get("state_dict")):
             call.set("state_dict", bitsandbytes.from_torch_state(call.instance, saved))
             self.announce(
@@ -131,7 +130,6 @@ class Optimizers(Fix):
         return call.proceed()
 
     def _update_eight_bit_state(self, call: Call) -> object:
-
         has_kernel = bitsandbytes.has_eight_bit_kernel
         if not call.get("p").is_mps or has_kernel("MPS") or not has_kernel("CPU") or call.get("skip_zeros"):
             return call.proceed()
@@ -140,7 +138,6 @@ class Optimizers(Fix):
 
 
 def _update_float32_state(call: Call) -> object:
-
     if not call.get("p").is_mps or call.get("skip_zeros"):
         return call.proceed()
     bitsandbytes.update_state(call.function, call.named_arguments())
@@ -152,8 +149,7 @@ def _asked(arguments: Any) -> str:
 
 
 def _nearest(arguments: Any) -> str | None:
-    """None where the optimizer that the script asked for can run, or has no equal in torch."""
-
+    """Returns the substitute's name, or None if the requested optimizer can run or has no equivalent in torch."""
     if (asked := _asked(arguments)) not in _NEAREST:
         return None
     # The substitute would drop options such as a momentum or stochastic rounding. GaLore's own are passed on.
@@ -169,6 +165,5 @@ def _trained_dtypes(models: list[nn.Module | None]) -> set[str]:
 
 
 def _refuse_bitsandbytes_state(_: object, state_dict: dict[str, Any]) -> None:
-
     if bitsandbytes.holds_own_state(state_dict):
         raise MpsfixError(f"This checkpoint has the state of a bitsandbytes optimizer. To resume it: `{_INSTALL}`.")

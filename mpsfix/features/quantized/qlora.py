@@ -37,7 +37,7 @@ class Qlora(Fix):
         return Outcome("kept large frozen weights in 16 bits" if self.bytes_saved() else None)
 
     def bytes_saved(self) -> int:
-        """Counts the models that are alive now."""
+        """Returns the saving over all the models that are alive now."""
         return sum(group.bytes_saved() for group in self._groups)
 
     def _prepare(self, call: Call) -> object:
@@ -64,7 +64,7 @@ class Qlora(Fix):
         return result
 
     def _watch_for_other_uses(self, model: nn.Module) -> None:
-        """These uses bypass a module's call, or make a module that would not have our hooks."""
+        """Watches for uses that bypass a module's call, or make a module without the hooks of `FrozenWeights`."""
         self.patcher.wrap_once(type(model), "resize_token_embeddings", self._before_resizing)
         if self.patcher.is_first_time("other uses"):
             self.patcher.on_undo(lambda: self._release(None, "mpsfix was turned off"))
@@ -74,7 +74,7 @@ class Qlora(Fix):
             self.patcher.on_undo(all_modules.register_module_parameter_registration_hook(self._on_new_weight).remove)
 
     def _release(self, modules: list[nn.Module] | None, why: str) -> None:
-        """None stands for the modules of every model."""
+        """Gives these modules float32 weights, as in stock. None means the modules of every model."""
         for group in list(self._groups):
             if chosen := [one for one in group.modules if modules is None or any(one is other for other in modules)]:
                 group.release(chosen, why)
@@ -90,7 +90,7 @@ class Qlora(Fix):
         return call.proceed()
 
     def _before_compiling(self, call: Call) -> object:
-        """Compiled code cannot widen a weight, and a function of the program's may use any model."""
+        """Releases the weights first: compiled code cannot cast them, and a program's function may use any model."""
         target = call.get("model")
         if isinstance(owner := getattr(target, "__self__", target), nn.Module):
             self._release(list(owner.modules()), "it is compiled")

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-#: Entries of a weight. An update holds about ten float32 tensors of this size. It is a multiple of any block size.
+#: A piece has this many entries, which is a multiple of any block size. An update holds about ten float32 tensors of
+#: this size.
 PIECE = 2**20
 
 
@@ -15,14 +16,14 @@ def update_in_pieces(
 ) -> None:
     """Calls `update` with the same piece of each tensor, by name, and copies back those that it writes.
 
-    The weight has `count` entries. Each written tensor is contiguous, and comes with the number of those entries that
-    one of its own stands for. It may have several such rows, as AdEMAMix's two moments do.
+    The weight has `count` entries. Each written tensor is contiguous, and comes with the number of weight entries that
+    each of its own entries covers. It may have several rows of that length, as AdEMAMix's two moments do.
     """
     flat = {name: tensor.reshape(-1) for name, tensor in read.items()}
     rows = {name: (tensor.view(-1, -(-count // each)).squeeze(0), each) for name, (tensor, each) in written.items()}
     for start in range(0, count, PIECE):
         places = {name: row[..., start // each : (start + PIECE) // each] for name, (row, each) in rows.items()}
-        # Copies, since Metal has had faults in arithmetic in place on a slice.
+        # The pieces are copies, since Metal has had faults in arithmetic in place on a slice.
         pieces = {name: place.clone() for name, place in places.items()}
         update(**{name: tensor[start : start + PIECE] for name, tensor in flat.items()}, **pieces)
         for name, place in places.items():
