@@ -86,6 +86,6 @@ def on_import() -> None:
 def _imported_by_the_user() -> bool:
     at_startup = getattr(sys.modules.get("_mpsfix_startup"), "starting", False)
     program = sys.argv[0] if sys.argv else ""
-    if program == "-m":  # Python is still looking for the module, whose name comes just before its arguments
+    if program == "-m":  # Python is still looking for the module, whose name comes just before its arguments.
         program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
     return not at_startup and os.path.basename(program) != "mpsfix"

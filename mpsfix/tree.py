@@ -19,7 +19,7 @@ _Tree = TypeVar("_Tree")
 
 
 def map_leaves(value: Any, change: Callable[[Path, Any], object], path: Path = ()) -> Any:
-    """A container of the same type with its leaves changed; the very same one where none changes."""
+    """Returns a container of the same type with its leaves changed, or the same object if no leaf changes."""
     if isinstance(value, list | tuple):
         return _rebuilt(value, [map_leaves(item, change, (*path, index)) for index, item in enumerate(value)])
     if not isinstance(value, Mapping):
@@ -30,7 +30,7 @@ def map_leaves(value: Any, change: Callable[[Path, Any], object], path: Path = (
     if not isinstance(value, MutableMapping):
         return type(value)({**value, **changed})  # type: ignore[call-arg]
     twin = copy.copy(value)
-    for key, item in changed.items():  # model outputs refuse `update`
+    for key, item in changed.items():  # Model outputs refuse `update`.
         twin[key] = item
     return twin
 

@@ -1,4 +1,4 @@
-"""Runs one call of a backbone as it is and padded, and compares all that comes of it."""
+"""Runs one call of a backbone unpadded and padded, and compares its outputs, gradients and side effects."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from mpsfix.models import coverage
 from sweep.tiny_models import Sample
 
 _TOLERANCE = 2e-4
-# From an odd length to an even one, past a multiple of 8.
+# This takes the samples from an odd length to an even one, past a multiple of 8.
 _EXTRA_POSITIONS = 11
 Evidence = dict[tree.Path, object]
 
 
 def plain_call(sample: Sample) -> dict[str, object]:
-    """Its model's call, with no more outputs than a backbone must give."""
+    """Returns the inputs that the sample's model gave its backbone, with the cache turned off."""
     takes_switch = hasattr(sample.backbone.config, "use_cache") and (
         "use_cache" in sample.inputs or "use_cache" in inspect.signature(sample.backbone.forward).parameters
     )
@@ -30,14 +30,17 @@ def plain_call(sample: Sample) -> dict[str, object]:
 
 
 def usual_calls(sample: Sample, with_cache: bool) -> list[dict[str, object]]:
-    """With a collator's mask; and with a full one and no cache, as a short window can only be tried."""
+    """Returns two calls: one with a collator's mask, and one with a full mask and no cache.
+
+    Only the second can test a short attention window, since mpsfix would not pad the first.
+    """
     mask = sample.inputs.get("attention_mask")
     full = torch.ones_like(mask) if isinstance(mask, torch.Tensor) else None
     return [sample.inputs if with_cache else plain_call(sample), plain_call(sample) | {"attention_mask": full}]
 
 
 def other_calls(sample: Sample) -> Iterator[dict[str, object]]:
-    """The same call with one more feature, as other callers make it."""
+    """Yields the same call with one more feature at a time, as other callers make it."""
     plain, main = plain_call(sample), main_input(sample.inputs)
     assert main
     name, values = main
@@ -62,7 +65,7 @@ def other_calls(sample: Sample) -> Iterator[dict[str, object]]:
 
 
 def is_neutral(backbone: nn.Module, inputs: NamedInputs, causal: bool, pooled: bool = False) -> bool | None:
-    """None where stock cannot make the call, or mpsfix would leave it alone in any case.
+    """Whether padding changes nothing. Returns None if stock cannot make the call, or mpsfix would not pad it.
 
     With `pooled`, the hidden states of masked positions do not count.
     """
@@ -90,12 +93,12 @@ def is_neutral(backbone: nn.Module, inputs: NamedInputs, causal: bool, pooled: b
 
 
 def _fresh(inputs: NamedInputs) -> dict[str, object]:
-    """A call may fill a cache that its model made for it."""
+    """Copies the inputs that are not tensors, since a call may fill a cache that its model made for it."""
     return {name: value if torch.is_tensor(value) else copy.deepcopy(value) for name, value in inputs.items()}
 
 
 def _evidence(backbone: nn.Module, inputs: NamedInputs, pooled: bool, run: Callable[[], object]) -> Evidence:
-    """Outputs, caches, gradients, and what the call leaves in buffers."""
+    """Returns a call's outputs, caches and gradients, and the buffers that it changes."""
     saved = {name: buffer.clone() for name, buffer in backbone.named_buffers()}
     torch.manual_seed(0)
     evidence = dict(_contents(run(), ("output",)))

@@ -14,7 +14,10 @@ from sweep.tiny_models import Sample
 
 
 def check(heads: Sequence[str]) -> dict[str, CheckedBackbone | None]:
-    """By the backbone's class; None where padding changes it. A family that cannot be shrunk gives nothing."""
+    """Returns a verdict for each backbone class, which is None where padding changes its results.
+
+    A family that cannot be shrunk gets no verdicts.
+    """
     by_head = {head: _samples(head, {}) for head in heads}
     usual = [sample for samples in by_head.values() for sample in samples]
     verdicts = {name: _check_backbone(samples) for name, samples in _by_class(usual).items()}
@@ -50,7 +53,8 @@ def _check_backbone(samples: Sequence[Sample]) -> CheckedBackbone | None:
     masked = _check_calls(samples, causal=False)
     if causal or masked:
         return masked if masked and (not causal or coverage.CACHE in masked.features) else causal
-    # In some, padding changes only the positions that the caller has masked, which a pooling head never reads.
+    # In some backbones, padding changes only the positions that the caller has masked, which a pooling head never
+    # reads.
     heads = {coverage.ONLY_UNDER + sample.pooling_head for sample in samples if sample.pooling_head}
     pooled = _check_calls([sample for sample in samples if sample.pooling_head], False, True) if heads else None
     return pooled and dataclasses.replace(pooled, features=pooled.features | heads)
@@ -96,5 +100,6 @@ def _check_option(
     if all(map(tiny_models.is_window, change)):
         limits = ((option, coverage.REACHED) for option in change)
         return dataclasses.replace(checked, unsafe_options=(*checked.unsafe_options, *limits))
-    # No one value of another number can be ruled out. The layers that it brings can, or else the whole class.
+    # Other numeric options cannot be ruled out value by value. If the option brings new modules, those stay off the
+    # list. Otherwise the whole class fails.
     return checked if modules != checked.modules else None

@@ -26,12 +26,12 @@ def families() -> list[str]:
 
 
 def check(family: str) -> dict[str, frozenset[str]]:
-    """By the key of each place that has a form."""
+    """Returns the name of the lean form for each place that has one, by the place's key."""
     found = {}
     for path in _files(family):
         try:
             home = importlib.import_module(f"transformers.models.{family}.{path.stem}")
-        except Exception:  # it needs a library that is not installed
+        except Exception:  # The module needs a library that is not installed.
             continue
         for place, (name, form) in itertools.product(forms.places_in(home), forms.by_name().items()):
             if forms.may_have(place, form) and has_form(place, form):
@@ -40,7 +40,7 @@ def check(family: str) -> dict[str, frozenset[str]]:
 
 
 def has_form(place: Place, form: Norm | GatedMLP | Rotary) -> bool:
-    """Results must be stock's bit for bit, in each mix of dtypes, and gradients to rounding in float32."""
+    """Whether the outputs equal stock's bit for bit in each mix of dtypes, and float32 gradients up to rounding."""
     verdicts = []
     for of_inputs, of_weights in itertools.product((torch.float32, torch.bfloat16), repeat=2):
         torch.manual_seed(0)
@@ -49,7 +49,7 @@ def has_form(place: Place, form: Norm | GatedMLP | Rotary) -> bool:
             leaves += holder.parameters() if form.is_method else []
             try:
                 expected = _evidence(holder, inputs, leaves)
-            except Exception:  # stock cannot make this call
+            except Exception:  # Stock cannot make this call.
                 continue
             try:
                 found = _evidence(form.compute, (holder, Decisions(), *inputs), leaves)
@@ -71,11 +71,13 @@ def _samples(
         return (3 * torch.randn(shape)).to(of_inputs).requires_grad_()
 
     if isinstance(form, Rotary):
-        for width in (_WIDTH, _WIDTH // 2):  # as many heads as tokens, so that no axis is right by broadcasting
+        # The queries have as many heads as tokens, so that code which broadcasts along the wrong axis still runs, and
+        # disagrees.
+        for width in (_WIDTH, _WIDTH // 2):
             angles = torch.randn(2, 2, _TOKENS, width, dtype=of_weights)
             yield place.function, (random(2, _TOKENS, _TOKENS, _WIDTH), random(2, 1, _TOKENS, _WIDTH), *angles)
         return
-    # The form names all that `forward` reads, so the class's own way of making those is not needed.
+    # The form lists every attribute that `forward` reads, so the class's constructor is not needed.
     assert isinstance(place.holder, type)
     module: Any = object.__new__(place.holder)
     nn.Module.__init__(module)

@@ -18,7 +18,7 @@ from mpsfix.models.backbone import find_backbones
 
 VOCABULARY = 100
 _KINDS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SEQUENCE_CLASSIFICATION")
-# These hold another transformers model, and take in the layers before it as well.
+# These backbones hold another transformers model, together with the layers that come before it.
 OUTER_BACKBONES = ("SpeechT5EncoderWithTextPrenet", "SpeechT5DecoderWithSpeechPrenet")
 _SIZES = {
     32: "hidden_size d_model n_embd embed_dim emb_dim embedding_size dim word_embed_proj_dim hidden_dim "
@@ -57,7 +57,7 @@ class Sample:
 
     backbone: nn.Module
     inputs: dict[str, object]
-    #: The model's class, if its result does not depend on the hidden states of masked positions.
+    #: This names the model's class, if its result does not depend on the hidden states of masked positions.
     pooling_head: str = ""
 
 
@@ -75,7 +75,7 @@ def families() -> dict[str, list[str]]:
 
 
 def tiny_options(name: str) -> dict[str, object]:
-    """With the options that make it small, and that take chance out of training."""
+    """Returns the config options that make the model small, and that remove randomness from training."""
     given = getattr(transformers, name).config_class().to_dict()
     options: dict[str, object] = {
         option: size for size, names in _SIZES.items() for option in names.split() if type(given.get(option)) is int
@@ -97,12 +97,12 @@ def build(name: str, options: Mapping[str, object]) -> Any:
             raise ValueError("it stays large")
     torch.manual_seed(0)
     model = model_class(config).train()
-    for weight in model.parameters():  # a weight of zero would hide what passes through it
+    for weight in model.parameters():  # A weight of zero would hide what passes through it.
         weight.data += 0.1 * torch.randn_like(weight)
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        if hasattr(module, "_consistent_dropout"):  # SpeechT5's, which drops everything at a rate of 0
+        if hasattr(module, "_consistent_dropout"):  # SpeechT5's own dropout drops everything at a rate of 0.
             module._consistent_dropout = lambda values, _: values
     return model
 
@@ -140,7 +140,7 @@ def _record(found: list[Sample], backbone: nn.Module, *args: object, **kwargs: o
 
 
 def _batch(name: str, config: Any, length: int) -> dict[str, torch.Tensor]:
-    """Two rows, the second shorter, padded as a collator would."""
+    """Returns a batch of two rows, of which the second is shorter and is padded as a collator would."""
     mask = (torch.arange(length) < torch.tensor([[length], [length - 3]])).long()
     ids = torch.randint(3, 60, (2, length))
     ids[0, -1] = ids[1, -4] = config.eos_token_id
@@ -175,7 +175,7 @@ def changed_options(name: str) -> Iterator[Mapping[str, object]]:
     if config.model_type == "deberta-v2":
         yield {"conv_kernel_size": 3}
     yield {"attn_implementation": "eager"}
-    yield {"num_hidden_layers": 6}  # some mix kinds of layer in a longer pattern
+    yield {"num_hidden_layers": 6}  # Some models mix kinds of layer in a longer pattern.
     if windows := [option for option, value in given.items() if type(value) is int and is_window(option)]:
         yield dict.fromkeys(windows, 8)
 

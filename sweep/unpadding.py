@@ -22,7 +22,7 @@ from mpsfix.models.survey import Survey
 from mpsfix.patching import probes
 from sweep import comparison, tiny_models
 
-#: The total is no size of a tiny model's.
+#: The packed row's length differs from every size of a tiny model, so that no other axis is mistaken for it.
 _LENGTHS, _TOKENS = (19, 5, 12), 43
 
 
@@ -33,9 +33,9 @@ class _Verdict(NamedTuple):
 
 
 def check(family: str, heads: Sequence[str]) -> dict[str, frozenset[str]]:
-    """By the backbone's class: the heads that pass, and the classes of module that it held.
+    """Returns, for each backbone class, the heads that pass and the module classes that it held.
 
-    It must also be on the list for padding, whose checks of a call this shares.
+    A backbone must also be on the list for `padding`, since `unpadding` uses the same checks of a call.
     """
     tagger = modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES.get(family)
     passed: dict[str, frozenset[str]] = {}
@@ -51,14 +51,14 @@ def check(family: str, heads: Sequence[str]) -> dict[str, frozenset[str]]:
 
 
 def _check_head(head: str, change: Mapping[str, object]) -> _Verdict | None:
-    """None where stock cannot run, or mpsfix would stand aside in any case."""
+    """Returns None where stock cannot run, or mpsfix would stand aside in any case."""
     listed = class_lists.for_release(probes.version_of("transformers")).padding
     try:
         model = tiny_models.build(head, tiny_models.tiny_options(head) | dict(change))
         backbone: Any
         (backbone,) = find_backbones(model, listed)
         checked = listed[type(backbone).__name__]
-        assert backbone.config.hidden_size and backbone.config.num_attention_heads  # which the rewrite plans with
+        assert backbone.config.hidden_size and backbone.config.num_attention_heads  # `unpadding` plans with these two.
         calls = list(_calls(head, checked.causal))
         survey = Survey(backbone)
         reason = coverage.why_not_unpaddable(survey, calls[0]) or coverage.why_not_checked(survey, checked, calls[0])
@@ -74,12 +74,13 @@ def _check_head(head: str, change: Mapping[str, object]) -> _Verdict | None:
         )
     except Exception:
         agree = False
-    has_z_loss = any("z_loss" in name for name in vars(model.config))  # over every position, and off by default
+    # A z-loss reads every position. It is off by default, so the comparison would miss it.
+    has_z_loss = any("z_loss" in name for name in vars(model.config))
     return _Verdict(type(backbone).__name__, coverage.module_names(survey.classes), agree and not has_z_loss)
 
 
 def _calls(head: str, is_causal: bool) -> Iterator[dict[str, Any]]:
-    """Padded on the right, with and without a cache, and on the left."""
+    """Yields calls that are padded on the right, with and without a cache, and one that is padded on the left."""
     real = torch.arange(max(_LENGTHS)) < torch.tensor(_LENGTHS)[:, None]
     ids = torch.randint(3, 60, real.shape, generator=torch.Generator().manual_seed(0)) * real
     labels = ids.masked_fill(~real, IGNORED_LABEL)
@@ -97,7 +98,7 @@ def _calls(head: str, is_causal: bool) -> Iterator[dict[str, Any]]:
 
 
 def _evidence(model: nn.Module, backbone: nn.Module, call: Mapping[str, Any]) -> comparison.Evidence:
-    """The real tokens' hidden states, the loss, and the gradients of both."""
+    """Returns the real tokens' hidden states, the loss, and the gradients of both."""
     seen: list[Tensor] = []
     with backbone.register_forward_hook(lambda _, __, output: seen.append(output[0])):
         loss = model(**call).loss
@@ -135,7 +136,7 @@ def _without_counting(forward: Callable[..., object], /, *args: object, **kwargs
 
 
 class _RefusingToCount(TorchFunctionMode):
-    """A layer that numbers its positions itself may differ only at lengths that the sweep does not reach."""
+    """Fails a layer that numbers its positions itself, since it may differ only at lengths beyond the sweep's."""
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         result = function(*args, **(kwargs or {}))

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from mpsfix.device import mps, releases
 
-#: Tells `saved_tensors_are_hooked` from a program that disables hooks.
+#: This message tells the probe in `saved_tensors_are_hooked` apart from a program that really disables hooks.
 PROBE = "mpsfix is checking for hooks"
 
 
 class _Tracked(threading.local):
-    #: Oldest first. `fit` keeps these on releases of torch that cannot be asked.
+    #: These are the unpack hooks in force, oldest first. `fit` tracks them on releases of torch that cannot report
+    #: them.
     unpack_hooks: tuple[object, ...] = ()
 
 
@@ -32,7 +33,7 @@ count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 _TORCHS_TENSOR: Any = Tensor.__base__
 _NO_DISPATCH = Tensor.__torch_dispatch__
-#: These are torch's own functions. Under their usual names they are replaced, which costs Python calls.
+#: These are torch's own functions. mpsfix replaces them under their usual names, where each use costs Python calls.
 cast: Callable[[Tensor, torch.dtype], Tensor] = _TORCHS_TENSOR.to
 new_empty: Callable[..., Tensor] = _TORCHS_TENSOR.new_empty
 empty_like: Callable[[Tensor], Tensor] = torch._C._VariableFunctions.empty_like
@@ -53,13 +54,16 @@ def dtype_of_products(tensor: Tensor) -> torch.dtype:
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Returns `function.apply` without its Python, which serves only torch.func and takes as long as four operators."""
+    """Returns the C version of `function.apply`.
+
+    The Python one only serves torch.func, and costs four operators' time.
+    """
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether a storage, a dtype and strides say all that there is to say of this tensor."""
+    """Whether the tensor is fully described by a storage, a dtype, a shape and strides."""
     return (
         type(tensor).__torch_dispatch__ is _NO_DISPATCH
         and tensor.layout is torch.strided
@@ -69,7 +73,10 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def share_version_counter(first: Tensor, second: Tensor) -> bool:
-    """torch has no such question, so this counts a write to the first tensor, and then takes it back."""
+    """Whether two tensors share a version counter.
+
+    torch cannot report that, so this increments the first one's version, looks at the second's, and restores it.
+    """
     before = second._version
     with torch.autograd._unsafe_preserve_version_counter(first):  # type: ignore[attr-defined]
         torch.autograd.graph.increment_version(first)
@@ -78,7 +85,6 @@ def share_version_counter(first: Tensor, second: Tensor) -> bool:
 
 def is_transformed() -> bool:
     """Whether torch.jit.trace is recording, or a torch.func transform is running. Neither may depend on values."""
-
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
 
@@ -93,7 +99,6 @@ def is_followed() -> bool:
 
 
 def dispatch_modes() -> list[object]:
-
     return (
         list(torch.utils._python_dispatch._get_current_dispatch_mode_stack())
         if torch._C._len_torch_dispatch_stack()
@@ -102,14 +107,12 @@ def dispatch_modes() -> list[object]:
 
 
 def function_modes() -> list[object]:
-
     return [torch._C._get_function_stack_at(place) for place in range(torch._C._len_torch_function_stack())]
 
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """Tensor subclasses still work."""
-
+    """Suspends all function and dispatch modes. Tensor subclasses still work."""
     with contextlib.ExitStack() as stack:
         for _ in function_modes():
             stack.enter_context(torch.overrides._pop_mode_temporarily())
@@ -119,14 +122,14 @@ def without_modes() -> Iterator[None]:
 
 
 def _depth_of_older_vmap() -> int:
-    """torch tells the depth only when it changes."""
+    """Returns the nesting depth of torch's older vmap, which torch reports only when it changes."""
     torch._C._vmapmode_increment_nesting()
     return torch._C._vmapmode_decrement_nesting()
 
 
 @contextlib.contextmanager
 def outside_vmap() -> Iterator[None]:
-    """Both of torch's vmaps forbid random numbers, and a vectorized Jacobian runs backward passes under one."""
+    """Leaves both of torch's vmaps, which forbid random numbers. A vectorized Jacobian runs backward under one."""
     depth = _depth_of_older_vmap()
     for _ in range(depth):
         torch._C._vmapmode_decrement_nesting()
@@ -139,20 +142,19 @@ def outside_vmap() -> Iterator[None]:
 
 
 def address_of(tensor: Tensor) -> int:
-    """Of its storage's record, which is the same for all its views."""
+    """Returns the address of the tensor's storage object, which is the same for all its views."""
     address: int = tensor.untyped_storage()._cdata
     return address
 
 
 def tensors_sharing(tensor: Tensor) -> int:
     """How many tensors have its storage, itself included."""
-
-    storage = tensor.untyped_storage()  # which counts as one more
+    storage = tensor.untyped_storage()  # This storage object counts as one more user.
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 class _EagerStance:
-    """torch.compile's stance, which is one for the whole process, but "force_eager" for one thread."""
+    """Replaces torch.compile's process-wide stance with one that is "force_eager" in one thread only."""
 
     def __init__(self, usual: Any) -> None:
         self.usual, self.thread = usual, threading.get_ident()
@@ -164,7 +166,7 @@ class _EagerStance:
 
 @contextlib.contextmanager
 def eager_in_this_thread() -> Iterator[None]:
-    """Compiled functions run as they were written. torch has no such setting before 2.6."""
+    """Makes compiled functions run eagerly in this thread. Before torch 2.6 it has no effect."""
     from torch._dynamo import eval_frame
 
     names = vars(eval_frame)
@@ -175,14 +177,13 @@ def eager_in_this_thread() -> Iterator[None]:
     try:
         yield
     finally:
-        stance.thread = 0  # another thread's `set_stance` may yet put it back
+        stance.thread = 0  # Another thread's `set_stance` may restore this object later, so it is made inactive.
         if names["_stance"] is stance:
             names["_stance"] = stance.usual
 
 
 def saved_tensors_are_hooked() -> bool:
-    """As inside a checkpoint, whose second run must save what the first did."""
-
+    """Whether hooks on saved tensors are in force, as inside a checkpoint, whose replay must save the same tensors."""
     if mps.release().shows_saved_tensor_hooks:
         return unpack_hook() is not None
     try:
@@ -193,8 +194,7 @@ def saved_tensors_are_hooked() -> bool:
 
 
 def unpack_hook() -> object:
-    """The one that a tensor would get if it were saved now, or None."""
-
+    """Returns the unpack hook that a tensor would get if it were saved now, or None."""
     if not mps.release().shows_saved_tensor_hooks:
         return tracked.unpack_hooks[-1] if tracked.unpack_hooks else None
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
@@ -203,11 +203,9 @@ def unpack_hook() -> object:
 
 def in_backward() -> bool:
     """Whether this is a hook of a backward pass, or checkpointing's replay of an earlier call."""
-
     return torch._C._current_graph_task_id() != -1
 
 
 def keeps_graph() -> bool:
     """Whether the running backward pass may be followed by another. Old releases of torch cannot say."""
-
     return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())

@@ -1,4 +1,4 @@
-"""torch's MPS device, the same in every release. torch must be imported already; no reading waits for the GPU."""
+"""One interface to torch's MPS device for every release. torch must be imported; no reading waits for the GPU."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ DEFAULT_HIGH_WATERMARK, DEFAULT_LOW_WATERMARK = 1.7, 1.4
 LARGEST_HEAP = GIB
 #: From this many terms, some Macs get a matrix product wrong.
 LONG_SUM = 32_767
-#: The functions of torch._C that every reading and reset of the peak comes to.
+#: Every reading and reset of the peak ends up in these functions of torch._C.
 READ_STATISTICS, RESET_PEAK = "_accelerator_getDeviceStats", "_accelerator_resetPeakStats"
 _STATE_BYTES_BEFORE_OFFSET, _OFFSET_BYTES = 36, 8
 
@@ -36,7 +36,7 @@ def _torch() -> ModuleType:
 
 
 def _mps() -> ModuleType:
-    return sys.modules["torch.mps"]  # there a moment before it is an attribute of torch
+    return sys.modules["torch.mps"]  # The module is here a moment before it is an attribute of torch.
 
 
 def torch_is_loaded() -> bool:
@@ -55,7 +55,10 @@ def release() -> releases.Release:
 
 
 def chip_fails_long_sums() -> bool:
-    """M1 and M2 do. An unknown chip counts as one of them, since slices are right on all."""
+    """Whether the chip gets long sums wrong, as M1 and M2 do.
+
+    An unknown chip counts too, since slicing is always safe.
+    """
     chip = getattr(sys.modules.get("torch._C"), "_mps_simulated_chip", None) or system.chip()
     generation = re.match(r"Apple M(\d+)", chip or "")
     return generation is None or int(generation[1]) < 3
@@ -71,7 +74,7 @@ def fails_long_products() -> bool:
 
 
 def available() -> bool:
-    # Not torch.backends.mps: this also answers while `import torch` is still under way.
+    # Unlike torch.backends.mps, this also answers while `import torch` is still under way.
     ask = getattr(sys.modules.get("torch._C"), "_mps_is_available", None)
     return bool(ask and ask())
 
@@ -112,16 +115,16 @@ def driver_bytes() -> int:
 
 
 def graph_bytes() -> int | None:
-    """The part of driver memory that compiled graphs hold; None where this torch cannot tell."""
+    """Returns the part of driver memory that compiled graphs hold, or None where this torch cannot tell."""
     if not release().merges_buffers:
         return None
-    driver = driver_bytes()  # first, since it starts the allocator
+    driver = driver_bytes()  # This comes first, since it starts the allocator.
     # `memory_reserved` would flatten and sort all the statistics, at every model call.
     return max(0, driver - int(getattr(_torch()._C, READ_STATISTICS)(0)["reserved_bytes"]["all"]["current"]))
 
 
 def recommended_bytes() -> int:
-    """What the watermarks are multiples of. Before torch 2.5 it is estimated from above."""
+    """Returns the size that the watermarks are multiples of. Before torch 2.5 it is an upper estimate."""
     ask = getattr(_mps(), "recommended_max_memory", None)
     return int(ask()) if ask else system.ram_bytes() * 3 // 4
 
@@ -143,12 +146,12 @@ def reset_peak() -> None:
 
 
 def release_buffers() -> None:
-    """Return cached buffers to the system and keep the compiled graphs."""
+    """Frees cached buffers, and keeps the compiled graphs."""
     (_torch().accelerator if has_device_allocator() else _mps()).empty_cache()
 
 
 def release_everything() -> None:
-    """Return cached buffers and, where this torch can, the compiled graphs."""
+    """Frees cached buffers and, where this torch can, the compiled graphs."""
     _mps().empty_cache()
 
 
@@ -169,7 +172,10 @@ def synchronize() -> None:
 
 
 def generator_state(generator: torch.Generator | None = None) -> torch.Tensor:
-    """Of the device's own by default. Where torch's state lacks the position it is appended, as later releases do."""
+    """Returns a generator's state, by default that of the device's generator.
+
+    Where torch's state lacks the offset, it is appended in the format of later releases.
+    """
     generator = generator or _mps()._get_default_mps_generator()
     state: torch.Tensor = generator.get_state()
     if release().restores_generator:
@@ -180,8 +186,9 @@ def generator_state(generator: torch.Generator | None = None) -> torch.Tensor:
 
 def set_generator_state(state: torch.Tensor, generator: torch.Generator | None = None) -> None:
     generator = generator or _mps()._get_default_mps_generator()
-    with _torch()._C._DisableTorchDispatch():  # selective checkpointing refuses an operator that its first pass lacked
-        if len(state) == _STATE_BYTES_BEFORE_OFFSET:  # from a checkpoint that has no position
+    # Selective checkpointing refuses an operator that its first pass did not run.
+    with _torch()._C._DisableTorchDispatch():
+        if len(state) == _STATE_BYTES_BEFORE_OFFSET:  # The state comes from a checkpoint that has no offset.
             state = state.new_tensor([*state.tolist(), *bytes(_OFFSET_BYTES)])
         if release().restores_generator:
             generator.set_state(state.contiguous())
@@ -202,13 +209,13 @@ def generator_at(state: torch.Tensor) -> Iterator[None]:
 
 
 def refused_bytes(error: BaseException) -> int:
-    """The size that an out-of-memory error names; 0 if it names none."""
+    """Returns the size that an out-of-memory error names, or 0 if it names none."""
     found = re.search(r"(?:Tried to allocate|Invalid buffer size:) ([\d.]+ \w+)", str(error))
     return (found and sizes.parse(found[1], 0)) or 0
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The allocator's error, one buffer past Metal's largest, or a command that the GPU had no memory to run."""
+    """Whether the allocator ran out, a buffer exceeded Metal's largest, or the GPU had no memory to run a command."""
     if not isinstance(error, RuntimeError):
         return False
     text = str(error)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-#: Each run takes a launch to build. With more runs than this, one copy from the CPU is quicker.
+#: Each run of consecutive indices takes a launch to build. With more runs than this, one copy from the CPU is quicker.
 _MOST_RUNS = 32
 
 

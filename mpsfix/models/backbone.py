@@ -40,7 +40,7 @@ def checked_entry(backbone: nn.Module) -> CheckedBackbone | None:
 
 
 def find_backbones(model: nn.Module, known: Container[str]) -> list[nn.Module]:
-    """The outermost transformers models of a known class, and elsewhere those with no other model inside."""
+    """Returns the outermost transformers models of a known class, and elsewhere those with no other model inside."""
     is_model = isinstance(model, sys.modules["transformers.modeling_utils"].PreTrainedModel)
     if is_model and type(model).__name__ in known:
         return [model]
@@ -54,7 +54,7 @@ Options = list[tuple[str, object]]
 def options_of(backbone: nn.Module) -> Options:
     """Returns what its config says now, with nested settings such as those of rotary scaling."""
     options: Options = list(vars(backbone.config).items())
-    for _, value in options:  # The list grows on the way.
+    for _, value in options:  # The list grows during the loop.
         if isinstance(value, dict):
             options += value.items()
     return [(name, value) for name, value in options if isinstance(name, str) and not isinstance(value, dict)]
@@ -62,11 +62,11 @@ def options_of(backbone: nn.Module) -> Options:
 
 @dataclass(frozen=True)
 class Limits:
-    #: Lengths past which it may behave differently. Padding stops at each.
+    #: The backbone may behave differently past each of these lengths, so padding stops there.
     stops: tuple[int, ...]
-    #: The fewest positions that one may see, where attention is local.
+    #: This is the smallest attention window, or None if no attention is local.
     window: int | None
-    #: Past this length it rescales positions by the length.
+    #: Past this length, the rotary embedding rescales positions by the sequence's length.
     rescales_after: int | None
 
 
@@ -80,10 +80,10 @@ def limits_of(options: Options) -> Limits:
     window = min((number for name, number in numbers if _matches(_WINDOWS, name)), default=None)
     rescales_after = None
     if any(name in ("rope_type", "type") and value in _ROTARY_THAT_RESCALES for name, value in options):
-        # One short of the limit: a call of exactly that length does not undo an earlier call's rescaling.
+        # This is one short of the limit, since a call of exactly that length does not undo an earlier call's rescaling.
         rescales_after = min((n for name, n in numbers if name.endswith("max_position_embeddings")), default=1) - 1
     stops = {number for name, number in numbers if _matches(_STOPS, name)}
-    # A sliding cache keeps one fewer than its window.
+    # A sliding cache keeps one position fewer than its window.
     return Limits(tuple(stops | {(window or 1) - 1, rescales_after or 0}), window, rescales_after)
 
 
@@ -106,7 +106,7 @@ def pad_id_of(backbone: nn.Module) -> int:
 
 
 def frame_counter(backbone: nn.Module, main_input: torch.Tensor) -> Callable[[int], int]:
-    """From the length of the input to that of the output, which is shorter for raw audio."""
+    """Returns a function from the input's length to the output's, which is shorter for raw audio."""
     count = getattr(backbone, "_get_feat_extract_output_lengths", None)
     if count is None or main_input.ndim > 2 or not main_input.is_floating_point():
         return int

@@ -1,6 +1,6 @@
 """Whether the functions that a model's modules call are still the libraries' own.
 
-The sweep has checked only those. Another may read a tensor's length, or look past the mask.
+The sweep has checked only those. A replacement may read a tensor's length, or ignore the mask.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class _Search:
 
     def _first_replaced(self, roots: list[_NamedFunction], methods: dict[str, list[_NamedFunction]]) -> str | None:
         waiting, seen = [*roots, *methods.pop("__call__", ()), *methods.pop("forward", ())], set()
-        for name, function in waiting:  # The list grows on the way.
+        for name, function in waiting:  # The list grows during the loop.
             if id(function) in seen or not _may_compute(function):
                 continue
             seen.add(id(function))
@@ -71,7 +71,8 @@ class _Search:
                 return name
             if (plain := _model_code_of(function)) is None:
                 continue
-            # Its code does not say whose attribute a name is, so each is looked up in every place that it might be.
+            # Bytecode does not say which object an attribute belongs to, so each name is looked up in every place where
+            # it might be.
             self.names.update(plain.__code__.co_names)
             for name in plain.__code__.co_names:
                 if _is_another_library_function(name, plain.__globals__.get(name)):
@@ -109,7 +110,8 @@ def replaced_function(holders: list[nn.Module], classes: frozenset[type], attent
             return search.replaced
         if len(_clean_searches) >= _MOST_SEARCHES_KEPT:
             _clean_searches.clear()
-        if not any(kind.__module__ == "torch.nn.utils.parametrize" for kind in classes):  # Those hold their module.
+        # A parametrized class refers to its module, which the cache would keep alive.
+        if not any(kind.__module__ == "torch.nn.utils.parametrize" for kind in classes):
             _clean_searches[key] = search
     called = ((name, function) for name, function in held if name in search.names and _may_compute(function))
     return min((name for name, function in called if not origin.is_library_code(function)), default=None)
@@ -133,7 +135,7 @@ def _model_code_of(function: object) -> FunctionType | None:
 
 
 def _is_another_library_function(name: str, value: object) -> bool:
-    """A program may give a library's function other arguments, or put one maker of masks in another's place."""
+    """Whether the program has bound arguments to a library's function, or swapped one mask function for another."""
     if isinstance(value, functools.partial):
         return True
     return type(value) is FunctionType and name.startswith("create_") and value.__name__ != name

@@ -93,7 +93,7 @@ class _GenerateCall(ModelCall):
 
 
 class _CompiledCall(ModelCall):
-    """A compiled model is met outside the compiled region, where the fixes can run."""
+    """A call of a compiled model. It is intercepted outside the compiled region, where the fixes can run."""
 
     def find_model(self) -> object:
         return self.instance._orig_mod
@@ -174,7 +174,7 @@ def is_outside_models() -> bool:
 
 
 def is_on_mps(module: nn.Module) -> bool | None:
-    """Goes by the first weight, and gives None if there is none. `module.parameters()` is several times slower."""
+    """Judges by the first weight, and returns None if there is none. `module.parameters()` is several times slower."""
     for weight in module._parameters.values():
         if weight is not None:
             return weight.is_mps

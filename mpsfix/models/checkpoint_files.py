@@ -22,7 +22,7 @@ class CheckpointFileFix(Fix):
     file_version: ClassVar[int]
 
     def state_to_save(self, models: Sequence[nn.Module]) -> object:
-        """None is not written."""
+        """Returns the state to write as JSON, or None to write no file."""
         raise NotImplementedError
 
     def restore_state(self, models: Sequence[nn.Module], state: Any, version: int) -> None:

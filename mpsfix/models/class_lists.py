@@ -21,11 +21,11 @@ class CheckedBackbone:
 
     #: If no position sees a later one, added positions need no mask.
     causal: bool
-    #: The names of the classes of module that it held, beside torch's plain layers.
+    #: These name the module classes that the backbone held in the sweep, other than the plain layers.
     modules: frozenset[str]
     #: The inputs and outputs that a call may have.
     features: frozenset[str]
-    #: Options of its config, each with a value under which padding does change the results.
+    #: Each of these is a config option, with a value under which padding does change the results.
     unsafe_options: tuple[tuple[str, object], ...] = ()
 
 
@@ -34,9 +34,9 @@ class ClassLists:
     """What the sweep has found for one release."""
 
     padding: Mapping[str, CheckedBackbone] = field(default_factory=dict)
-    #: For each backbone whose padding can be skipped: the heads that it passed under, and the modules that it held.
+    #: For each backbone whose padding can be skipped, this names the heads that passed and the modules that it held.
     unpadding: WordsByName = field(default_factory=dict)
-    #: For each class or function, such as "llama.LlamaMLP": the name of its lean form.
+    #: For each class or function, such as "llama.LlamaMLP", this names its lean form.
     lean: WordsByName = field(default_factory=dict)
 
 

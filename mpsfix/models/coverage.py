@@ -16,14 +16,15 @@ from mpsfix.models.survey import Survey
 CACHE, NO_MASK, PACKED = "use_cache", "no_mask", "packed"
 #: The config asks for a cache and the call does not. Recurrent models then make none in training.
 CACHE_BY_DEFAULT = "cache_by_default_in_training"
-#: Before the name of a head: padding changes the hidden states of masked positions, which that head does not read.
+#: This prefixes the name of a head that does not read masked positions, for a backbone in which padding changes those
+#: positions' hidden states.
 ONLY_UNDER = "only_under_"
-#: As the value of an unsafe option: the length must stay below the option.
+#: An unsafe option with this value means that the length must stay below the option's setting.
 REACHED = "reached"
 EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
-# They pass through a backbone's keywords to a loss, or to kernels for CUDA.
+# A backbone only passes these inputs on, to a loss or to kernels for CUDA.
 _UNREAD_INPUTS = ("num_items_in_batch", "labels", "shift_labels", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
-# Each position passes through these by itself.
+# These layers treat each position independently of the others.
 _PLAIN_LAYERS = {
     "torch.nn.modules": "Linear Embedding LayerNorm RMSNorm Dropout Identity ModuleList ModuleDict ParameterList "
     "ParameterDict Sequential GELU ReLU SiLU Tanh Sigmoid Mish LeakyReLU",
@@ -58,7 +59,7 @@ def module_names(classes: Iterable[type]) -> set[str]:
 
 
 def why_not_checked(survey: Survey, checked: CheckedBackbone, inputs: Mapping[str, object]) -> str | None:
-    """Why the backbone, or this call of it, is not what the sweep ran. Configs and hooks change during a run."""
+    """Returns how the backbone or this call differs from what the sweep ran. Configs and hooks may change in a run."""
     backbone = survey.root
     unchecked = features_of(backbone, inputs) - checked.features
     if CACHE_BY_DEFAULT in checked.features and backbone.training and inputs.get(CACHE) is None:
@@ -79,7 +80,7 @@ def why_too_long(options: Options, checked: CheckedBackbone, length: int) -> str
 
 
 def why_not_unpaddable(survey: Survey, inputs: Mapping[str, object]) -> str | None:
-    """The conditions that skipping the padding has, beside those of adding some."""
+    """Returns why padding cannot be skipped, or None. The conditions for adding padding must hold too."""
     config: Any = survey.root.config
     if (attention := config._attn_implementation) != "sdpa":
         return f"its attention is {attention}, not sdpa"
@@ -92,7 +93,7 @@ def why_not_unpaddable(survey: Survey, inputs: Mapping[str, object]) -> str | No
 
 
 def pooling_heads(checked: CheckedBackbone) -> list[str]:
-    """The only heads under which the backbone may be padded; none if there is no such limit."""
+    """Returns the only heads under which the backbone may be padded. The list is empty if there is no such limit."""
     return [feature.removeprefix(ONLY_UNDER) for feature in checked.features if feature.startswith(ONLY_UNDER)]
 
 
@@ -110,7 +111,7 @@ def why_caller_would_notice(
         is_stock_head and head.__name__ in heads and not backbone._forward_hooks
     ):
         return f"padding would change its outputs at masked positions, which is safe only under {heads[0]}"
-    # Not those that a stock head asks for by itself, as SpeechT5's loss does.
+    # Extra outputs do not count if a stock head asks for them by itself, as SpeechT5's loss does.
     asked = features_of(backbone, inputs) & (features_of(backbone, given) if is_stock_head else set(EXTRA_OUTPUTS))
     if extra := asked.intersection(EXTRA_OUTPUTS):
         return f"the call asks for {min(extra)}, and the gradients of those outputs would be lost"
@@ -120,7 +121,10 @@ def why_caller_would_notice(
 def why_masks_would_differ(
     backbone: nn.Module, inputs: Mapping[str, object], length: int, on_cpu: Callable[[Tensor], Tensor] = Tensor.cpu
 ) -> str | None:
-    """A position that may see nothing averages over all positions, the added ones too. `length` is the padded one."""
+    """Returns why padding to `length` would change what a position attends to, or None.
+
+    For example, a position whose keys are all masked averages over all positions, including the added ones.
+    """
     limits = limits_of(options := options_of(backbone))
     if limits.rescales_after is not None and length > limits.rescales_after:
         return f"its position embeddings depend on the length past {limits.rescales_after} tokens"

@@ -15,12 +15,16 @@ from mpsfix.models.survey import all_modules
 
 
 class Description:
-    """Made once for a model, and again when its lists or outer weights change. It keeps no part of the model alive."""
+    """The facts about one model. They are found again when its child modules or its weights outside layers change.
+
+    It keeps no part of the model alive.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         base = origin.without_adapters(model)
         self.name = type(base).__name__
-        #: transformers' are taken to be of one size. Under PEFT a transformers model opens no step of its own.
+        #: The layers of a transformers model are taken to be of one size. Under PEFT such a model opens no step of its
+        #: own, so it is looked for at any depth.
         self.has_even_layers = any(map(origin.is_transformers_model, [base] if base is model else base.modules()))
         self.cuts: Mapping[int, Sequence[int]] = {}
         if self.has_even_layers:
@@ -28,9 +32,9 @@ class Description:
             outside = with_weights = all_modules(model, set(map(id, layers)))
             #: The widths that a head may have. Deferring another layer of such a width does no harm.
             self.head_widths = head_widths(base)
-            #: 0 for a model that does not say that it has a language-model head.
+            #: These are 0 for a model that does not declare a language-model head.
             self.vocabulary, self.head_bytes, self.head_id = head(base)
-            #: More than there are layers where one is applied again and again, as in ALBERT.
+            #: This exceeds the number of layers where one is applied repeatedly, as in ALBERT.
             self.layer_calls = max(len(layers), configured(model, "num_hidden_layers"))
         else:
             found = Structure(model)
@@ -45,19 +49,19 @@ class Description:
         self.layer_ids, self.layer_classes = frozenset(map(id, layers)), frozenset(map(type, layers))
         self.last_layer_id = id(layers[-1]) if layers else None
         self.outside_ids = frozenset(map(id, outside))
-        #: False for a small head around a transformers model.
+        #: This is false where no feature has anything to do, as for a small head around a transformers model.
         self.has_work = bool(self.layer_calls or self.head_widths or origin.has_adapter(outside))
         self._is_lazy = any(torch.nn.parameter.is_lazy(one) for one in memory_needs.own_weights(model.modules()))
         self.has_work &= not self._is_lazy
         self._attention_heads = configured(model, "num_attention_heads") or 16
         places = {id(one): (weakref.ref(part), name) for part in with_weights for name, one in part._parameters.items()}
-        #: By where they are kept: torch cannot swap a tensor that has a weak reference.
+        #: Weights are tracked by module and name, since torch cannot swap a tensor that has a weak reference.
         self._weights = {key: place for key, place in places.items() if key != id(None)}
         holders = (part for part in outside if part._modules)
         self._holders = [(weakref.ref(part), list(map(id, part._modules.values()))) for part in holders]
 
     def is_current(self) -> bool:
-        if self._is_lazy:  # a lazy module gets its weights, and another class, in its first call
+        if self._is_lazy:  # A lazy module gets its weights, and another class, in its first call.
             return False
         return all(id(_weight_at(*place)) == key for key, place in self._weights.items()) and all(
             (part := reference()) is not None and list(map(id, part._modules.values())) == members
@@ -65,12 +69,12 @@ class Description:
         )
 
     def first_gradients(self) -> int:
-        """The bytes of the weights that learn in the embeddings, heads and the like."""
+        """Returns the bytes of the trained weights outside the layers, such as those of embeddings and heads."""
         weights = (_weight_at(*place) for place in self._weights.values())
         return sum(one.numel() * one.element_size() for one in weights if one is not None and one.requires_grad)
 
     def generous_guess(self, hidden: Tensor) -> int:
-        """The bytes that a layer keeps, before one has run: dozens of copies of its input, and eager attention."""
+        """Overestimates what a layer keeps, before one has run: dozens of copies of its input, and eager attention."""
         return 4 * (64 * hidden.numel() + 4 * self._attention_heads * hidden.shape[:-1].numel() * hidden.shape[-2])
 
 
@@ -88,11 +92,11 @@ def _weight_at(module: weakref.ref[nn.Module], name: str) -> Tensor | None:
 
 
 def path_to(head: nn.Module, holder: nn.Module, outside: Container[int]) -> list[nn.Module]:
-    """The modules from `holder` down to the head, or none if it is not there or is inside a layer."""
+    """Returns the modules from `holder` down to the head, or an empty list if it is absent or inside a layer."""
     if holder is head:
         return [head]
     if id(holder) in outside:
-        for child in reversed(holder._modules.values()):  # a head comes last
+        for child in reversed(holder._modules.values()):  # The head usually comes last.
             if child is not None and (path := path_to(head, child, outside)):
                 return [holder, *path]
     return []
@@ -124,8 +128,7 @@ _VOCABULARY_FIELDS = ("vocab_size", "decoder_vocab_size", "tgt_vocab_size")
 
 
 def find_layers(module: nn.Module) -> list[nn.Module]:
-    """The members of its outermost lists of modules. Stages and whole models in a list are searched in turn."""
-
+    """Returns the members of the outermost `ModuleList`s. A member that is a stage or a model is searched in turn."""
     found = []
     for child in module._modules.values():
         if child is not None and child._modules:
@@ -135,7 +138,6 @@ def find_layers(module: nn.Module) -> list[nn.Module]:
 
 
 def _holds_layers(module: nn.Module) -> bool:
-
     if isinstance(module, nn.ModuleList | nn.ModuleDict) or origin.is_transformers_model(module):
         return True
     lists = (child for child in module._modules.values() if isinstance(child, nn.ModuleList))
@@ -143,7 +145,7 @@ def _holds_layers(module: nn.Module) -> bool:
 
 
 def head(model: nn.Module) -> tuple[int, int, int]:
-    """Its words, and the bytes and `id` of its weight."""
+    """Returns the head's vocabulary size, and the bytes and `id` of its weight. All are 0 if there is no head."""
     try:
         layer = model.get_output_embeddings()  # type: ignore[operator]
         return int(layer.out_features), layer.weight.numel() * layer.weight.element_size(), id(layer.weight)

@@ -15,23 +15,24 @@ from mpsfix.models.description import find_layers
 
 @dataclass(frozen=True)
 class Dimensions:
-    """These count numbers, not bytes."""
+    """A model's sizes, counted in entries and not in bytes."""
 
     parameters: int
     embeddings: int
     #: This is 0 for a model without a language-model head.
     vocabulary: int
     is_tied: bool
-    #: The linear layers that 4 bits and a LoRA reach: their weights, the largest of those, and the sum of their sides.
+    #: These describe the linear layers that 4 bits and a LoRA apply to: all their entries, those of the largest weight,
+    #: and the sum of their input and output widths.
     linear: int
     largest_linear: int
     linear_sides: int
     layers: int
     width: int
     heads: int
-    #: What one layer keeps of one token for the backward pass, under mpsfix.
+    #: Under mpsfix, one layer keeps this many entries of each token for the backward pass.
     kept: int
-    #: For one layer and one token: the width of its gated MLP, and the inputs of its RMS norms and of its adapters.
+    #: These are per layer and token: the width of the gated MLP, and the inputs of the RMS norms and of the adapters.
     gated: int
     norm_inputs: int
     adapter_inputs: int

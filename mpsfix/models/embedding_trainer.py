@@ -13,7 +13,8 @@ from mpsfix.models.trainer import announced
 from mpsfix.patching.call import Call
 from mpsfix.patching.patcher import Patcher
 
-#: Not the cached losses, which embed each batch again in backward, nor those that take the layers apart.
+#: These losses read only pooled embeddings. The list leaves out the cached losses, which embed each batch again in
+#: backward, and those that read single layers.
 _LOSSES = (
     "AnglELoss BatchAllTripletLoss BatchHardSoftMarginTripletLoss BatchHardTripletLoss BatchSemiHardTripletLoss "
     "CoSENTLoss ContrastiveLoss CosineSimilarityLoss DistillKLDivLoss GISTEmbedLoss MSELoss MarginMSELoss "

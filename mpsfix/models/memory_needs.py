@@ -17,11 +17,12 @@ from mpsfix.sizes import describe
 #: Every optimizer that the program has made while a fix used `REMEMBER_OPTIMIZERS`.
 optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
-#: With a float32 scale for every 64.
+#: This includes a float32 scale for every 64 entries.
 BYTES_PER_FOUR_BIT_WEIGHT = 0.5 + 4 / 64
-#: With a float32 scale for every 256.
+#: This includes a float32 scale for every 256 entries.
 _BYTES_PER_EIGHT_BIT_ENTRY = 1 + 4 / 256
-#: The entries of an optimizer's state for each of a weight, by a part of its name. Any other has one.
+#: An optimizer with one of these in its name keeps this many state entries per weight entry. Others keep one, except
+#: for SGD without momentum.
 _STATE_ENTRIES = {"adafactor": 0, "ademamix": 3, "adam": 2, "adadelta": 2, "lamb": 2}
 
 
@@ -41,7 +42,7 @@ def _remember_optimizer(call: Call) -> None:
 
 @dataclass(frozen=True)
 class Weights:
-    """In bytes on the device."""
+    """The sizes of a model's weights and of what goes with them, in bytes on the device."""
 
     total: int
     trainable: int
@@ -53,7 +54,6 @@ class Weights:
 
     @classmethod
     def of(cls, model: torch.nn.Module) -> Weights:
-
         weights = [weight for weight in model.parameters() if weight.is_mps]
         trainable = [weight for weight in weights if weight.requires_grad]
         ids = set(map(id, trainable))
@@ -83,7 +83,7 @@ def size_of(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def own_weights(modules: Iterable[torch.nn.Module]) -> Iterator[torch.nn.Parameter]:
-    """Not by `parameters()`, which a model may override."""
+    """Yields the modules' own weights without calling `parameters()`, which a model may override."""
     return (weight for module in modules for weight in module._parameters.values() if weight is not None)
 
 
@@ -93,7 +93,7 @@ def embedding_weights(model: torch.nn.Module) -> list[torch.Tensor]:
 
 
 def linear_weights(model: torch.nn.Module) -> list[torch.Tensor]:
-    """Those that 4 bits or a LoRA would reach: not the head's, nor an adapter's own."""
+    """Returns the linear weights that 4 bits or a LoRA would apply to, which excludes the head's and an adapter's."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
     return _weights_of(
         part
@@ -110,7 +110,10 @@ def _weights_of(modules: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
 
 
 def eight_bit_state(entries: int, in_float32: int) -> int:
-    """AdamW's, for weights of so many entries. Trainer keeps the state of embeddings in float32."""
+    """Returns the bytes of 8-bit AdamW's state.
+
+    `in_float32` of the entries keep float32, as embeddings do in Trainer.
+    """
     return int(2 * ((entries - in_float32) * _BYTES_PER_EIGHT_BIT_ENTRY + in_float32 * 4))
 
 
@@ -130,7 +133,7 @@ class MemoryNeeds:
     weights: Weights
     activations: int = 0
     logits: int = 0
-    #: Tensors that are none of these, such as a second model's.
+    #: This counts all other tensors, such as a second model's.
     other: int = 0
 
     @property
@@ -150,7 +153,10 @@ class MemoryNeeds:
 
     @property
     def optimizer_peak(self) -> int:
-        """What is live at the optimizer's step. 0 without optimizer state, when there may be no gradients either."""
+        """The bytes that are live at the optimizer's step.
+
+        It is 0 without optimizer state, as there may be no gradients.
+        """
         weights = self.weights
         return weights.optimizer_state and weights.total + weights.trainable + weights.optimizer_state + self.other
 

@@ -22,9 +22,12 @@ GLOBAL_HOOKS = [
 
 
 def is_library_code(function: object) -> bool:
-    """By where each layer of it was written, since a wrapper takes the name of what it wraps."""
+    """Whether a library wrote the function and each wrapper around it.
+
+    It goes by their globals, since a wrapper takes the name of what it wraps.
+    """
     while function is not None:
-        function = getattr(function, "func", function)  # a partial
+        function = getattr(function, "func", function)  # This unwraps a `functools.partial`.
         home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None) or ""
         if home.partition(".")[0] not in _LIBRARIES:
             return False
@@ -33,7 +36,7 @@ def is_library_code(function: object) -> bool:
 
 
 def written_function(function: Any) -> Any:
-    """A library's function without its wrappers. `kernels`, if installed, turns some into modules that call them."""
+    """Returns a library's function without its wrappers. `kernels` turns some functions into modules that call them."""
     is_module = isinstance(function, torch.nn.Module)
     return inspect.unwrap(_function_called_by(type(function).forward) if is_module else function)
 
@@ -44,7 +47,7 @@ def _function_called_by(forward: Callable[..., object]) -> Any:
 
 
 def is_library_class(module_class: type[nn.Module]) -> bool:
-    """And its `forward` is still the library's."""
+    """Whether the class is a library's, and its `forward` is still the library's."""
     return module_class.__module__.partition(".")[0] in _LIBRARIES and is_library_code(module_class.forward)
 
 
@@ -57,7 +60,7 @@ def is_peft_model(model: object) -> bool:
 
 
 def without_adapters(model: nn.Module) -> nn.Module:
-    """The transformers model inside a PEFT model; any other as it is."""
+    """Returns the transformers model inside a PEFT model, and any other model as it is."""
     return model.get_base_model() if is_peft_model(model) else model  # type: ignore[operator]
 
 
@@ -93,7 +96,7 @@ def only_libraries_see(path: list[nn.Module]) -> bool:
 
 
 def only_libraries_touch(modules: list[nn.Module]) -> bool:
-    """Nor does it see their inputs."""
+    """Whether none of the user's code sees these modules' inputs or outputs."""
     return only_libraries_see(modules) and not any(has_hooks(module, on_inputs_too=True) for module in modules)
 
 

@@ -16,23 +16,24 @@ from mpsfix.models.memory_needs import own_weights
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 #: A head has at least this many outputs, and this many times its inputs.
 _FEWEST_CLASSES, _LEAST_WIDENING = 1024, 2
-#: So many members of one shape may be repeated layers, though they hold stacks.
+#: From this many siblings of one shape, they may be repeated layers even though they hold stacks themselves.
 _TWINS = 3
 _BLOCKS_OF_A_NETWORK = 3
 #: A `Sequential` of fewer matrices may be one block, such as a bottleneck with squeeze and excitation.
 _MATRICES_OF_A_CHAIN = 6
-#: A `Sequential` of fewer gains nothing from being cut.
+#: A `Sequential` with fewer matrices than this gains nothing from being cut.
 _FEWEST_TO_CUT = 4
 
 
 class Structure:
-    """A transformers model inside it is left out, since its calls open steps of their own."""
+    """A model's layers and heads. A transformers model inside it is left out, since its calls open their own steps."""
 
     def __init__(self, model: nn.Module) -> None:
         #: Every module but those inside a layer or a transformers model.
         self.outside: list[nn.Module] = []
         self.layers: list[nn.Module] = []
-        #: By the `id` of a `Sequential` of single operators: where each of its segments starts, and the last one ends.
+        #: For each `Sequential` of single operators, by `id`, this gives where each segment starts and the last one
+        #: ends.
         self.cuts: dict[int, list[int]] = {}
         self.in_segments: set[nn.Module] = set()
         self.heads = _heads(model)
@@ -59,7 +60,10 @@ class Structure:
             self._cut(module)
 
     def _is_a_network(self, module: nn.Module, holder: nn.Module) -> bool:
-        """Made of blocks that are in no list, as a U-Net may be. In a stack only its size tells it from a block."""
+        """Whether the module is made of blocks that are in no list, as a U-Net may be.
+
+        Inside a list or a `Sequential`, it must also hold most of the model's matrices, or it counts as one block.
+        """
         if sum(_matrices(child) > 1 for child in module.children()) < _BLOCKS_OF_A_NETWORK:
             return False
         return not isinstance(holder, (*_LISTS, nn.Sequential)) or 2 * _matrices(module) > self._all_matrices
@@ -68,7 +72,10 @@ class Structure:
         return any(part in self.heads or origin.is_transformers_model(part) for part in _parts(module))
 
     def _cut(self, chain: nn.Sequential) -> None:
-        """Into about as many segments as each has matrices. None starts at an activation, which may work in place."""
+        """Cuts a chain of n matrices into about √n segments.
+
+        No segment starts at an activation, which may be in place.
+        """
         members = list(itertools.takewhile(lambda one: not self._must_stay_outside(one), chain))
         starts = [at for at, member in enumerate(members) if _matrices(member)]
         if len(starts) >= _FEWEST_TO_CUT and 2 * sum(_is_single(members[at]) for at in starts) > len(starts):
@@ -77,7 +84,7 @@ class Structure:
 
 
 def _is_single(module: nn.Module) -> bool:
-    """Whether it counts as one operator: with an adapter or a parametrization too, or if Python cannot see into it."""
+    """Whether it counts as one operator: a leaf, an adapted or parametrized layer, or a module that is opaque here."""
     inner = module._modules.keys()
     is_opaque = isinstance(module, torch.jit.ScriptModule) or origin.is_transformers_model(module)
     return (
@@ -98,12 +105,12 @@ def _matrices(module: nn.Module) -> int:
 
 
 def _shape_of(weight: nn.Parameter) -> tuple[int, ...]:
-    """A lazy module's weight has none before its first call."""
+    """Returns an empty shape for a lazy module's weight, which has none before its first call."""
     return () if nn.parameter.is_lazy(weight) else tuple(weight.shape)
 
 
 def _is_stack(module: nn.Module) -> bool:
-    """A container of blocks, or a long chain of operators."""
+    """Whether it is a container of blocks, or a long chain of operators."""
     if not isinstance(module, (*_LISTS, nn.Sequential)) or _is_single(module):
         return False
     counts = [count for member in module.children() if (count := _matrices(member))]
@@ -116,12 +123,12 @@ def _holds_stack(module: nn.Module) -> bool:
 
 
 def _has_block_beside_stacks(module: nn.Module) -> bool:
-    """As a layer has its attention beside a list of experts."""
+    """Whether it has a block that holds no stack, as a layer has its attention beside a list of experts."""
     return any(_matrices(child) > 1 and not _holds_stack(child) for child in module.children())
 
 
 def _heads(model: nn.Module) -> list[nn.Linear]:
-    """The wide linear layers whose output no other takes, and which are not repeated as a layer's projections are."""
+    """Returns the wide linear layers whose output width no linear layer takes as input, and no other one shares."""
     linear = [part for part in _parts(model) if isinstance(part, nn.Linear)]
     taken, widths = {part.in_features for part in linear}, Counter(part.out_features for part in linear)
     return [

@@ -58,7 +58,7 @@ class Survey:
 
 
 def all_modules(root: nn.Module, left_out: Container[int] = ()) -> list[nn.Module]:
-    """It is many times quicker than `root.modules()`, which makes a name for each. A shared module comes twice."""
+    """Lists the modules many times faster than `root.modules()`, which names each. A shared module comes twice."""
     modules, level = [], [root]
     while level:
         modules += level

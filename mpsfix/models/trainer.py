@@ -23,7 +23,7 @@ class LogitsUse(enum.Enum):
     READ = enum.auto()
     #: They may be read after the weights have changed, so what they are computed from must be copied.
     UNKNOWN = enum.auto()
-    #: As UNKNOWN, but the caller is likely to take only their `argmax`.
+    #: This is like UNKNOWN, but the caller is likely to take only their `argmax`.
     REDUCED = enum.auto()
 
 

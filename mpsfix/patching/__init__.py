@@ -1,1 +1,1 @@
-"""How fixes are installed, contained, reported and undone. Nothing here knows a patched library."""
+"""How fixes are installed, contained, reported and undone. Only torch is patched here."""

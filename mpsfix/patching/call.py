@@ -27,7 +27,7 @@ class Handler:
     wrapper: Callable[[Any], object]
     owner: Owner
     ask_device: bool = True
-    #: False for a wrapper whose errors an enclosing `or_stock` deals with.
+    #: This is false for a wrapper whose errors an enclosing `or_stock` deals with.
     is_contained: bool = True
 
 
@@ -54,12 +54,12 @@ class Call:
         self._error: Exception | None = None
 
     def get(self, name: str, default: object = None) -> Any:
-        """An argument, whether it came by position or by keyword."""
+        """Returns an argument, whether it came by position or by keyword."""
         position = self._positions.get(name, len(self.args))
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     def argument_at(self, position: int) -> Any:
-        """For functions that are alike but for their parameters' names."""
+        """Returns an argument by its position, for functions that differ only in their parameters' names."""
         return self.get(list(self._positions)[position])
 
     def set(self, name: str, value: object) -> None:
@@ -70,7 +70,7 @@ class Call:
             self.kwargs = {**self.kwargs, name: value}
 
     def named_arguments(self) -> dict[str, Any]:
-        """An argument that `*args` takes is named by its position."""
+        """Returns all arguments by name. One that `*args` takes is named by its position."""
         names = dict(enumerate(self._positions))
         return {names.get(position, str(position)): value for position, value in enumerate(self.args)} | self.kwargs
 
@@ -122,7 +122,10 @@ class Call:
         return None
 
     def _finish_without(self, failed: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        """The fix is undone only afterwards, since the original may need its other patches while it runs."""
+        """Finishes the call without a failed wrapper.
+
+        Its fix is undone only afterwards, since the original may need the fix's other patches while it runs.
+        """
         try:
             if self._error is not None:
                 raise self._error

@@ -45,12 +45,15 @@ def _is_installed(file: str) -> bool:
 
 
 def find_caller(past_torch: bool = False) -> Caller:
-    """Past mpsfix, and past functions such as `Module.to`, which only pass a request on."""
+    """Returns the nearest caller outside mpsfix, skipping functions such as `Module.to` that only forward a call."""
     return _caller_at(_asking_frame(past_torch))
 
 
 def direct_caller() -> Caller:
-    """Past mpsfix alone: a library's `to` that asks a question asks it for itself."""
+    """Returns the nearest caller outside mpsfix.
+
+    Here a library's `to` counts as the caller, since it asks for itself.
+    """
     frame = sys._getframe(1)
     while frame.f_back and _module_of(frame).startswith("mpsfix."):
         frame = frame.f_back
@@ -111,10 +114,10 @@ def _only_forwards(frame: FrameType) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _errors_handled_at(file: str, line: int) -> frozenset[str]:
-    """The names that a `try` or `suppress` around the line catches, and goes on after."""
+    """Returns the names of the errors that a `try` or `suppress` around the line catches and recovers from."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:  # the file has changed since its import
+    except SyntaxError:  # The file has changed since its import.
         return frozenset()
     probes = [
         node

@@ -1,4 +1,7 @@
-"""torch's compilers, its default device and tensor subclasses know torch's functions by tables, made at any time."""
+"""A replacement for a torch function that is still found in tables which have the original as a key.
+
+torch's compilers, its default device and tensor subclasses keep such tables, and may build them at any time.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ import wrapt
 
 
 class EqualProxy(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
-    """Equal to the original, with its hash and attributes. Only a call goes elsewhere."""
+    """Equals the original, and has its hash and attributes. Only a call goes to the replacement."""
 
     def __init__(self, original: Callable[..., object], call: Callable[..., object]) -> None:
         super().__init__(original)

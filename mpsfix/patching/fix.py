@@ -57,7 +57,7 @@ class Fix(PatchSet):
         return False
 
     def begin_run(self) -> None:
-        """Is called when another run follows one that has had its summary."""
+        """Resets the figures when a new run follows one whose summary has been printed."""
         self.figures.clear()
         self.last_reason = None
 

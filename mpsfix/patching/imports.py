@@ -11,7 +11,8 @@ import wrapt
 
 Callback = Callable[[ModuleType], object]
 
-#: The callbacks of each module whose import has not ended. wrapt cannot take a hook back, so a module gets only one.
+#: These are the callbacks of each module whose import has not ended. wrapt cannot remove a hook, so a module gets only
+#: one.
 _waiting: dict[str, list[Callback]] = {}
 
 

@@ -26,7 +26,7 @@ from mpsfix.patching.call import Call, Handler
 from mpsfix.patching.patcher import KernelPlace
 
 Test = Callable[..., bool]
-#: In the order that torch tries them.
+#: These keys are in the order in which torch tries them.
 _KEYS_OF_ALL_BACKENDS = (
     "CompositeExplicitAutogradNonFunctional",
     "CompositeExplicitAutograd",
@@ -35,7 +35,7 @@ _KEYS_OF_ALL_BACKENDS = (
 
 
 def register(name: str, handler: Handler, only_if: Test, place: KernelPlace) -> Callable[[], None]:
-    """Returns the undo. An operator that this torch does not have is left out."""
+    """Registers a handler, and returns a function that undoes that. An operator that this torch lacks is skipped."""
     packet, _, overload = name.partition(".")
     if not (operator := getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)):
         return lambda: None
@@ -117,13 +117,13 @@ class _DeviceKernel:
                 self._library.impl(name, functools.partial(_with_keys, kernel), key)  # type: ignore[no-untyped-call]
 
     def add(self, only_if: Test, handler: Handler) -> Callable[[], None]:
-        """Returns the undo."""
+        """Adds a handler, and returns a function that removes it."""
 
         def remove() -> None:
             self._entries = tuple(entry for entry in self._entries if entry[1] is not handler)
             if not self._entries:
-                del self._all[self._place], self._library  # a library's kernels go when it is freed
-                self._operator._dispatch_cache.clear()  # torch.compile remembers which keys have kernels
+                del self._all[self._place], self._library  # A library's kernels go when it is freed.
+                self._operator._dispatch_cache.clear()  # torch.compile remembers which keys have kernels.
 
         self._entries += ((only_if, handler),)
         return remove
@@ -161,7 +161,7 @@ def _with_keys(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> o
 
 
 def _redispatch(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> object:
-    """Before 2.4, an operator can only be called at one key, and crashes if no kernel is registered at just that."""
+    """Redispatches on torch before 2.4, which can only call one key, and crashes if that key has no kernel."""
     backend = (keys - torch._C.DispatchKeySet(torch._C.DispatchKey.PythonDispatcher)).highestPriorityTypeId()
     for key in (backend, *(getattr(torch._C.DispatchKey, name) for name in _KEYS_OF_ALL_BACKENDS)):
         if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):

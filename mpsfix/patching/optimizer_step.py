@@ -22,7 +22,8 @@ class _OptimizerHook(SharedPatches):
     def register_hook(self, module: ModuleType) -> None:
         self.forget_optimizers()
         handle = module.register_optimizer_step_post_hook(self._after_step)
-        # If a fix fails inside the hook, torch is looping over its hooks. The hook then stays, idle, until later.
+        # If a fix fails inside the hook, torch is looping over its hooks, so this one cannot be removed. It then stays,
+        # idle, until the next undo.
         self.patcher.on_undo(lambda: self.patcher.on_undo(handle.remove) if self._is_in_hook else handle.remove())
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:

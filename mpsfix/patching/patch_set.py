@@ -122,7 +122,7 @@ class SharedPatches(PatchSet):
         return False
 
     def turn_off(self, error: Exception) -> None:
-        """None of its users can work without it."""
+        """Turns off all the users of these patches, since none can work without them."""
         for user in self.users:
             user.turn_off(error)
 

@@ -46,9 +46,9 @@ class Patcher:
     ) -> None:
         """Passes the calls of a function, method or property to `wrapper`. Compiled code gets the original.
 
-        `parameters` names those of a builtin that has no signature. `only_if(args, kwargs)` is a quick test for a
-        function that is called very often. Those two and `call_type` belong to the function, so all fixes that wrap
-        it must give the same.
+        `parameters` names the parameters of a builtin that has no signature. `only_if(args, kwargs)` is a quick test
+        for a function that is called very often. Those two and `call_type` belong to the function, so all fixes that
+        wrap it must give the same.
 
         Without `ask_device`, the wrapper also runs where MPS is built in but not available, and never starts Metal.
 
@@ -97,7 +97,10 @@ class Patcher:
         self.on_undo(imports.when_imported(name, callback))
 
     def is_first_time(self, key: Hashable) -> bool:
-        """True once for each key, and once more after each undo. It guards a patch that is made at its first need."""
+        """Returns True once for each key, and again after each undo.
+
+        It guards a patch that is made when first needed.
+        """
         if key in self._done:
             return False
         with self._lock:
@@ -107,7 +110,7 @@ class Patcher:
         return is_first
 
     def set_variable(self, name: str, value: str) -> Callable[[], None]:
-        """Set an environment variable. Returns what takes it back early."""
+        """Sets an environment variable, and returns a function that restores it before the patcher is undone."""
         before = os.environ.get(name)
         os.environ[name] = value
 
@@ -129,7 +132,7 @@ class Patcher:
 
     @contextlib.contextmanager
     def postponing_undo(self) -> Iterator[None]:
-        """For work that stock code could not finish, were the patches taken out in the middle of it."""
+        """Delays any undo to the end of the block, for work that stock code could not finish without the patches."""
         self._postponements += 1
         try:
             yield

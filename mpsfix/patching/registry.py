@@ -1,4 +1,4 @@
-"""Loads and starts each fix when its time has come, and stops them all again."""
+"""Loads and starts each fix once the module that it waits for is imported, and stops them all again."""
 
 from __future__ import annotations
 

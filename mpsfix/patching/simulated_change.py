@@ -9,7 +9,7 @@ from mpsfix.patching.fix import Fix
 
 
 def follow(fix: Fix, torch: ModuleType) -> bool:
-    """Has a fix whose patches are all on torch make them anew after such a change. False on a Mac."""
+    """Restarts a fix, whose patches must all be on torch, after each such change. Returns False on a Mac."""
     listeners = getattr(torch._C, "_mps_simulated_listeners", None)
     if listeners is None:
         return False

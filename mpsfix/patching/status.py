@@ -59,7 +59,7 @@ class Outcome(NamedTuple):
 
     saved: str | None = None
     added_work: str | None = None
-    #: A feature and a reason: "the chunked loss, because the head has a hook".
+    #: This names a feature and a reason: "the chunked loss, because the head has a hook".
     not_used: str | None = None
     #: A sentence on what the user should change.
     advice: str | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-#: In place of a module's name: do not wait for any import, and do not ask whether there is an MPS device.
+#: Given in place of a module's name, this means: wait for no import, and do not ask whether there is an MPS device.
 AT_ONCE = "mpsfix"
 
 
@@ -13,7 +13,7 @@ class FixSpec(NamedTuple):
     #: The fix's class, as "module:Class" within the package.
     location: str
     purpose: str
-    #: The fix's module is imported after this one, so it may import this one at its top.
+    #: The fix's module is loaded after the module named here, and so may import that at its top.
     loads_after: str = "torch"
     oldest_torch: tuple[int, int] | None = None
     #: A fix that only serves others appears neither in `status()` nor in MPSFIX_SKIP.

@@ -36,7 +36,7 @@ _METHODS = """
 
 
 class Operation(NamedTuple):
-    #: As under `torch`: "zeros", "Tensor.to" or "Generator". A method's tensor is the first of `args`.
+    #: This is the name under `torch`: "zeros", "Tensor.to" or "Generator". A method's tensor is the first of `args`.
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -145,7 +145,7 @@ class _Function(_Replacement):
     def __init__(self, name: str, original: Callable[..., object], takes_tensor: bool) -> None:
         super().__init__(name, original)
         self._self_takes_tensor = takes_tensor
-        # TorchScript, where this torch has it, goes by `id`.
+        # TorchScript, where this torch has it, finds its builtins by `id`.
         script_builtins: Any = sys.modules.get("torch.jit._builtins")
         if hasattr(script_builtins, "_find_builtin") and (operator_name := script_builtins._find_builtin(original)):
             script_builtins._register_builtin(self, operator_name)
@@ -165,7 +165,7 @@ def _place_of(name: str) -> tuple[object, str]:
 
 @functools.cache
 def _replacements() -> dict[str, _Replacement]:
-    """Made once, since programs and TorchScript may keep them past `disable`."""
+    """Makes the replacements only once, since programs and TorchScript may keep them past `disable`."""
     kinds: dict[str, Callable[[str, Any], _Replacement]] = {
         **dict.fromkeys(_FACTORIES.split(), functools.partial(_Function, takes_tensor=False)),
         **dict.fromkeys(_FUNCTIONS_OF_A_TENSOR.split(), functools.partial(_Function, takes_tensor=True)),

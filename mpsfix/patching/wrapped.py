@@ -89,7 +89,10 @@ class WrappedFunction:
         self._handlers += (handler,)
 
     def remove(self, handler: Handler) -> None:
-        """The last to go restores the original. Under another library's wrapper ours stays, and only calls it."""
+        """Removes a handler, and with the last one restores the original.
+
+        If another library has wrapped our wrapper since, ours stays in place and only calls the original.
+        """
         self._handlers = tuple(other for other in self._handlers if other is not handler)
         if not self._handlers:
             del self._all[self._key]
@@ -144,7 +147,7 @@ def positional_parameters(function: Function) -> list[str]:
 
 
 def replace(parent: object, name: str, value: object) -> Callable[[], None]:
-    """Set an attribute. Returns the undo, which leaves alone what someone else has put there since."""
+    """Sets an attribute, and returns a function that restores it, unless other code has replaced it since."""
     before = vars(parent).get(name, _ABSENT)
     wrapt.apply_patch(parent, name, value)
 
@@ -160,9 +163,9 @@ def replace(parent: object, name: str, value: object) -> Callable[[], None]:
 
 
 def rebind_aliases(parent: object, old: Function, new: Function) -> None:
-    """Reach the copies that `from module import name` has made, in libraries and in the user's code.
+    """Rebinds the names that `from module import name` has made, in libraries and in the user's code.
 
-    Not those of a builtin: torch's compilers recognise theirs by what `torch._C` and the like hold.
+    A builtin's names are left alone, since torch's compilers recognise builtins by what `torch._C` and the like hold.
     """
     name = getattr(old, "__name__", None)
     if not isinstance(parent, ModuleType) or not name or inspect.isbuiltin(old) or inspect.isbuiltin(new):
@@ -174,6 +177,6 @@ def rebind_aliases(parent: object, old: Function, new: Function) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _namespaces(_: tuple[int, ...]) -> list[dict[str, object]]:
-    """Of every module, kept until the modules change. Not by `vars`, which would load a lazy module."""
+    """Returns every module's namespace, cached until the modules change. `vars` would load a lazy module."""
     modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
     return [object.__getattribute__(module, "__dict__") for module in modules]
