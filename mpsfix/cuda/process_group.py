@@ -15,6 +15,7 @@ from mpsfix.cuda.base import CudaFix
 from mpsfix.device import cuda, mps
 from mpsfix.errors import DeviceError
 from mpsfix.models.calls import is_on_mps
+from mpsfix.patching import wrapped
 from mpsfix.patching.call import Call
 from mpsfix.patching.callers import is_probing_for
 from mpsfix.patching.fix import patch
@@ -62,6 +63,8 @@ class ProcessGroup(CudaFix):
         for name, places in _COLLECTIVES.items():
             if hasattr(module, name):
                 self.patcher.wrap(module, name, functools.partial(self._exchange, places), ask_device=False)
+        names = [name for name in (*_COLLECTIVES, "barrier", "new_group") if hasattr(module, name)]
+        wrapped.rebind_renamed_aliases(getattr(module, name) for name in names)
         ddp = torch.nn.parallel.DistributedDataParallel
         self.patcher.wrap(ddp, "__init__", self._set_up_ddp, ask_device=False)
         self.patcher.wrap(ddp, "__setstate__", _restore_ddp, ask_device=False)

@@ -44,8 +44,9 @@ class Dimensions:
 
 def measure(model: Any) -> Dimensions:
     layers, linear = find_layers(model), memory_needs.linear_weights(model)
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings().weight
-    width = embedding.shape[1] if head is None else head.weight.shape[1]
+    embedding, head = _table_of(model.get_input_embeddings()), model.get_output_embeddings()
+    head = None if head is None else _table_of(head)
+    width = (embedding if head is None else head).shape[1]
     # A vision tower's layers have another width, and a batch of text does not pass through them.
     layers = [layer for layer in layers if any(width in one.shape for one in layer.parameters())] or layers
     text = getattr(model.config, "text_config", None) or model.config
@@ -57,8 +58,8 @@ def measure(model: Any) -> Dimensions:
     return Dimensions(
         parameters=sum(weight.numel() for weight in model.parameters()),
         embeddings=sum(weight.numel() for weight in memory_needs.embedding_weights(model)),
-        vocabulary=0 if head is None else len(head.weight),
-        is_tied=head is not None and head.weight is embedding,
+        vocabulary=0 if head is None else len(head),
+        is_tied=head is embedding,
         linear=sum(weight.numel() for weight in linear),
         largest_linear=max(weight.numel() for weight in linear),
         linear_sides=sum(sum(weight.shape) for weight in linear),
@@ -70,6 +71,14 @@ def measure(model: Any) -> Dimensions:
         norm_inputs=norm_inputs,
         adapter_inputs=adapter_inputs,
     )
+
+
+def _table_of(module: Any) -> torch.Tensor:
+    """Some of PEFT's wrappers compute a merged copy of their `weight` when it is read, so they are passed over."""
+    while inner := module._modules.get("token_adapter") or module._modules.get("base_layer"):
+        module = inner
+    table: torch.Tensor = module.weight
+    return table
 
 
 def _measure_layer(layer: nn.Module, width: int, queries: int, keys: int) -> tuple[int, int, int, int]:

@@ -6,7 +6,7 @@ import builtins
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ClassMethodDescriptorType, FunctionType, MethodType, ModuleType
 from typing import Any, ClassVar
 
@@ -180,3 +180,10 @@ def _namespaces(_: tuple[int, ...]) -> list[dict[str, object]]:
     """Returns every module's namespace, cached until the modules change. `vars` would load a lazy module."""
     modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
     return [object.__getattribute__(module, "__dict__") for module in modules]
+
+
+def rebind_renamed_aliases(functions: Iterable[Function]) -> None:
+    """Rebinds what `from module import name as other` has made, for functions that were wrapped after that import."""
+    wrappers = {id(vars(function)["__wrapped__"]): function for function in functions}
+    for names in _namespaces(tuple(map(id, list(sys.modules.values())))):
+        names.update({name: wrappers[id(value)] for name, value in list(names.items()) if id(value) in wrappers})

@@ -48,6 +48,15 @@ def test_nccl_becomes_gloo_and_says_so_once(said):
     assert len(said("no NCCL")) == 1
 
 
+def test_a_collective_that_was_imported_under_another_name(monkeypatch):
+    mpsfix.enable()
+    monkeypatch.setitem(sys.modules, "script", script := type(sys)("script"))
+    exec("from torch.distributed import all_reduce as add_up", vars(script))
+    start()
+    script.add_up(tensor := torch.ones(2, device="mps"))
+    assert tensor.tolist() == [1, 1]
+
+
 def test_a_script_that_tries_nccl_gets_its_error():
     mpsfix.enable()
     try:

@@ -88,3 +88,15 @@ def test_the_estimate_is_near_the_real_saving(name, release, limit):
     saving = stock - peak()
     share = mpsfix.status()["summary"].figures["estimated_saving"] / saving
     assert (0.2 if name in WITH_OWN_LOSS else 0.75) < share < 1.1
+
+
+def test_the_estimate_takes_no_memory_where_peft_computes_an_embedding():
+    def peak():
+        lora = {"trainable_token_indices": [3, 4]}
+        model = model_of(lora=lora, vocabulary=32000, tie_word_embeddings=True)
+        support.trainer(model, support.text_rows([8] * 2), max_steps=2).train()
+        return mpssim.stats().peak_live
+
+    model_of(lora={})
+    stock, fixed = support.stock_and_fixed(peak, skip=[name for name in mpsfix.status() if name != "summary"])
+    assert fixed <= stock

@@ -50,7 +50,8 @@ def adapter(model):
 @pytest.mark.simulated
 def test_the_budget_decides(monkeypatch, said):
     def loaded():
-        return stored_bytes(_model := prepared()), mpssim.stats().peak_live
+        held = mpssim.stats().live  # The first model that PEFT wraps in a process is never freed.
+        return stored_bytes(_model := prepared()), mpssim.stats().peak_live - held
 
     (stock, stock_peak), (roomy, _) = stock_and_fixed(loaded)
     assert stock == roomy == [4, 4] and not said("16 bits")
@@ -114,9 +115,30 @@ def trained(model):
     return weight.grad
 
 
-def merged_and_saved(model):
+def merged_and_loaded(model):
     model.merge_and_unload().save_pretrained("merged")
-    return T.modeling_utils.safe_open("merged/model.safetensors", "pt").get_tensor("lm_head.weight")
+    loaded = T.AutoModelForCausalLM.from_pretrained("merged", device_map="auto")
+    return torch.no_grad()(loaded)(input_ids=support.tokens(2, 9).to("mps")).logits
+
+
+def given_trained_values(model):
+    base = model.get_base_model()
+    base.load_state_dict({"lm_head.weight": torch.full((WORDS, WIDTH), 1.001)}, strict=False)
+    return base.lm_head.weight
+
+
+def trained_without_a_call(model):
+    weight, ids = model.get_output_embeddings().weight.requires_grad_(), support.tokens(1, 9).to("mps")
+    with torch.autocast("mps", torch.bfloat16):
+        hidden = model.get_base_model().model(input_ids=ids).last_hidden_state
+        torch.nn.functional.linear(hidden, weight).sum().backward()
+    return weight
+
+
+def with_a_head_cast_to_bfloat16(model):
+    head = model.get_output_embeddings().bfloat16()
+    head.register_forward_pre_hook(lambda _, inputs: (inputs[0].bfloat16(),))
+    return torch.no_grad()(model.eval())(input_ids=support.tokens(2, 9).to("mps")).logits
 
 
 def in_one_compiled_graph(model):
@@ -140,7 +162,10 @@ USES = {
     "a copy": lambda model: copy.deepcopy(model).get_input_embeddings().weight,
     "a pickle": lambda model: pickle.loads(pickle.dumps(model.get_output_embeddings())).weight,
     "a cast": lambda model: model.get_input_embeddings().half().weight,
+    "the model's dtype": lambda model: torch.ones(1, dtype=model.dtype),
     **{use.__name__: use for use in (in_one_compiled_graph, trained, with_more_words, without_autocast)},
+    **{use.__name__: use for use in (merged_and_loaded, given_trained_values, trained_without_a_call)},
+    with_a_head_cast_to_bfloat16.__name__: with_a_head_cast_to_bfloat16,
 }
 
 
@@ -151,9 +176,12 @@ def test_a_use_that_needs_float32_gets_it(tight, use):
     assert "stay in 16 bits" in support.notes("qlora")
 
 
-def test_a_merged_model_is_saved_with_stocks_values(tight):
-    stock, fixed = stock_and_fixed(lambda: merged_and_saved(prepared()))
-    assert torch.equal(fixed.float(), stock)
+def test_an_input_that_is_cast_to_the_heads_dtype(tight):
+    def run():
+        head = prepared().get_output_embeddings()
+        return torch.no_grad()(head)(torch.ones(2, WIDTH, device="mps").to(head.weight.dtype)).float()
+
+    assert error(*stock_and_fixed(run)) < 0.01
 
 
 OTHER_FAMILIES = {

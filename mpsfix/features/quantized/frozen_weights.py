@@ -7,7 +7,7 @@ they are cast to float32. A module that is copied, or whose weights may change, 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -20,17 +20,16 @@ from mpsfix.models import memory_needs
 class FrozenWeights:
     """The 16-bit frozen weights of one model. Only the hooks on its modules keep this object alive."""
 
-    def __init__(
-        self, names: dict[nn.Module, list[str]], witness: nn.Module | None, on_widening: Callable[[int, str], None]
-    ) -> None:
-        """`names` are those of each module's weights. `witness` is a module whose weight PEFT has cast to float32."""
+    def __init__(self, names: dict[nn.Module, list[str]], on_widening: Callable[[int, str], None]) -> None:
+        """`names` are those of each module's weights."""
         self._names = weakref.WeakKeyDictionary(names)
-        self._witness, self._on_widening = None if witness is None else weakref.ref(witness), on_widening
+        self._on_widening = on_widening
         self._narrow = next(iter(self._weights())).dtype
         self._dtype = self._narrow
         self._hooks: weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]] = weakref.WeakKeyDictionary()
         for module in names:
             self._hooks[module] = [module.register_forward_pre_hook(self._before_call, prepend=True)]
+            self._hooks[module].append(module._register_load_state_dict_pre_hook(self._before_loading, True))
             if isinstance(module, nn.Embedding):
                 self._hooks[module].append(module.register_forward_hook(self._widen_output, prepend=True))
 
@@ -69,16 +68,20 @@ class FrozenWeights:
         )
         return list({id(weight): weight for weight in found if weight is not None}.values())
 
-    def _before_call(self, module: nn.Module, inputs: object) -> None:
+    def _before_call(self, module: nn.Module, inputs: tuple[object, ...]) -> None:
         if execution.is_compiling() or module not in self._names:
             return
-        weights, witness = self._weights([module]), self._witness() if self._witness else None
-        if witness is not None and witness.weight.dtype != torch.float32:
-            self.release(self.modules, None)
-        elif not weights or any(weight.dtype != self._dtype for weight in weights):
+        # The program may use a head's weight without calling the head, so the embedding's call checks that too.
+        for one in self.modules if isinstance(module, nn.Embedding) else [module]:
+            if one in self._names and any(weight.requires_grad for weight in self._weights([one])):
+                self.release([one], "your code trains it")
+        if module not in self._names:
+            return
+        weights = self._weights([module])
+        if not weights or any(weight.dtype != self._dtype for weight in weights):
             self.release([module], None)
-        elif any(weight.requires_grad for weight in weights):
-            self.release([module], "your code trains it")
+        elif inputs and getattr(inputs[0], "dtype", None) == self._dtype == self._narrow:
+            return  # The program has cast the input to the weight's dtype.
         elif execution.autocast_dtype() and all(weight.is_mps for weight in weights):
             if module.training and self._dtype != self._narrow:  # Training goes on after some inference.
                 self._convert(self.modules, torch.float32, self._narrow)
@@ -88,6 +91,11 @@ class FrozenWeights:
         elif self._dtype == self._narrow:
             self._on_widening(self._convert(self.modules, self._narrow, torch.float32), "it runs without autocast")
             self._dtype = torch.float32
+
+    def _before_loading(self, module: nn.Module, state: Mapping[str, object], prefix: str, *_: object) -> None:
+        given = (state.get(prefix + name) for name in self._names.get(module, ()))
+        if any(isinstance(weight, Tensor) and weight.dtype != self._narrow for weight in given):
+            self.release([module], "wider values are loaded into it")
 
     def _widen_output(self, module: nn.Module, inputs: object, output: Tensor) -> Tensor:
         return output.float()

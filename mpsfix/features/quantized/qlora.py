@@ -6,6 +6,7 @@ The large ones are the embedding, the head, and the experts that bitsandbytes do
 from __future__ import annotations
 
 import logging
+import sys
 import weakref
 from types import ModuleType
 from typing import Any
@@ -55,7 +56,7 @@ class Qlora(Fix):
         finally:
             for weight, kept in values.items():
                 weight.data = kept
-        self._groups.add(group := FrozenWeights(names, _a_module_in_float32(model), self._report_widening))
+        self._groups.add(group := FrozenWeights(names, self._report_widening))
         self._watch_for_other_uses(model)
         self.figures.add("bytes_saved", saved := group.bytes_saved())
         notice = f"the frozen embedding, head and any experts stay in 16 bits, which saves {describe(saved)}"
@@ -66,7 +67,10 @@ class Qlora(Fix):
     def _watch_for_other_uses(self, model: nn.Module) -> None:
         """Watches for uses that bypass a module's call, or make a module without the hooks of `FrozenWeights`."""
         self.patcher.wrap_once(type(model), "resize_token_embeddings", self._before_resizing)
+        self.patcher.wrap_once(type(model), "save_pretrained", self._before_saving)
         if self.patcher.is_first_time("other uses"):
+            self.patcher.wrap(sys.modules["transformers.modeling_utils"], "ModuleUtilsMixin.dtype", self._dtype_of)
+            self.patcher.wrap(nn.Module, "_apply", self._before_converting)
             self.patcher.on_undo(lambda: self._release(None, "mpsfix was turned off"))
             self.patcher.wrap(torch, "compile", self._before_compiling, ask_device=False)
             self.patcher.wrap(nn.Module, "__getstate__", self._before_copying)
@@ -83,6 +87,25 @@ class Qlora(Fix):
         self._release(
             [part for part in call.instance.modules() if isinstance(part, nn.Embedding | nn.Linear)], "it is resized"
         )
+        return call.proceed()
+
+    def _before_saving(self, call: Call) -> object:
+        """A checkpoint with weights of both dtypes would not run once it is loaded. An adapter is saved alone."""
+        if not getattr(call.instance, "_hf_peft_config_loaded", False):
+            self._release(list(call.instance.modules()), "the whole model is saved")
+        return call.proceed()
+
+    def _dtype_of(self, call: Call) -> object:
+        """A model has the dtype of its first weight, and programs give that dtype to the parts that they add."""
+        first = next((weight for weight in call.instance.parameters() if weight.is_floating_point()), None)
+        return torch.float32 if any(group.holds(first) for group in list(self._groups)) else call.proceed()
+
+    def _before_converting(self, call: Call) -> object:
+        """After a cast such as `.bfloat16()`, which may change nothing, the weights must keep the chosen dtype."""
+        for group in list(self._groups):
+            is_held = any(call.instance is module for module in group.modules)
+            if is_held and call.argument_at(0)(torch.empty(0, dtype=torch.float32)).dtype != torch.float32:
+                group.release([call.instance], None)
         return call.proceed()
 
     def _before_copying(self, call: Call) -> object:
@@ -149,11 +172,6 @@ def _only_looks_up(module: nn.Module) -> bool:
 def _is_cast_by_peft(weight: Any) -> bool:
     is_half = type(weight) is nn.Parameter and weight.dtype in (torch.float16, torch.bfloat16)
     return bool(is_half and weight.is_mps and weight.grad is None)
-
-
-def _a_module_in_float32(model: nn.Module) -> nn.Module | None:
-    weights = ((module, module._parameters.get("weight")) for module in model.modules())
-    return next((module for module, weight in weights if weight is not None and weight.dtype == torch.float32), None)
 
 
 def _bytes_after_casts(model: nn.Module) -> int:
