@@ -13,7 +13,7 @@ WORDS = 1024
 HABITS = {}
 
 
-class UsageHistory:
+class Habit:
     needs_transformers = False
 
     def __init_subclass__(cls):
@@ -39,17 +39,17 @@ class UsageHistory:
         pass
 
 
-class HookThatScales(UsageHistory):
+class HookThatScales(Habit):
     def set_up(self):
         self.linear[0].register_forward_hook(lambda _, inputs, output: output * 1.5)
 
 
-class HookThatWritesInPlace(UsageHistory):
+class HookThatWritesInPlace(Habit):
     def set_up(self):
         self.linear[0].register_forward_hook(lambda _, inputs, output: (output * 2).tanh().clone().mul_(0.5))
 
 
-class HookThatWritesThroughData(UsageHistory):
+class HookThatWritesThroughData(Habit):
     def set_up(self):
         def gate(_, inputs, output):
             soft = output.sigmoid()
@@ -61,7 +61,7 @@ class HookThatWritesThroughData(UsageHistory):
         self.linear[0].register_forward_hook(gate)
 
 
-class HookWithItsOwnGenerator(UsageHistory):
+class HookWithItsOwnGenerator(Habit):
     def set_up(self):
         generator = torch.Generator("mps").manual_seed(1)
 
@@ -73,17 +73,17 @@ class HookWithItsOwnGenerator(UsageHistory):
         self.linear[0].register_forward_hook(noisy)
 
 
-class HookOnTheHead(UsageHistory):
+class HookOnTheHead(Habit):
     def set_up(self):
         self.model.get_output_embeddings().register_forward_hook(lambda _, inputs, output: output / 2)
 
 
-class CountsFlops(UsageHistory):
+class CountsFlops(Habit):
     def around_forward(self):
         return FlopCounterMode(display=False)
 
 
-class ScalesByAFunctionMode(UsageHistory):
+class ScalesByAFunctionMode(Habit):
     class Mode(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
@@ -93,17 +93,17 @@ class ScalesByAFunctionMode(UsageHistory):
         return self.Mode()
 
 
-class OffloadsSavedTensors(UsageHistory):
+class OffloadsSavedTensors(Habit):
     def around_forward(self):
         return torch.autograd.graph.save_on_cpu()
 
 
-class HasADefaultDevice(UsageHistory):
+class HasADefaultDevice(Habit):
     def around_forward(self):
         return torch.device("mps")
 
 
-class Checkpoints(UsageHistory):
+class Checkpoints(Habit):
     reentrant = False
     needs_transformers = True
 
@@ -112,64 +112,64 @@ class Checkpoints(UsageHistory):
         self.model.enable_input_require_grads()
 
 
-class KeepsTheLastToken(UsageHistory):
+class KeepsTheLastToken(Habit):
     def after_forward(self, batch, outputs, loss):
         self.kept.append(outputs.logits[:, -1].detach().clone())
         return loss
 
 
-class KeepsMaskedLogits(UsageHistory):
+class KeepsMaskedLogits(Habit):
     def after_forward(self, batch, outputs, loss):
         self.kept.append(outputs.logits.detach()[batch["labels"] % 9 == 0])
         return loss
 
 
-class LogsTheBestLogits(UsageHistory):
+class LogsTheBestLogits(Habit):
     def after_forward(self, batch, outputs, loss):
         self.kept += [outputs.logits.detach().max(-1).values, outputs.logits.detach().topk(3).values]
         return loss
 
 
-class LogsAnAccuracy(UsageHistory):
+class LogsAnAccuracy(Habit):
     def after_forward(self, batch, outputs, loss):
         self.kept.append(outputs.logits.argmax(-1))
         return loss
 
 
-class AddsALossOnAllLogits(UsageHistory):
+class AddsALossOnAllLogits(Habit):
     def after_forward(self, batch, outputs, loss):
         return loss + 0.1 * outputs.logits.float().logsumexp(-1).square().mean()
 
 
-class AddsALossOnASlice(UsageHistory):
+class AddsALossOnASlice(Habit):
     def after_forward(self, batch, outputs, loss):
         return loss + F.cross_entropy(outputs.logits[:, 30:40].flatten(0, 1), batch["input_ids"][:, 30:40].flatten())
 
 
-class MasksLogitsInPlace(UsageHistory):
+class MasksLogitsInPlace(Habit):
     def after_forward(self, batch, outputs, loss):
         logits = outputs.logits * 1
         logits[..., :3] = -20
         return loss + F.cross_entropy(logits.transpose(1, 2), batch["labels"])
 
 
-class CallsTwice(UsageHistory):
+class CallsTwice(Habit):
     def after_forward(self, batch, outputs, loss):
         return loss + self.model(**{name: value[:, :70].contiguous() for name, value in batch.items()}).loss
 
 
-class RunsBackwardTwice(UsageHistory):
+class RunsBackwardTwice(Habit):
     def before_backward(self, loss):
         loss.backward(retain_graph=True)
 
 
-class ShrinksWeightsThroughData(UsageHistory):
+class ShrinksWeightsThroughData(Habit):
     def before_backward(self, loss):
         for module in self.linear:
             module.weight.data.mul_(0.9)
 
 
-class ReplacesLinear(UsageHistory):
+class ReplacesLinear(Habit):
     @contextlib.contextmanager
     def around_forward(self):
         original = F.linear
