@@ -40,7 +40,7 @@ def loss_bytes(positions: int, vocabulary: int, spare_tiles: int = 1) -> int:
     return positions * vocabulary * BYTES_PER_LOGIT
 
 
-def is_worth_a_sweep(positions: int, vocabulary: int) -> bool:
+def is_worth_chunks(positions: int, vocabulary: int) -> bool:
     """Whether these rows are worth a pass in chunks.
 
     Each pass reads the whole head, and a program may loop over very many small parts of a batch.
@@ -92,7 +92,7 @@ class Request:
     smoothing: float = 0.0
     #: Whether only the sum is wanted, so that every position has the same weight in the gradient.
     summed: bool = False
-    #: These name further results for each position: see `OF_LOGITS` and `OF_LOG_PROBS` in `sweeps.py`.
+    #: These name further results for each position: see `OF_LOGITS` and `OF_LOG_PROBS` in `tiles.py`.
     statistics: tuple[str, ...] = ()
     #: Whether to keep the digits of a loss near zero, at the cost of one more pass over each tile.
     precise: bool = False

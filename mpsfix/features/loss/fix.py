@@ -17,7 +17,7 @@ from torch import Tensor, dtype, nn
 from mpsfix.device import mps
 from mpsfix.device.execution import address_of, is_transformed
 from mpsfix.features.loss import plain_tensors, program_code, tied_embedding, trainer, trl
-from mpsfix.features.loss.chunks import is_large, is_worth_a_sweep
+from mpsfix.features.loss.chunks import is_large, is_worth_chunks
 from mpsfix.features.loss.head import linear, positions
 from mpsfix.features.loss.report import SMALL, CallReport, LossReport, UsageHistory
 from mpsfix.features.loss.source import Source
@@ -170,7 +170,7 @@ class Loss(RewriteFix):
     ) -> Tensor | None:
         outcome: tuple[Tensor, Source] | str = SMALL
         # The lower threshold applies here, since TRL's own tiles take more memory than whole logits would.
-        if is_worth_a_sweep(len(hidden), len(weight)):
+        if is_worth_chunks(len(hidden), len(weight)):
             report = CallReport(self._report, "TRL", len(hidden) * len(weight))
             outcome = linear(hidden, weight, bias, LogitsUse.DROPPED, report, of_product, self._why_check_fails)
         if isinstance(outcome, str):

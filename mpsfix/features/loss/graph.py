@@ -20,7 +20,7 @@ from mpsfix.device.long_products import multiply
 from mpsfix.features.loss.chunks import Request
 from mpsfix.features.loss.operands import HeadOperands, apply_steps, constant_slope, without_autocast
 from mpsfix.features.loss.report import UsageHistory
-from mpsfix.features.loss.sweeps import Gradients, Results, RowSweep, Upstream, Wanted, sweep_words, weigh_rows
+from mpsfix.features.loss.tiles import Gradients, Results, RowScan, Upstream, Wanted, scan_words, weigh_rows
 
 
 @dataclass
@@ -139,7 +139,7 @@ class _ChunkedLoss(Function):
         # The height is a power of two, so that operations on whole columns see few shapes.
         height = 1 << request.size.bit_length()
         results = {name: anchor.new_zeros((height, 1), dtype=torch.float32) for name in names}
-        ctx.early = RowSweep(projection, request, early, results, None).run()
+        ctx.early = RowScan(projection, request, early, results, None).run()
         ctx.request, ctx.shortcut, ctx.results = request, shortcut, results
         ctx.set_materialize_grads(False)
         if any(wanted):
@@ -201,10 +201,10 @@ def _complete(
         shortcut.wanted.bias and gradients.bias is None,
     )
     if missing.weight and shortcut.half_weight:
-        gradients.add(sweep_words(projection, request, missing, results, upstream))
+        gradients.add(scan_words(projection, request, missing, results, upstream))
         missing = Wanted(hidden=missing.hidden)
     if any(missing):
-        gradients.add(RowSweep(projection, request, missing, results, upstream).run())
+        gradients.add(RowScan(projection, request, missing, results, upstream).run())
 
 
 def _gradient_of_logits(anchor: Tensor, projection: HeadOperands, request: Request, upstream: Upstream) -> Tensor:

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpsfix.device import execution
-from mpsfix.features.loss.chunks import Request, is_worth_a_sweep
+from mpsfix.features.loss.chunks import Request, is_worth_chunks
 from mpsfix.features.loss.graph import leads_to_head, score
 from mpsfix.features.loss.notes import rows_of
 from mpsfix.features.loss.operands import HeadOperands
 from mpsfix.features.loss.source import LazyBuffer, Source, ViewLayout
-from mpsfix.features.loss.sweeps import row_chunks
+from mpsfix.features.loss.tiles import row_chunks
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Scorer:
         vocabulary = self.source.vocabulary
         with torch._C.DisableTorchFunctionSubclass():
             rows = rows_of(self.buffer, ViewLayout.of(logits), vocabulary)
-            if rows is None or not is_worth_a_sweep(rows.numel(), vocabulary):
+            if rows is None or not is_worth_chunks(rows.numel(), vocabulary):
                 return None
             # Until backward the loss keeps what the logits are made from, where stock keeps one tensor of their size.
             keeps_too_much = self.source.outweighs(logits.numel() * logits.element_size())

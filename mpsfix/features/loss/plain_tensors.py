@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mpsfix import tree
 from mpsfix.device import execution
-from mpsfix.features.loss.tensor import DeferredLogits, plain
+from mpsfix.features.loss.tensor import LazyLogits, plain
 from mpsfix.patching.call import Call
 from mpsfix.patching.patcher import Patcher
 
@@ -54,9 +54,9 @@ def with_plain_tensors(value: Any) -> Any:
 
     Lists, dicts and dataclasses are changed in place, since a callee may write into them for its caller.
     """
-    if not DeferredLogits.has_been_used:
+    if not LazyLogits.has_been_used:
         return value
-    return tree.replace_leaves(value, lambda leaf: plain(leaf) if isinstance(leaf, DeferredLogits) else leaf)
+    return tree.replace_leaves(value, lambda leaf: plain(leaf) if isinstance(leaf, LazyLogits) else leaf)
 
 
 def _given_plain_tensors(compiled: Callable[..., object]) -> Callable[..., object]:

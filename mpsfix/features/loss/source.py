@@ -16,7 +16,7 @@ from mpsfix.features.loss.operands import HeadOperands, PointwiseStep, apply_ste
 from mpsfix.features.loss.report import CallReport
 
 #: At most this many parts of the logits are computed separately, since each part reads the whole head.
-_MOST_SWEEPS = 8
+_MOST_SCANS = 8
 
 
 class ViewLayout(NamedTuple):
@@ -72,7 +72,7 @@ class Source:
         self._current_weight: Callable[[], Tensor | None] = lambda: None
         #: This counts the bytes of the copied operands, or of the product, which the model itself would not hold.
         self._own_bytes = 0
-        self._rows_computed = self._sweeps = 0
+        self._rows_computed = self._scans = 0
         self._best: BestWords | None = None
 
     @property
@@ -111,8 +111,8 @@ class Source:
         Once the parts have cost as much as all the logits, it is cheaper to build those.
         """
         assert self.projection is not None
-        self._rows_computed, self._sweeps = self._rows_computed + rows, self._sweeps + 1
-        is_cheap = self._rows_computed <= len(self.projection.hidden) and self._sweeps <= _MOST_SWEEPS
+        self._rows_computed, self._scans = self._rows_computed + rows, self._scans + 1
+        is_cheap = self._rows_computed <= len(self.projection.hidden) and self._scans <= _MOST_SCANS
         return is_cheap or self.projection.product is not None
 
     def compute(self, buffer: LazyBuffer, rows: Tensor) -> Tensor:

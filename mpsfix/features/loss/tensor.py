@@ -20,7 +20,7 @@ from mpsfix.features.loss.losses import Scorer
 from mpsfix.features.loss.operands import HeadOperands
 from mpsfix.features.loss.report import CallReport
 from mpsfix.features.loss.source import LazyBuffer, Source, ViewLayout
-from mpsfix.features.loss.sweeps import Wanted
+from mpsfix.features.loss.tiles import Wanted
 
 #: These read a tensor's memory without an operator, or treat a subclass differently.
 _NEED_A_PLAIN_TENSOR = {
@@ -38,7 +38,7 @@ _COSTLIER_FOR_A_SUBCLASS = (F.binary_cross_entropy_with_logits, torch.binary_cro
 _SHOW_THE_GRADIENT = {"retain_grad", "register_hook", "grad_fn", "grad"}
 
 
-class DeferredLogits(Tensor):
+class LazyLogits(Tensor):
     """Autograd sees an ordinary tensor, so views, writes and hooks work as they always do."""
 
     #: Until the first lazy logits are made, no container has to be searched for them.
@@ -72,7 +72,7 @@ class DeferredLogits(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _COSTLIER_FOR_A_SUBCLASS or any(kind not in (cls, Tensor, torch.nn.Parameter) for kind in types):
-            args, kwargs = _with_deferred_changed((args, kwargs), plain)
+            args, kwargs = _with_lazy_changed((args, kwargs), plain)
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         assigns = name == "__set__"
@@ -92,10 +92,10 @@ class DeferredLogits(Tensor):
                     return copy.deepcopy(built, *args[1:])
                 return getattr(built, name)(*args[1:], **kwargs)
             elif name in _SHOW_THE_GRADIENT:
-                for tensor in _deferred_among(args, kwargs):
+                for tensor in _lazy_among(args, kwargs):
                     tensor._source.shortcut.closed = True
             elif name in ("data", "detach"):
-                for tensor in _deferred_among(args, kwargs):
+                for tensor in _lazy_among(args, kwargs):
                     # Detached logits may outlive their graph, and must not keep the head alive. So they are built.
                     if assigns or tensor._source.holds_product_and_head:
                         tensor._fill(name)
@@ -116,12 +116,12 @@ class DeferredLogits(Tensor):
                     noted = first._note(func, args[1:], kwargs)
                 if noted is not None:
                     return noted
-            for tensor in _deferred_among(args, kwargs):
+            for tensor in _lazy_among(args, kwargs):
                 tensor._fill(func.overloadpacket.__name__)
             with torch._C._DisableTorchDispatch():
                 if all(kind is cls for kind in types):
                     return func(*args, **kwargs)
-                args, kwargs = _with_deferred_changed((args, kwargs), Tensor.detach)
+                args, kwargs = _with_lazy_changed((args, kwargs), Tensor.detach)
             return func(*args, **kwargs)  # Another tensor subclass must still get to handle the call.
 
     def _note(self, operator: Any, arguments: Sequence[object], options: Mapping[str, object]) -> object:
@@ -134,7 +134,7 @@ class DeferredLogits(Tensor):
             blank = torch.empty(len(buffer.rows) * source.vocabulary, dtype=self.dtype, device="meta")
             layout = ViewLayout.of(operator(blank.as_strided(*layout), *arguments, **options))
             with torch.inference_mode(self.is_inference()):
-                return DeferredLogits(source, buffer, layout, self.dtype, self.device)
+                return LazyLogits(source, buffer, layout, self.dtype, self.device)
         rows = notes.rows_of(buffer, layout, source.vocabulary)
         if rows is None:
             return None
@@ -154,14 +154,14 @@ class DeferredLogits(Tensor):
         if source.outweighs(math.prod(size) * note.dtype.itemsize):
             is_cheap = source.may_compute(len(result.rows))
             return source.compute(result, result.rows.to(self.device)).view(size) if is_cheap else None
-        return DeferredLogits(source, source.add(result), _contiguous(size), note.dtype, self.device)
+        return LazyLogits(source, source.add(result), _contiguous(size), note.dtype, self.device)
 
     def _twin(self) -> Tensor:
-        """Detaches built logits into another `DeferredLogits`, since `nn.Parameter` needs the type to stay."""
+        """Detaches built logits into another `LazyLogits`, since `nn.Parameter` needs the type to stay."""
         self._fill("detach")
         with torch.inference_mode(self.is_inference()), torch._C._DisableTorchDispatch():
             buffer = LazyBuffer(torch.empty(0, device="cpu"), (), self.detach())
-            twin = DeferredLogits(self._source, buffer, ViewLayout.of(self), self.dtype, self.device)
+            twin = LazyLogits(self._source, buffer, ViewLayout.of(self), self.dtype, self.device)
         twin._fill("detach")
         return twin
 
@@ -178,12 +178,12 @@ class DeferredLogits(Tensor):
             self._buffer = None
 
 
-def _deferred_among(*values: object) -> list[DeferredLogits]:
-    return [value for value in tree.tensors(values) if isinstance(value, DeferredLogits)]
+def _lazy_among(*values: object) -> list[LazyLogits]:
+    return [value for value in tree.tensors(values) if isinstance(value, LazyLogits)]
 
 
-def _with_deferred_changed(values: Any, change: Callable[[DeferredLogits], Tensor]) -> Any:
-    return tree.map_tensors(values, lambda tensor: change(tensor) if isinstance(tensor, DeferredLogits) else tensor)
+def _with_lazy_changed(values: Any, change: Callable[[LazyLogits], Tensor]) -> Any:
+    return tree.map_tensors(values, lambda tensor: change(tensor) if isinstance(tensor, LazyLogits) else tensor)
 
 
 def _contiguous(size: tuple[int, ...]) -> ViewLayout:
@@ -192,13 +192,13 @@ def _contiguous(size: tuple[int, ...]) -> ViewLayout:
 
 def scorer_of(logits: object) -> Scorer | None:
     """Returns None unless these are lazy logits that have not been built."""
-    if not isinstance(logits, DeferredLogits):
+    if not isinstance(logits, LazyLogits):
         return None
     buffer, projection = logits._buffer, logits._source.projection
     return None if buffer is None or projection is None else Scorer(logits._source, buffer, projection)
 
 
-def plain(logits: DeferredLogits, reason: str = "a function that needs their values") -> Tensor:
+def plain(logits: LazyLogits, reason: str = "a function that needs their values") -> Tensor:
     """Builds the logits, and returns them as a `torch.Tensor` with the same memory and history."""
     with torch._C.DisableTorchFunctionSubclass():
         logits._fill(reason)
@@ -218,6 +218,6 @@ def defer(
     source = Source(projection, shortcut, report)
     buffer = source.add(LazyBuffer(torch.arange(len(flat), device="cpu"), (), source.take_product))
     logits: Tensor = Head.apply(  # type: ignore[no-untyped-call]
-        flat, weight, bias, shortcut, lambda: DeferredLogits(source, buffer, _contiguous(size), dtype, flat.device)
+        flat, weight, bias, shortcut, lambda: LazyLogits(source, buffer, _contiguous(size), dtype, flat.device)
     )
     return logits, source

@@ -1,6 +1,6 @@
 """Computes losses and gradients one tile of logits at a time, and sums them in float32.
 
-A *sweep* here is one pass over all the tiles. It has nothing to do with the `sweep` package.
+A *scan* is one pass over all the tiles.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def row_chunks(request: Request, vocabulary: int) -> list[int]:
     return chunk_sizes(len(request.rows), full_chunk(vocabulary), at_most=request.size // 4)
 
 
-class RowSweep:
+class RowScan:
     """Goes through chunks of rows, each with the whole vocabulary.
 
     Without `upstream` it fills `results`, and its gradients are those of the summed loss.
@@ -127,9 +127,9 @@ class RowSweep:
 
 
 def weigh_rows(gradient: Tensor, weight: Tensor, request: Request, results: Results, upstream: Upstream) -> None:
-    """Finishes, in place, the hidden states' gradient from a row sweep that had no `upstream`.
+    """Finishes, in place, the hidden states' gradient from a row scan that had no `upstream`.
 
-    In half precision that sweep left out the largest term, the target's, so that it is rounded once as stock's is.
+    In half precision that scan left out the largest term, the target's, so that it is rounded once as stock's is.
     """
     for chunk in request.chunks(chunk_sizes(len(request.rows), TALL_CHUNK, TALL_CHUNK)):
         rows = gradient[chunk.rows].float()
@@ -138,7 +138,7 @@ def weigh_rows(gradient: Tensor, weight: Tensor, request: Request, results: Resu
         gradient[chunk.rows] = rows.mul_(upstream.loss[chunk.positions]).to(gradient.dtype)
 
 
-def sweep_words(
+def scan_words(
     projection: HeadOperands, request: Request, wanted: Wanted, results: Results, upstream: Upstream
 ) -> Gradients:
     """Computes the gradients of a head that is in half precision, a block of words at a time.
@@ -149,7 +149,7 @@ def sweep_words(
     vocabulary, width = weight.shape
     gradients = Gradients(None, hidden.new_empty(weight.shape), hidden.new_empty(vocabulary) if wanted.bias else None)
     chunks = list(request.chunks(chunk_sizes(len(request.rows), TALL_CHUNK, TALL_CHUNK)))
-    # A tile and a block's sums together are no larger than a tile of the row sweep.
+    # A tile and a block's sums together are no larger than a tile of the row scan.
     entries = max(row_chunks(request, vocabulary), default=1) * vocabulary
     blocks = 1 << (vocabulary * (TALL_CHUNK + width) // entries).bit_length()
     block = -(-vocabulary // blocks)
