@@ -78,7 +78,8 @@ class StepRunner(Fix):
 
         self._wrap_parts_of(step)
         fit.attempt(fit.begin_step, step, loss.is_on() and step.may_defer_logits)
-        decisions = Decisions()
+        # If a checkpoint holds this whole call, its replay must decide as its first pass did.
+        decisions = (thread.first_pass and thread.decisions) or Decisions()
         self.lean.attempt(self.lean.begin_step, step, decisions)
         try:
             with thread.within(step=step, decisions=decisions):

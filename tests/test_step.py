@@ -119,3 +119,12 @@ def test_an_unrelated_compiled_function_costs_no_saving():
     torch.compile(lambda x: x, backend="eager")(torch.ones(1))
     llama()(**batch()).loss.backward()
     assert mpssim.stats().peak_live < LOGITS / 2, support.notes("loss")
+
+
+def test_a_tied_head_that_is_resized_after_a_call_still_gets_its_loss_in_chunks():
+    mpsfix.enable()
+    model, ids = support.language_model(tie_word_embeddings=True).to("mps"), support.tokens(2, 64).to("mps")
+    model(ids[:, :1])
+    model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)
+    model(ids, labels=ids).loss.backward()
+    assert mpsfix.status()["loss"].figures.get("losses_in_chunks") == 1

@@ -16,17 +16,20 @@ class Decisions:
         self.stock_classes: dict[type, object] = {}
         #: These kinds of call need no more checks in this step, because one like them has run its lean form.
         self.approved: set[object] = set()
-        #: Whether each module ran its lean form, by `id`. Layers may share modules, so each checkpoint starts a new
-        #: table.
-        self.ran_lean: dict[int, bool] = {}
+        #: Whether each call of a module ran its lean form, by the module's `id`. Layers may share modules, so each
+        #: checkpoint starts a new table.
+        self.ran_lean: dict[int, list[bool]] = {}
         self._tables = [self.ran_lean]
         #: In a replay, this is the index in `_tables` of the first pass's table.
         self.replays_from: int | None = None
+        #: In a replay, this counts each module's calls so far.
+        self.calls_replayed: dict[int, int] = {}
 
     def ran_lean_in_first_pass(self, module: object) -> bool:
         for table in self._tables[self.replays_from :]:
-            if id(module) in table:
-                return table[id(module)]
+            if answers := table.get(id(module)):
+                count = self.calls_replayed[id(module)] = self.calls_replayed.get(id(module), 0) + 1
+                return answers[min(count, len(answers)) - 1]
         return False
 
     def for_replay(self) -> Decisions:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager
-from types import ModuleType
+from types import FrameType, ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -48,6 +48,18 @@ def why_calls_are_watched() -> str | None:
     return None if F.linear is torch._C._nn.linear else "F.linear has been replaced"
 
 
+def is_in_checkpoint() -> bool:
+    """Whether this code runs in either pass of a gradient checkpoint. It reads the call stack, so ask once per call."""
+    if first_pass := thread.first_pass:
+        return first_pass.is_in_checkpoint
+    frame: FrameType | None = sys._getframe()
+    while frame and (
+        frame.f_code.co_name != "checkpoint" or frame.f_globals.get("__name__") != "torch.utils.checkpoint"
+    ):
+        frame = frame.f_back
+    return frame is not None
+
+
 def _has_foreign(modes: list[object]) -> bool:
     ignored = thread.first_pass.later_modes if thread.first_pass else ()
     return any(not type(mode).__module__.startswith(_HARMLESS_MODES) and mode not in ignored for mode in modes)
@@ -64,12 +76,14 @@ class _Replays(SharedPatches):
         is_debugged = call.get("debug") or getattr(module, "_checkpoint_debug_enabled", False)
         # Such a checkpoint gives both of its passes modes of its own, which must not be ignored.
         brings_modes = is_debugged or call.get("context_fn", module.noop_context_fn) is not module.noop_context_fn
-        reasons = why_operators_are_watched(), why_calls_are_watched()
+        answers = why_operators_are_watched(), why_calls_are_watched(), is_in_checkpoint()
         decisions = thread.decisions and thread.decisions.for_replay()
 
         def as_in_first_pass() -> AbstractContextManager[object]:
             later_modes = () if brings_modes else (*execution.dispatch_modes(), *execution.function_modes())
-            return thread.within(first_pass=FirstPass(*reasons, later_modes), decisions=decisions)
+            if decisions:
+                decisions.calls_replayed = {}
+            return thread.within(first_pass=FirstPass(*answers, later_modes), decisions=decisions)
 
         return as_in_first_pass
 

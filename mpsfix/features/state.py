@@ -75,6 +75,8 @@ class FirstPass(NamedTuple):
 
     why_operators_are_watched: str | None
     why_calls_are_watched: str | None
+    #: This is false for the rare checkpoint that is not a call of `checkpoint`, and so cannot be seen on the stack.
+    is_in_checkpoint: bool
     #: These modes were in force when the replay began. The first pass may not have had them, so they are ignored.
     later_modes: tuple[object, ...] = ()
 

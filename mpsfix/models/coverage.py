@@ -162,15 +162,17 @@ def _why_options_differ(backbone: nn.Module, checked: CheckedBackbone, inputs: M
 def _why_modules_differ(survey: Survey, checked: CheckedBackbone) -> str | None:
     if not all(_takes_any_shape(hook) for table in origin.GLOBAL_HOOKS for hook in table.values()):
         return "a hook on all modules would see the padding"
+    config = survey.root.config
     configured = [
         module
         for module in survey.special
         if not (state := module.__dict__).keys().isdisjoint(_SETTINGS_THAT_MATTER)
         or "experts" in state["_modules"]
         or state.get("lora_variant")
+        or state.get("config", config) is not config
     ]
     for module in (*survey.altered, *configured):
-        if reason := _why_module_differs(module, module is survey.root, checked):
+        if reason := _why_module_differs(module, survey.root, checked):
             return reason.format(name=survey.name_of(module) or "the backbone")
     for kind in survey.classes:
         is_checked = kind.__name__ in checked.modules and not kind.__module__.startswith("peft")
@@ -179,9 +181,11 @@ def _why_modules_differ(survey: Survey, checked: CheckedBackbone) -> str | None:
     return None
 
 
-def _why_module_differs(module: nn.Module, is_backbone: bool, checked: CheckedBackbone) -> str | None:
+def _why_module_differs(module: nn.Module, backbone: nn.Module, checked: CheckedBackbone) -> str | None:
     """The reason has `{name}` in place of the module's name, which is slow to find."""
-    state = module.__dict__
+    state, is_backbone = module.__dict__, module is backbone
+    if type(config := state.get("config")) is type(backbone.config) and vars(config) != vars(backbone.config):
+        return "{name} has a config of its own"
     if "forward" in state and not (is_backbone and origin.is_library_code(state["forward"])):
         return "the forward of {name} has been replaced"
     if isinstance(experts := state["_modules"].get("experts"), nn.ModuleList | nn.ModuleDict) and experts.training:

@@ -57,16 +57,28 @@ class Description:
         places = {id(one): (weakref.ref(part), name) for part in with_weights for name, one in part._parameters.items()}
         #: Weights are tracked by module and name, since torch cannot swap a tensor that has a weak reference.
         self._weights = {key: place for key, place in places.items() if key != id(None)}
+        #: A tied embedding is resized in place, and its head with it.
+        self._shapes = self._shapes_now()
         holders = (part for part in outside if part._modules)
         self._holders = [(weakref.ref(part), list(map(id, part._modules.values()))) for part in holders]
 
     def is_current(self) -> bool:
         if self._is_lazy:  # A lazy module gets its weights, and another class, in its first call.
             return False
-        return all(id(_weight_at(*place)) == key for key, place in self._weights.items()) and all(
-            (part := reference()) is not None and list(map(id, part._modules.values())) == members
-            for reference, members in self._holders
+        has_same_weights = all(id(_weight_at(*place)) == key for key, place in self._weights.items())
+        return (
+            has_same_weights
+            and self._shapes == self._shapes_now()
+            and all(
+                (part := reference()) is not None and list(map(id, part._modules.values())) == members
+                for reference, members in self._holders
+            )
         )
+
+    def _shapes_now(self) -> list[object]:
+        weights = () if self._is_lazy else (_weight_at(*place) for place in self._weights.values())
+        with torch._C.DisableTorchFunction():
+            return [one.shape for one in weights if one is not None]
 
     def first_gradients(self) -> int:
         """Returns the bytes of the trained weights outside the layers, such as those of embeddings and heads."""
@@ -88,7 +100,7 @@ def describe(model: nn.Module) -> Description:
 
 
 def _weight_at(module: weakref.ref[nn.Module], name: str) -> Tensor | None:
-    return None if (alive := module()) is None else alive._parameters.get(name)
+    return None if (alive := module()) is None or name not in alive._parameters else alive._parameters[name]
 
 
 def path_to(head: nn.Module, holder: nn.Module, outside: Container[int]) -> list[nn.Module]:

@@ -48,7 +48,25 @@ def _function_called_by(forward: Callable[..., object]) -> Any:
 
 def is_library_class(module_class: type[nn.Module]) -> bool:
     """Whether the class is a library's, and its `forward` is still the library's."""
-    return module_class.__module__.partition(".")[0] in _LIBRARIES and is_library_code(module_class.forward)
+    is_librarys = module_class.__module__.partition(".")[0] in _LIBRARIES
+    return (
+        is_librarys and not issubclass(module_class, torch.jit.ScriptModule) and is_library_code(module_class.forward)
+    )
+
+
+def has_own_method(kind: type, name: str) -> bool:
+    """Whether the method is library code that was written for this class, and has no decorator of torch's.
+
+    A program can change what a class computes with the libraries' code alone, as in `forward = nn.Tanh.forward`.
+    """
+    if not is_library_code(function := getattr(kind, name)):
+        return False
+    while hasattr(function, "__wrapped__"):
+        if getattr(function, "__globals__", {}).get("__name__", "").startswith("torch."):
+            return False
+        function = function.__wrapped__
+    owner = getattr(function, "__qualname__", "").rpartition(".")[0]
+    return any(base.__qualname__ == owner for base in kind.__mro__)
 
 
 def is_transformers_model(module: object) -> bool:
@@ -108,7 +126,9 @@ def why_not_stock(modules: Iterable[nn.Module], stock_classes: dict[type, object
     has_global_hooks = any(GLOBAL_HOOKS)
     for module in modules:
         kind, state = type(module), module.__dict__
-        if stock_classes.get(kind) is not kind.forward and is_library_class(kind):
+        if isinstance(module, torch.jit.ScriptModule):
+            return f"a {kind.__name__} is replaced or compiled"
+        if stock_classes.get(kind) is not kind.forward and _is_unchanged(kind):
             stock_classes[kind] = kind.forward
         if "forward" in state or state.get("_compiled_call_impl") or stock_classes.get(kind) is not kind.forward:
             return f"a {kind.__name__} is replaced or compiled"
@@ -117,3 +137,8 @@ def why_not_stock(modules: Iterable[nn.Module], stock_classes: dict[type, object
         if (has_own_hooks or has_global_hooks) and has_hooks(module, on_inputs_too=True):
             return f"a {kind.__name__} has a hook"
     return None
+
+
+def _is_unchanged(kind: type[nn.Module]) -> bool:
+    calls = kind.__call__, kind._call_impl
+    return is_library_class(kind) and has_own_method(kind, "forward") and all(map(is_library_code, calls))

@@ -17,6 +17,7 @@ from mpsfix.models.called_functions import replaced_function
 
 _hook_tables = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _children_by_name = operator.attrgetter("_modules")
+_values = operator.methodcaller("values")
 
 
 class Survey:
@@ -58,11 +59,16 @@ class Survey:
 
 
 def all_modules(root: nn.Module, left_out: Container[int] = ()) -> list[nn.Module]:
-    """Lists the modules many times faster than `root.modules()`, which names each. A shared module comes twice."""
+    """Lists the modules many times faster than `root.modules()`, which names each. A shared one may come twice."""
     modules, level = [], [root]
+    seen: set[int] = set()
     while level:
         modules += level
-        children = chain.from_iterable(map(dict.values, filter(None, map(_children_by_name, level))))
+        tables = list(filter(None, map(_children_by_name, level)))
+        if not seen.isdisjoint(map(id, tables)):  # A module may even hold its own parent.
+            tables = [table for table in tables if id(table) not in seen]
+        seen.update(map(id, tables))
+        children = chain.from_iterable(map(_values, tables))
         level = [child for child in children if child is not None]
         if left_out:
             level = [child for child in level if id(child) not in left_out]

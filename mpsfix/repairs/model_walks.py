@@ -22,7 +22,7 @@ from mpsfix.patching.fix import Fix, patch
 
 class ModelWalks(Fix):
     def set_up(self) -> None:
-        #: For each model, the sizes of its weights when they were last counted, and that count.
+        #: For each model, the number and the sizes of its weights when they were last counted, and that count.
         self._counts: weakref.WeakKeyDictionary[nn.Module, tuple[list[int], int]] = weakref.WeakKeyDictionary()
 
     @patch("transformers.modeling_utils")
@@ -32,12 +32,13 @@ class ModelWalks(Fix):
         self.patcher.wrap(module, "PreTrainedModel.train", _set_mode)
 
     def _count(self, call: Call) -> object:
-        """Trainer's question gets the last answer, unless a weight has come, gone or changed its size."""
+        """Trainer's question gets the last answer, unless a weight has come, gone, been tied or changed its size."""
         is_trainers = trainer.announced.settings is not None and call.named_arguments() == {"exclude_embeddings": True}
         if not is_trainers:
             return call.proceed()
         tables = [module._parameters for module in all_modules(call.instance)]
-        sizes = [weight.numel() for table in tables if table for weight in table.values() if weight is not None]
+        weights = [weight for table in tables if table for weight in table.values() if weight is not None]
+        sizes = [len(set(map(id, weights))), *(weight.numel() for weight in weights)]
         if (known := self._counts.get(call.instance)) is None or known[0] != sizes:
             known = self._counts[call.instance] = sizes, call.proceed()
         return known[1]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 
 import mpsfix
@@ -328,3 +329,103 @@ def test_a_class_whose_code_a_later_release_has_changed(change, monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", made["forward"])
     assert_same(*stock_and_fixed(lambda: step(decoder())))
     assert lean_calls() > 0 and modeling_llama.LlamaRMSNorm.forward is made["forward"]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_around_the_whole_model_with_a_hook_in_only_its_first_pass(reentrant):
+    """The first call lets `padding` round the second one's length up."""
+
+    def run():
+        model, outputs = decoder(attention_dropout=0.3 * reentrant, attn_implementation="eager"), []
+        step(model)
+        embedded = model.model.embed_tokens(support.tokens(2, 89).to("mps")).detach().requires_grad_()
+
+        def call(embedded):
+            torch.manual_seed(3)
+            outputs.append(model.model(inputs_embeds=embedded).last_hidden_state)
+            return outputs[-1]
+
+        model.zero_grad()
+        with model.model.layers[1].input_layernorm.register_forward_hook(lambda *_: None):
+            hidden = checkpoint(call, embedded, use_reentrant=reentrant)
+        hidden[..., 0].square().mean().backward()
+        assert torch.equal(outputs[0], outputs[-1])
+        return [gradients(model)]
+
+    assert_same(*stock_and_fixed(run), 1e-5)
+    assert all("a gradient checkpoint holds" in support.notes(fix) for fix in ("lean", "padding"))
+
+
+@pytest.mark.parametrize("hooked_call", ["first", "second"])
+def test_a_module_that_runs_twice_in_a_checkpoint_and_is_hooked_once(hooked_call):
+    def run():
+        model = decoder()
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        layer = model.model.layers[0]
+        norm = layer.post_attention_layernorm = layer.input_layernorm
+        if hooked_call == "first":
+            handle = norm.register_forward_hook(lambda *_: handle.remove())
+        else:
+            layer.self_attn.register_forward_hook(lambda *_: norm.register_forward_hook(lambda *_: None) and None)
+        return step(model)
+
+    assert_same(*stock_and_fixed(run), 1e-5)
+
+
+class Tanh:
+    def __call__(self, hidden):
+        return hidden.tanh()
+
+
+def _second_norm(model):
+    return model.get_base_model().model.layers[1].input_layernorm
+
+
+#: Each gives the arguments of `setattr`. Most use only the libraries' code, in a place where it does not belong.
+SWAPS = {
+    "F.silu": lambda model: (torch.nn.functional, "silu", torch.nn.functional.mish),
+    "an activation's forward": lambda model: (type(part_of(model, "mlp.act_fn")), "forward", nn.Tanh.forward),
+    "rotate_half": lambda model: (modeling_llama, "rotate_half", modeling_cohere.rotate_half),
+    "a decorated forward": lambda model: (mlp := modeling_llama.LlamaMLP, "forward", torch.no_grad()(mlp.forward)),
+    "Linear's call": lambda model: (nn.Linear, "__call__", lambda self, x: nn.Module.__call__(self, x.clamp(-1, 1))),
+    "a module's call": lambda model: (nn.Linear, "_call_impl", lambda self, x: self.forward(x.clamp(-1, 1))),
+    "PEFT's cast": lambda model: (
+        type(part_of(model, "mlp.up_proj")),
+        "_cast_input_dtype",
+        lambda _, x, __: x.detach(),
+    ),
+    "a norm's _norm, by torch's function": lambda model: (_second_norm(model), "_norm", torch.tanh),
+    "a norm's _norm, by an object": lambda model: (_second_norm(model), "_norm", Tanh()),
+}
+
+
+@pytest.mark.parametrize("swap", SWAPS)
+def test_a_function_that_is_swapped_after_the_first_step(swap):
+    def run():
+        step(model := with_lora(decoder("gemma2" if "_norm" in swap else "llama")))
+        model.zero_grad()
+        with pytest.MonkeyPatch.context() as patches:
+            patches.setattr(*SWAPS[swap](model))
+            return step(model)
+
+    assert_same(*stock_and_fixed(run), 1e-5)
+
+
+def _hold_its_parent(layer):
+    layer.mlp.parent = layer
+
+
+def _script_its_activation(layer):
+    layer.mlp.act_fn = torch.jit.script(nn.GELU())
+
+
+@pytest.mark.parametrize(
+    "change", [_hold_its_parent, pytest.param(_script_its_activation, marks=support.needs_torchscript)]
+)
+def test_a_layer_with_an_unusual_module(change):
+    def run():
+        change((model := decoder()).model.layers[1])
+        return step(model)
+
+    assert_same(*stock_and_fixed(run), 1e-5)
+    assert lean_calls() and mpsfix.status()["lean"].state == "active"

@@ -137,7 +137,7 @@ def test_a_run_over_its_budget_is_told_of_prepare_once(said, monkeypatch, is_pre
     monkeypatch.setattr(mps, "recommended_bytes", lambda: budget_mib * MIB)
     mpsfix.enable()
     caller = programs.prepared if is_prepared else programs.unchanged
-    caller(small_gpt(), lambda model: programs.next_word(model, 2), lambda: None)
+    caller(small_gpt(), lambda model: programs.next_word(model, 2))
     assert len(said("mpsfix.prepare(model)")) == notices
     assert not said("from_pretrained") and not said("LoRA")
 
@@ -163,7 +163,7 @@ def test_a_transformers_model_inside_keeps_its_own_step_and_the_head_around_it_i
             return self.words(self.top(self.backbone(ids).last_hidden_state))
 
     def run():
-        return programs.prepared(Wrapper(), lambda model: programs.next_word(model, 8), lambda: None)
+        return programs.prepared(Wrapper(), lambda model: programs.next_word(model, 8))
 
     stock, fixed = stock_and_fixed(run)
     assert fixed == pytest.approx(stock, rel=1e-4)

@@ -86,3 +86,18 @@ def test_a_mode_that_the_program_changes_is_set_as_in_stock(way):
     seen = []
     stock, fixed = stock_and_fixed(run)
     assert fixed == stock and len(stock) >= 3 and all(stock)
+
+
+def test_layers_that_come_to_share_their_weights_are_counted_once():
+    class Shares(transformers.TrainerCallback):
+        def on_step_end(self, arguments, state, control, model, **_):
+            model.model.layers[1].mlp = model.model.layers[0].mlp
+
+    def run():
+        model, parts = support.language_model(num_hidden_layers=2), {"callbacks": [Shares()]}
+        trainer = support.trainer(model, support.text_rows([9] * 8), with_trainer=parts, max_steps=3)
+        trainer.train()
+        return trainer.state.total_flos
+
+    stock, fixed = stock_and_fixed(run)
+    assert fixed == stock

@@ -64,7 +64,7 @@ class Padding(RewriteFix, CheckpointFileFix):
             return None
         padder = self._padder(backbone)
         padded = padder.plan(batch, always)
-        if padded and (reason := guards.why_calls_are_watched() or self._why_self_check_fails(batch)):
+        if padded and (reason := _why_shape_is_seen() or self._why_self_check_fails(batch)):
             padded, padder.reason = None, reason
         # T5's encoder and decoder are of the same class.
         name = type(backbone).__name__ + (" (decoder)" if backbone.__dict__.get("is_decoder") else "")
@@ -139,6 +139,11 @@ class Padding(RewriteFix, CheckpointFileFix):
         if self.figures.get("padded_positions"):
             call.set("batch_samples", list(map(with_labels_padded, call.get("batch_samples"))))
         return call.proceed()
+
+
+def _why_shape_is_seen() -> str | None:
+    """A hook may come or go between a checkpoint's two passes, which must have the same shapes."""
+    return "a gradient checkpoint holds its whole call" if guards.is_in_checkpoint() else guards.why_calls_are_watched()
 
 
 def _named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

@@ -106,6 +106,8 @@ class LoraForm:
     def why_not(self, layer: Any, decisions: Decisions) -> str | None:
         if self.forwards.get(type(layer)) is not type(layer).forward:
             return "it is a subclass, or its forward is replaced"
+        if not origin.is_library_code(getattr(layer, "_cast_input_dtype", None)):
+            return "its _cast_input_dtype is replaced"
         modules = layer._modules
         parts = [layer, modules["base_layer"]]
         for name in ("lora_A", "lora_B", "lora_dropout"):

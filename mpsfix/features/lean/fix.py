@@ -81,6 +81,10 @@ class Lean(RewriteFix):
     def begin_step(self, step: Step, decisions: Decisions) -> None:
         if step.is_compiled or not (step.model.training or torch.is_grad_enabled()):
             return
+        if guards.is_in_checkpoint():  # Its two passes would be two steps, which might decide differently.
+            if not decisions.runs_lean:
+                self.stand_aside("the layers run unchanged", "a gradient checkpoint holds the model's whole call")
+            return
         if step.model not in self._models:
             self._replace_layers_of(step.model)
             self._models.add(step.model)
@@ -115,7 +119,7 @@ class Lean(RewriteFix):
         first, fixes, figures = int(is_method), [self], self.figures
 
         def after_failure(holder: object, decisions: Decisions, *tensors: Tensor) -> object:
-            decisions.ran_lean[id(holder)] = False
+            decisions.ran_lean.setdefault(id(holder), [])[-1:] = [False]
             return original(holder, *tensors) if is_method else original(*tensors)
 
         @functools.wraps(original)
@@ -128,7 +132,7 @@ class Lean(RewriteFix):
             kind = original, type(holder), tensors[0].dtype
             # Even a library may begin a dispatch mode in the middle of a model, as selective checkpointing does.
             if kind in decisions.approved and not count_dispatch_modes():
-                decisions.ran_lean.setdefault(id(holder), True)
+                decisions.ran_lean.setdefault(id(holder), []).append(True)
             elif not (_are_plain(tensors) and self._chooses(form, holder, kind, decisions)):
                 return original(*args)
             if (result := or_stock(form.run, after_failure, fixes, holder, decisions, *tensors)) is None:
@@ -143,7 +147,7 @@ class Lean(RewriteFix):
         if decisions.replays_from is not None:
             return decisions.ran_lean_in_first_pass(holder)
         is_chosen = bool(self.attempt(self._allows, form, holder, kind, decisions))
-        decisions.ran_lean.setdefault(id(holder), is_chosen)
+        decisions.ran_lean.setdefault(id(holder), []).append(is_chosen)
         return is_chosen
 
     def _allows(self, form: Form, holder: Any, kind: _KindOfCall, decisions: Decisions) -> bool:

@@ -40,7 +40,7 @@ class Norm:
     names: ClassVar = "_norm dtype eps float float32 mean pow rsqrt to torch type_as variance_epsilon weight"
 
     def why_not(self, module: Any, decisions: Decisions) -> str | None:
-        if hasattr(type(module), "_norm") and not origin.is_library_code(module._norm):
+        if hasattr(type(module), "_norm") and not origin.has_own_method(type(module), "_norm"):
             return "its _norm is replaced"
         return _why_not_stock([module], decisions)
 
@@ -48,7 +48,7 @@ class Norm:
         if len(tensors) != 1 or not (torch.is_grad_enabled() and tensors[0].requires_grad):
             return None
         weight = module._parameters.get("weight")
-        if not (is_weight(weight) and weight.shape == tensors[0].shape[-1:]):
+        if "_norm" in module.__dict__ or not (is_weight(weight) and weight.shape == tensors[0].shape[-1:]):
             return None
         return self.compute(module, decisions, *tensors)
 
@@ -126,7 +126,8 @@ class Rotary:
     names: ClassVar = "cat rotate_half shape torch unsqueeze"
 
     def why_not(self, function: Any, decisions: Decisions) -> str | None:
-        is_stock = origin.is_library_code(origin.written_function(function).__globals__.get("rotate_half"))
+        home = origin.written_function(function).__globals__
+        is_stock = _is_written_in(home, "rotate_half")
         if isinstance(function, nn.Module) and (reason := origin.why_not_stock([function], decisions.stock_classes)):
             return reason
         return None if is_stock else "rotate_half is replaced"
@@ -218,6 +219,12 @@ def _why_not_stock(modules: list[nn.Module], decisions: Decisions) -> str | None
     return origin.why_not_stock(modules, decisions.stock_classes)
 
 
+def _is_written_in(home: dict[str, Any], name: str) -> bool:
+    """Whether a module's function is still its own, and not another library function that has taken its place."""
+    function = home.get(name)
+    return getattr(function, "__globals__", None) is home and getattr(function, "__name__", None) == name
+
+
 def _kind_of(activation: nn.Module) -> Activation | None:
     """Returns None unless the module only calls torch's own SiLU or GELU, and returns a new tensor."""
     state, kind = activation.__dict__, _ACTIVATIONS.get(type(activation).__name__)
@@ -225,7 +232,7 @@ def _kind_of(activation: nn.Module) -> Activation | None:
     if kind is None or state.get("inplace") or getattr(inner, "func", inner) is not torch._C._nn.gelu:
         return None
     if kind == "silu":
-        return kind if origin.is_library_code(F.silu) else None
+        return kind if _is_written_in(vars(F), "silu") else None
     if "act" in state:
         kind = getattr(inner, "keywords", {}).get("approximate", "none")
     kind = state.get("approximate", kind)

@@ -29,7 +29,8 @@ class FrozenWeights:
         self._hooks: weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]] = weakref.WeakKeyDictionary()
         for module in names:
             self._hooks[module] = [module.register_forward_pre_hook(self._before_call, prepend=True)]
-            self._hooks[module].append(module._register_load_state_dict_pre_hook(self._before_loading, True))
+            on_loading = module._register_load_state_dict_pre_hook(self._before_loading, True)  # type: ignore[no-untyped-call]
+            self._hooks[module].append(on_loading)
             if isinstance(module, nn.Embedding):
                 self._hooks[module].append(module.register_forward_hook(self._widen_output, prepend=True))
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from torch.utils.checkpoint import checkpoint
 
 import mpsfix
 import mpssim
@@ -128,19 +127,15 @@ def test_sentence_transformers(loss_name):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.parametrize("whole_model", [True, False])
-def test_gradient_checkpointing(reentrant, whole_model):
+def test_gradient_checkpointing(reentrant):
     support.use_release("2.13")  # on later ones, a reentrant checkpoint's first pass compiles nothing
 
     def run():
         model = support.language_model(use_cache=False).to("mps").train()
-        if not whole_model:
-            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         for length in LENGTHS:
             embedded = model.get_input_embeddings()(support.tokens(2, length).to("mps"))
-            call = lambda x: model(inputs_embeds=x).logits  # noqa: E731
-            logits = checkpoint(call, embedded, use_reentrant=reentrant) if whole_model else call(embedded)
-            logits.square().mean().backward()
+            model(inputs_embeds=embedded).logits.square().mean().backward()
         return [weight.grad.cpu() for weight in model.parameters()]
 
     assert_same_and_padded(run)

@@ -12,7 +12,6 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import mpsfix
 import mpssim
@@ -273,8 +272,24 @@ def test_a_trace_records_no_padding():
     assert_same(run)
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_a_replay_draws_the_masks_of_its_call_though_a_longer_call_came_between(reentrant):
+class OwnCheckpoint(torch.autograd.Function):
+    """A checkpoint as other libraries write them, which mpsfix cannot see."""
+
+    @staticmethod
+    def forward(context, function, given):
+        context.replayed = function, given.detach().requires_grad_(), torch.mps.get_rng_state()
+        return function(given)
+
+    @staticmethod
+    def backward(context, gradient):
+        function, given, state = context.replayed
+        torch.mps.set_rng_state(state)
+        with torch.enable_grad():
+            function(given).backward(gradient)
+        return None, given.grad
+
+
+def test_a_replay_draws_the_masks_of_its_call_though_a_longer_call_came_between():
     support.use_release("2.13")
     mpsfix.enable()
     model = support.classifier(hidden_dropout_prob=0.5).bert.to("mps").train()
@@ -287,10 +302,8 @@ def test_a_replay_draws_the_masks_of_its_call_though_a_longer_call_came_between(
 
     for lengths in ([21, 21], [13, 27, 22]):
         passes.clear()
-        with torch.utils.checkpoint.set_checkpoint_early_stop(False):
-            for length in lengths:
-                embedded = torch.ones(2, length, 16, device="mps", requires_grad=True)
-                losses.append(checkpoint(encode, embedded, use_reentrant=reentrant))
+        for length in lengths:
+            losses.append(OwnCheckpoint.apply(encode, torch.ones(2, length, 16, device="mps", requires_grad=True)))
         sum(losses).backward()
         losses.clear()
     assert padded_positions() > 0

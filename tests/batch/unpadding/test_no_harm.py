@@ -1,5 +1,6 @@
 """Whatever might read a padded position gets the batch as it is."""
 
+import copy
 import functools
 import sys
 
@@ -215,3 +216,18 @@ def test_groups_hold_each_row_once_and_never_cost_more_than_the_whole_batch(leng
     assert all(lengths[row] <= group.length <= max(lengths) for group in found for row in group.rows)
     scores = heads * sum(len(group.rows) * group.length**2 for group in found)
     assert scores + (len(found) - 1) * thresholds.SCORES_PER_CALL <= heads * len(lengths) * max(lengths) ** 2
+
+
+def test_a_layer_whose_own_config_names_another_attention(monkeypatch):
+    def ignoring_the_mask(module, query, key, value, mask, **_):
+        output = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return output.transpose(1, 2).contiguous(), None
+
+    def run():
+        attention = (model := model_of()).model.layers[1].self_attn
+        attention.config = copy.deepcopy(model.config)
+        attention.config._attn_implementation = "own"
+        return results(trainer_of(model))
+
+    monkeypatch.setitem(T.AttentionInterface._global_mapping, "own", ignoring_the_mask)
+    assert_same(run, "has a config of its own")
