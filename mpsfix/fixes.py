@@ -27,6 +27,8 @@ FIXES = (
             "computes attention over long sequences in blocks, without the full score matrix"),
     FixSpec("fit", "features.fit.fix:Fit",
             "recomputes just enough layers in the backward pass to fit the memory budget"),
+    FixSpec("checkpoint_skipping", "features.fit.checkpoint_skipping:CheckpointSkipping",
+            "skips gradient checkpointing in as many layers as spare memory holds"),
     FixSpec("step", "step:StepRunner",
             "runs each training step, and calls the features in it", is_listed=False),
     FixSpec("qlora", "features.quantized.qlora:Qlora",

@@ -25,6 +25,7 @@ from mpsfix.features.batch.padding import Padding
 from mpsfix.features.batch.unpadded_layers import UnpaddedLayers
 from mpsfix.features.batch.unpadding import Unpadding
 from mpsfix.features.decisions import Decisions
+from mpsfix.features.fit.checkpoint_skipping import CheckpointSkipping
 from mpsfix.features.fit.fix import Fit
 from mpsfix.features.lean.fix import Lean
 from mpsfix.features.loss.fix import Loss
@@ -50,6 +51,7 @@ class StepRunner(Fix):
         """The table of fixes lists this one after its features, so they have been loaded."""
         self.padding, self.unpadding, self.governor = self.peer(Padding), self.peer(Unpadding), self.peer(Governor)
         self.lean, self.fit, self.loss = self.peer(Lean), self.peer(Fit), self.peer(Loss)
+        self.skipping = self.peer(CheckpointSkipping)
 
     def check_needed(self) -> None:
         if self.settings.skip.issuperset(_FEATURES):
@@ -111,7 +113,7 @@ class StepRunner(Fix):
 
     def run_layer(self, call: Call, segment: list[nn.Module] | None = None) -> object:
         """Runs one of a model's repeated layers, or a `segment` of a long `Sequential` that counts as one."""
-        step, fit = thread.step, self.fit
+        step, fit, skipping = thread.step, self.fit, self.skipping
         if step is None or step.in_layer or not (segment or id(call.instance) in step.description.layer_ids):
             return call.proceed()
 
@@ -120,15 +122,20 @@ class StepRunner(Fix):
         if packed := unpadded and unpadded.pack(call.instance, call.args, call.kwargs):
             call.args, call.kwargs = packed
         layer = fit.attempt(fit.begin_layer, step, segment or [call.instance], (call.args, call.kwargs))
+        step.skips_checkpoint = bool(
+            layer and not segment and skipping.attempt(skipping.plan, step, call.instance, layer)
+        )
         step.in_layer = layer is not None  # A layer inside this one is part of it.
         try:
             output = call.proceed()
         finally:
-            step.in_layer = False
+            skipped, step.in_layer, step.skips_checkpoint = step.skips_checkpoint, False, False
             if layer and layer.recording:
                 layer.recording.end()
         if layer:
-            fit.attempt(fit.end_layer, step, layer, output)
+            fit.attempt(fit.end_layer, step, layer, output, skipped)
+            if skipped:
+                skipping.attempt(skipping.record, layer)
         return unpadded.unpack(output) if unpadded and packed else output
 
     def run_linear(self, step: Step, layer: nn.Linear, hidden: Tensor) -> Tensor | None:

@@ -38,6 +38,8 @@ class Step:
     #: This is None where no backward pass can follow, or `fit` is off.
     call_record: CallRecord | None = None
     in_layer: bool = False
+    #: Whether the running layer keeps its activations, although the program has asked for checkpointing.
+    skips_checkpoint: bool = False
     #: This is set while a backbone skips its padding.
     unpadded: UnpaddedLayers | None = None
     #: This holds the head's weight, and the alias of it that a tied embedding has made for the head.

@@ -17,6 +17,8 @@ SHORT_QUERIES, SHORT_KEYS = 128, 256
 #: Attention runs in blocks once its scores reach the first size, if each layer keeps them until backward. If they are
 #: only temporary, the second size applies.
 SMALLEST_KEPT_SCORES, SMALLEST_PASSING_SCORES = 8 * MIB, 32 * MIB
+#: From this size, a backward pass in blocks saves more by skipping what a causal mask hides than its launches cost.
+SMALLEST_CAUSAL_SCORES = 12 * MIB
 #: Attention's backward pass holds three blocks of up to this size at once.
 LARGEST_BLOCK = 32 * MIB
 

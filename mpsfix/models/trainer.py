@@ -70,6 +70,7 @@ class _CallPatches(SharedPatches):
     @patch("transformers.trainer")
     def wrap_callers(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "Trainer.prediction_step", _prediction_step)
+        self.patcher.wrap(module, "Trainer.training_step", _training_step)
         self.patcher.wrap(module, "Trainer.compute_loss", _compute_loss)
 
 
@@ -106,6 +107,20 @@ def _prediction_step(call: Call) -> object:
         use = LogitsUse.READ if call.instance.preprocess_logits_for_metrics is None else LogitsUse.REDUCED
         expected, loss_only = (call.get("model"), use), False
     with announced.within(expected=expected, loss_only=loss_only):
+        return call.proceed()
+
+
+def _training_step(call: Call) -> object:
+    """TRL's trainers compute their loss in many methods of their own, so a subclass of one is never a stock step."""
+    trainer = call.instance
+    if not type(trainer).__module__.startswith("trl."):
+        return call.proceed()
+    own_loss = getattr(trainer, "compute_loss_func", None)
+    own = [value for name, value in vars(trainer).items() if callable(getattr(type(trainer), name, None))]
+    functions = *own, trainer.compute_loss, trainer.training_step, own_loss, trainer.label_smoother
+    with announced.within(
+        model_of_stock_step=call.get("model") if all(map(origin.is_library_code, functions)) else None
+    ):
         return call.proceed()
 
 

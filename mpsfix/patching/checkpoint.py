@@ -27,8 +27,12 @@ class _Checkpoints(SharedPatches):
         self.patcher.wrap(module, "CheckpointFunction.forward", _reentrant)
 
 
+_PATCHES = _Checkpoints()
+
 #: Comes just before a checkpoint's first pass. A listener answers with the context for the replays.
-CHECKPOINT: Event[Call, ReplayContext] = Event(_Checkpoints())
+CHECKPOINT: Event[Call, ReplayContext] = Event(_PATCHES)
+#: Comes before a non-reentrant checkpoint. If a listener answers True, the function just runs, and has no replay.
+MAY_SKIP_CHECKPOINT: Event[Call, bool] = Event(_PATCHES)
 
 
 def after_first_pass(call: Call, action: Callable[[], None]) -> None:
@@ -49,7 +53,14 @@ def after_first_pass(call: Call, action: Callable[[], None]) -> None:
     call.function = function
 
 
+def _without_checkpoint() -> Generator[None, None, None]:
+    """torch calls the function while this generator is paused, and then expects it to end."""
+    yield
+
+
 def _non_reentrant(call: Call) -> object:
+    if any(MAY_SKIP_CHECKPOINT.emit(call)):
+        return _without_checkpoint()
     # This function uses its first argument only for the replay.
     call.args = (functools.partial(_replay, CHECKPOINT.emit(call), call.args[0]), *call.args[1:])
     return call.proceed()

@@ -41,6 +41,9 @@ CASES = {
     "causal, scaled": lambda: (tensors(), {"is_causal": True, "scale": 0.7}),
     "causal, more keys": lambda: (tensors(150, 300), {"is_causal": True}),
     "causal, more queries": lambda: (tensors(300, 150), {"is_causal": True}),
+    "causal, grouped, a short last block": lambda: (tensors(600, 600, 2), {"is_causal": True, "enable_gqa": True}),
+    "causal, far more keys": lambda: (tensors(140, 700), {"is_causal": True}),
+    "early queries see the last keys": lambda: (tensors(700, 700), {"attn_mask": causal(700).flip(0)}),
     "grouped": lambda: (tensors(key_heads=2), {"is_causal": True, "enable_gqa": True}),
     "one key head, broadcast": lambda: (tensors(key_heads=1), {}),
     "cross, other value size": lambda: (tensors(170, value_size=5), {"attn_mask": real_keys(0, 100)}),
@@ -93,8 +96,9 @@ def test_output_and_gradients_are_torchs(case, order):
     assert ours[0].is_contiguous()
 
 
-def test_half_precision_is_computed_in_float32():
-    args = tensors(dtype=torch.bfloat16)
+@pytest.mark.parametrize("size", [1, 8], ids=["usual scores", "large scores"])
+def test_half_precision_is_computed_in_float32(size):
+    args = [(size * tensor).detach().requires_grad_() for tensor in tensors(dtype=torch.bfloat16)]
     exact = results(stock, [t.detach().double().requires_grad_() for t in args], {"is_causal": True})
     errors = [
         [

@@ -53,6 +53,18 @@ def test_long_attention_takes_less_memory_and_work_for_the_same_result(release):
 
 
 @pytest.mark.simulated
+def test_a_causal_backward_pass_skips_hidden_scores_on_the_newest_torch(without_self_checks):
+    def run():
+        mpssim.reset("2.16")
+        attend = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+        return with_gradients(attend, tensors(760, 2, 64)), mpssim.stats()
+
+    (stock, before), (fixed, after) = stock_and_fixed(run)
+    assert_same(stock, fixed)
+    assert after.bytes_moved < 0.7 * before.bytes_moved and after.flops < 0.8 * before.flops
+
+
+@pytest.mark.simulated
 def test_memory_grows_with_the_length_and_not_its_square():
     mpsfix.enable()
     peaks = []

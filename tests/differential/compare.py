@@ -34,7 +34,13 @@ def differences(program):
         found, peak, _ = run(program, True)
 
     lines = []
-    if peak > stock_peak and program.release in COUNT_EXACTLY:
+    # Spare memory may be spent on speed: up to a sixth of the budget, and never past it.
+    ceiling, may_spend = (
+        int(program.budget * stock_peak),
+        "layers_skipped" in mpsfix.status()["checkpoint_skipping"].figures,
+    )
+    allowed = min(stock_peak + (held + ceiling) // 6, ceiling) if may_spend else stock_peak
+    if peak > allowed and program.release in COUNT_EXACTLY:
         lines.append(f"the peak is {peak / stock_peak:.3f} of stock's")
     exact = program.dtype == "float32"
     rounding = 0.1 if program.model == "t5" else 0.05  # in half precision stock's T5 is 8% from float32's gradients

@@ -32,6 +32,13 @@ def test_each_caller_of_another_model_gets_the_rewrites(caller):
     assert all(mpsfix.status()[fix].figures[name] for fix, name in used.items())
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "autocast"])
+@pytest.mark.parametrize("tuning", ["full", "lora"])
+def test_checkpoints_are_skipped_in_spare_memory(tuning, dtype):
+    assert differences(Program("llama", tuning, "plain_trainer", dtype, "2.16", 10, ("Checkpoints",), 35)) == []
+    assert mpsfix.status()["checkpoint_skipping"].figures["layers_skipped"]
+
+
 def test_every_rewrite_is_forced_on():
     program = Program("llama", "frozen layers", "plain_trainer", "float32", "2.16", 0, (), 35)
     assert differences(program) == []

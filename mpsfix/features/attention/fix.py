@@ -81,7 +81,8 @@ def _is_large_or_drops(
     if dropout > 0 or not _is_long(query, key):
         return dropout > 0
     score_bytes = 4 * query.shape[:-1].numel() * key.shape[-2]
-    return score_bytes >= thresholds.SMALLEST_PASSING_SCORES or mps.release().keeps_attention_matrix
+    smallest = min(thresholds.SMALLEST_PASSING_SCORES, thresholds.SMALLEST_CAUSAL_SCORES)
+    return score_bytes >= smallest or mps.release().keeps_attention_matrix
 
 
 def _is_long(query: Tensor, key: Tensor) -> bool:
@@ -105,6 +106,9 @@ def _blocks_pay(inputs: AttentionInputs) -> bool:
         if batch := thread.grouped_batch:  # The scores of all groups are kept at the same time.
             return 4 * batch[0] * inputs.query.shape[1] * batch[1] ** 2 >= thresholds.SMALLEST_KEPT_SCORES
         return inputs.score_bytes >= thresholds.SMALLEST_KEPT_SCORES
+    skips_scores = inputs.is_causal and inputs.wants_gradient and inputs.query.shape[-2] > thresholds.SHORT_KEYS
+    if skips_scores and inputs.score_bytes >= thresholds.SMALLEST_CAUSAL_SCORES and _is_fused(inputs):
+        return True
     return inputs.score_bytes >= thresholds.SMALLEST_PASSING_SCORES and (inputs.wants_gradient or not _is_fused(inputs))
 
 

@@ -6,6 +6,7 @@ because MPS has lost in-place writes to slices.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -30,9 +31,9 @@ class AttentionPlan:
 def forward(plan: AttentionPlan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     keys, values = _padded_keys(plan, key).mul_(plan.scale), _padded_keys(plan, value)
     output = query.new_empty(*query.shape[:3], value.shape[3])
-    positions = _positions(plan, keys)
+    causal = _causal_bias(plan, keys)
     for block, dropped in _blocks_with_dropout(plan, keys):
-        weights = _weights(plan, block, _block_of(query, block, keys), keys, mask, positions, len(query))
+        weights = _weights(plan, block, _block_of(query, block, keys), keys, mask, causal, len(query))
         if dropped is not None:
             weights.masked_fill_(dropped, 0)
         _write_block(output, block, multiply(weights, values[:, block.keys]), 1 / (1 - plan.dropout))
@@ -52,14 +53,15 @@ def backward(
     """Returns the gradients of query, key, value and mask, with None for each that is not wanted."""
     keys, values = _padded_keys(plan, key).mul_(plan.scale), _padded_keys(plan, value)
     query_grad = torch.empty_like(query) if wanted[0] else None
-    keys_grad = values_grad = None
+    keys_grad = _SumOverQueries(plan, key, plan.scale) if wanted[1] else None
+    values_grad = _SumOverQueries(plan, value, 1) if wanted[2] else None
     mask_grad = keys.new_zeros(mask.shape) if mask is not None and wanted[3] else None
 
-    positions = _positions(plan, keys)
+    causal = _causal_bias(plan, keys)
     for block, dropped in _blocks_with_dropout(plan, keys):
         queries = _block_of(query, block, keys)
         output_grad = _block_of(grad, block, keys, 1 / (1 - plan.dropout))
-        weights = _weights(plan, block, queries, keys, mask, positions, len(query))
+        weights = _weights(plan, block, queries, keys, mask, causal, len(query))
         if wanted[0] or wanted[1] or wanted[3]:
             scores_grad = torch.bmm(output_grad, values[:, block.keys].mT)
             if dropped is not None:
@@ -67,22 +69,58 @@ def backward(
             scores_grad = torch._softmax_backward_data(scores_grad, weights, -1, weights.dtype)
             if query_grad is not None:
                 _write_block(query_grad, block, multiply(scores_grad, keys[:, block.keys]))
-            if wanted[1]:
-                keys_grad = _added(keys_grad, torch.bmm(scores_grad.mT, queries), block, keys)
+            if keys_grad is not None:
+                keys_grad.add(block, scores_grad, queries)
             if mask_grad is not None:
                 _add_mask_gradient(plan, block, mask_grad, scores_grad.view(*query.shape[:2], -1, weights.shape[2]))
             del scores_grad
-        if wanted[2]:
+        if values_grad is not None:
             if dropped is not None:
                 weights.masked_fill_(dropped, 0)
-            values_grad = _added(values_grad, torch.bmm(weights.mT, output_grad), block, values)
+            values_grad.add(block, weights, output_grad)
         del weights
+    return [query_grad, keys_grad and keys_grad.result(), values_grad and values_grad.result(), mask_grad]
 
-    def unpadded(gradient: Tensor | None, like: Tensor) -> Tensor | None:
-        return None if gradient is None else gradient[:, : like.shape[2]].view(like.shape).to(like.dtype)
 
-    keys_grad = None if keys_grad is None else keys_grad.mul_(plan.scale)
-    return [query_grad, unpadded(keys_grad, key), unpadded(values_grad, value), mask_grad]
+class _SumOverQueries:
+    """The gradient of the keys or of the values, to which each block of queries adds, from the last block to the first.
+
+    Under a causal mask each block sees fewer keys than the one before. The sums of the other keys are then complete,
+    and are rounded into the result. So the product itself can add to what remains, with no pass of its own.
+    """
+
+    def __init__(self, plan: AttentionPlan, like: Tensor, factor: float) -> None:
+        self._like, self._factor = like, factor
+        # For each block, this is the end of the keys that it or a block still to come sees.
+        self._ends = list(itertools.accumulate((block.keys.stop for block in plan.blocks), max))
+        self._sums: Tensor | None = None
+        self._result: Tensor | None = None
+
+    def add(self, block: Block, of_scores: Tensor, rows: Tensor) -> None:
+        """Adds `of_scores.mT @ rows`. These are [key heads, queries, keys] and [key heads, queries, size]."""
+        end, sums = self._ends.pop(), self._sums
+        if sums is not None and end < sums.shape[1]:
+            self._round_into_result(sums, end)
+            sums = sums[:, :end]
+        if block.keys == slice(0, end):
+            zero_or_sums = rows.new_zeros(()) if sums is None else sums
+            self._sums = torch.baddbmm(zero_or_sums, of_scores.mT, rows, alpha=self._factor)
+        else:
+            self._sums = rows.new_zeros(len(rows), end, rows.shape[2]) if sums is None else sums
+            self._sums[:, block.keys] = torch.baddbmm(self._sums[:, block.keys], of_scores.mT, rows, alpha=self._factor)
+
+    def result(self) -> Tensor:
+        assert self._sums is not None
+        return self._round_into_result(self._sums, 0).view(self._like.shape)
+
+    def _round_into_result(self, sums: Tensor, start: int) -> Tensor:
+        examples, heads, length, size = self._like.shape
+        if self._result is None:
+            make = self._like.new_empty if sums.shape[1] >= length else self._like.new_zeros
+            self._result = make(examples * heads, length, size)
+        end = min(length, sums.shape[1])
+        self._result[:, start:end] = sums[:, start:end]
+        return self._result
 
 
 def whole_dropout_mask(plan: AttentionPlan, query: Tensor, key: Tensor) -> Tensor:
@@ -136,28 +174,25 @@ def _write_block(target: Tensor, block: Block, rows: Tensor, factor: float = 1) 
     part.copy_(rows.view(*target.shape[:2], -1, target.shape[3])[:, :, : part.shape[2]])
 
 
-def _added(total: Tensor | None, part: Tensor, block: Block, like: Tensor) -> Tensor:
-    """Adds this block's part to the running gradient of the keys or values, and returns the sum."""
-    if total is None and part.shape == like.shape:
-        return part
-    if total is None:
-        total = torch.zeros_like(like)
-    else:
-        part.add_(total[:, block.keys])
-    total[:, block.keys] = part
-    return total
-
-
 def _add_mask_gradient(plan: AttentionPlan, block: Block, mask_grad: Tensor, scores_grad: Tensor) -> None:
     total = mask_rows(mask_grad, block.queries)[..., block.keys]
     real = scores_grad[:, :, : plan.grid.queries - block.queries.start, : total.shape[3]]
     total.copy_(total + real.sum_to_size(total.shape))
 
 
-def _positions(plan: AttentionPlan, keys: Tensor) -> Tensor | None:
-    """Returns the position indices for a causal mask, or None if the attention is not causal."""
-    count = max(plan.grid.padded_keys, plan.blocks[-1].queries.stop)
-    return torch.arange(count, dtype=torch.int32, device=keys.device) if plan.causal else None
+def _causal_bias(plan: AttentionPlan, keys: Tensor) -> Tensor | None:
+    """Returns a table that holds every block's causal mask, or None if the attention is not causal.
+
+    Its shape is [query heads for each key head, rows, columns]. For a block that starts `n` queries before the last
+    block does, the first key is in column `n`.
+    """
+    if not plan.causal:
+        return None
+    last_start = plan.blocks[-1].queries.start
+    shape = plan.grid.heads // len(keys), _size(plan.blocks[0].queries), last_start + plan.grid.padded_keys
+    positions = torch.arange(max(shape[1:]) + last_start, dtype=torch.int32, device=keys.device)
+    is_hidden = positions[: shape[2]] > positions[last_start : last_start + shape[1], None]
+    return keys.new_zeros(shape).masked_fill_(is_hidden, -torch.inf)
 
 
 def _weights(
@@ -166,13 +201,16 @@ def _weights(
     queries: Tensor,
     keys: Tensor,
     mask: Tensor | None,
-    positions: Tensor | None,
+    causal: Tensor | None,
     batch: int,
 ) -> Tensor:
-    scores = torch.bmm(queries, keys[:, block.keys].mT)
-    by_head = batch, -1, _size(block.queries), _size(block.keys)
-    if positions is not None:
-        scores.view(by_head).masked_fill_(positions[block.keys] > positions[block.queries, None], -torch.inf)
+    rows, width = _size(block.queries), _size(block.keys)
+    by_head = batch, -1, rows, width
+    if causal is None:
+        scores = torch.bmm(queries, keys[:, block.keys].mT)
+    else:  # The product adds the mask, which saves a pass over the scores.
+        first = plan.blocks[-1].queries.start - block.queries.start + block.keys.start
+        scores = torch.baddbmm(causal[:, :rows, first : first + width].flatten(0, 1), queries, keys[:, block.keys].mT)
     bias = _bias(plan, block, mask, scores)
     if bias is None:
         return scores.softmax(-1)

@@ -79,12 +79,13 @@ class Fit(RewriteFix):
         if "bytes_needed" in self.figures:
             return f"A step was estimated to exceed the memory budget: see {advice.WARNING}."
         latest, needed = self._ledger.latest, self.figures.get("bytes_without_checkpointing")
-        if latest is None or needed is None or needed > latest.sizes.ceiling:
+        if latest is None or needed is None or needed > latest.sizes.ceiling or not latest.replayed:
             return None
         if (model := latest.model()) is None or not any(map(description.checkpoints, model.modules())):
             return None
         weights = Weights.of(model)
         share = "a quarter" if weights.trainable > weights.total / 2 else "a third"
+        share = f"up to {share}" if latest.sizes.spent else share
         return (
             f"Every step would fit without gradient checkpointing, in under {describe(needed)}. Set "
             f"{trainer.checkpointing_off()} to save {share} of the layers' compute."
@@ -132,12 +133,15 @@ class Fit(RewriteFix):
             recording.begin(hidden)
         return RunningLayer(record, id(modules[0]), live, recording)
 
-    def end_layer(self, step: Step, layer: RunningLayer, output: object) -> None:
+    def end_layer(self, step: Step, layer: RunningLayer, output: object, has_skipped_checkpoint: bool) -> None:
         """Notes how much the layer has kept for the backward pass."""
         record, sizes = layer.call_record, layer.call_record.sizes
         if layer.recording:
             layer.recording.settle()
         kept = max(0, mps.live_bytes() - layer.live_before)
+        if has_skipped_checkpoint:  # The rest of the plan goes on as if the layer had been checkpointed.
+            record.largest_layer, sizes.spent = max(record.largest_layer, kept), sizes.spent + kept
+            kept = min(kept, sizes.layer_input)
         sizes.add_layer(kept)
         self._ledger.add_layer(kept, layer.recording)
         if (result := tree.first_tensor(output)) is not None and result.grad_fn is not None:
@@ -195,7 +199,8 @@ class Fit(RewriteFix):
             yield
         finally:  # torch ends a replay by raising an exception.
             if latest := self._ledger.latest:
-                latest.replayed += max(0, mps.live_bytes() - before)
+                replayed = max(0, mps.live_bytes() - before)
+                latest.replayed, latest.largest_layer = latest.replayed + replayed, max(latest.largest_layer, replayed)
                 needed = plan.without_checkpoints(latest.sizes, latest.replayed)
                 self.figures.keep_largest("bytes_without_checkpointing", needed)
 

@@ -45,6 +45,8 @@ class Sizes:
     layer_input: int = 0
     loss: int = 0
     can_recompute: bool = True
+    #: This counts the activations of the layers whose checkpoints have been skipped.
+    spent: int = 0
 
     def add_layer(self, kept: int) -> None:
         self.layers_done += 1
@@ -69,8 +71,26 @@ def least_activations(sizes: Sizes) -> int:
 
 def without_checkpoints(sizes: Sizes, replayed: int) -> int:
     """What the step would need if its layers kept the tensors that checkpoints have computed again."""
-    kept = sizes.waiting + _all_inputs(sizes) + replayed
+    kept = sizes.waiting + _all_inputs(sizes) + replayed + sizes.spent
     return sizes.fixed + kept + sizes.first_gradients + max(sizes.loss, 2 * replayed // max(1, sizes.layers))
+
+
+def spare_allowance(ceiling: int) -> int:
+    """Returns how much memory may be spent on speed. It is under a sixth of the budget, and so a tenth of the RAM."""
+    return ceiling // 6
+
+
+def can_skip_checkpoint(sizes: Sizes, live: int, kept: int, later: int) -> bool:
+    """Whether spare memory holds a layer that keeps `kept` bytes. `later` is for the gradients and the loss.
+
+    Memory is spare only if a whole allowance stays free, for what no earlier step has shown.
+    """
+    allowance = spare_allowance(sizes.ceiling)
+    if sizes.waiting + sizes.spent + kept > allowance:
+        return False
+    inputs = max(0, sizes.layers - sizes.layers_done) * sizes.layer_input
+    replay = 2 * kept + min(kept, _LARGEST_WORKSPACE)
+    return live + kept + inputs + later + max(sizes.loss, replay) + allowance <= sizes.ceiling
 
 
 def should_record(sizes: Sizes, live: int, generous_guess: int) -> bool:
