@@ -19,6 +19,8 @@ FIXES = (
             "pads batches to a few fixed lengths, so that MPS compiles less"),
     FixSpec("unpadding", "features.batch.unpadding:Unpadding",
             "skips a batch's padding tokens in the model's layers"),
+    FixSpec("merging", "features.batch.merging:Merging",
+            "runs accumulated batches together, as far as spare memory allows"),
     FixSpec("lean", "features.lean.fix:Lean",
             "runs LoRA, RMS norm, gated MLP and rotary layers with fewer activations and copies"),
     FixSpec("loss", "features.loss.fix:Loss",

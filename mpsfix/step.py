@@ -20,10 +20,12 @@ from mpsfix import tree
 from mpsfix.device import execution
 from mpsfix.features import guards, other_models
 from mpsfix.features.batch.backbone_call import BackboneCall
+from mpsfix.features.batch.merging import Merging
 from mpsfix.features.batch.padded_call import PaddedShape
 from mpsfix.features.batch.padding import Padding
 from mpsfix.features.batch.unpadded_layers import UnpaddedLayers
 from mpsfix.features.batch.unpadding import Unpadding
+from mpsfix.features.batch.window import Window
 from mpsfix.features.decisions import Decisions
 from mpsfix.features.fit.checkpoint_skipping import CheckpointSkipping
 from mpsfix.features.fit.fix import Fit
@@ -51,7 +53,7 @@ class StepRunner(Fix):
         """The table of fixes lists this one after its features, so they have been loaded."""
         self.padding, self.unpadding, self.governor = self.peer(Padding), self.peer(Unpadding), self.peer(Governor)
         self.lean, self.fit, self.loss = self.peer(Lean), self.peer(Fit), self.peer(Loss)
-        self.skipping = self.peer(CheckpointSkipping)
+        self.merging, self.skipping = self.peer(Merging), self.peer(CheckpointSkipping)
 
     def check_needed(self) -> None:
         if self.settings.skip.issuperset(_FEATURES):
@@ -79,7 +81,10 @@ class StepRunner(Fix):
             return call.proceed()
 
         self._wrap_parts_of(step)
-        fit.attempt(fit.begin_step, step, loss.is_on() and step.may_defer_logits)
+        if thread.window and thread.window.merged:  # The layers have run this batch already, with an earlier one.
+            step.call_record = thread.window.call_record
+        else:
+            fit.attempt(fit.begin_step, step, loss.is_on() and step.may_defer_logits)
         # If a checkpoint holds this whole call, its replay must decide as its first pass did.
         decisions = (thread.first_pass and thread.decisions) or Decisions()
         self.lean.attempt(self.lean.begin_step, step, decisions)
@@ -95,11 +100,33 @@ class StepRunner(Fix):
 
     def run_backbone(self, call: Call) -> object:
         """Runs the part of a transformers model that turns tokens into hidden states, at the shape that costs least."""
-        padding, unpadding = self.padding, self.unpadding
+        merging, unpadding = self.merging, self.unpadding
         if calls.running.generating or (batch := BackboneCall.of(call)) is None:
             return call.proceed()
 
-        unpadded = unpadding.attempt(unpadding.plan, batch)
+        if window := thread.window:
+            if batches := merging.attempt(merging.plan, window, batch):
+                self._run_merged(call, batch, window, batches)
+            if (output := merging.attempt(merging.part_for, window, batch)) is not None:
+                return output
+        return self._run_padded(call, batch, unpadding.attempt(unpadding.plan, batch))
+
+    def _run_merged(self, call: Call, first: BackboneCall, window: Window, batches: range) -> None:
+        """Runs the backbone for several accumulated batches, and leaves its output in the window."""
+        merging, unpadding = self.merging, self.unpadding
+        window.merged = batches
+        try:
+            with merging.merged_inputs(window, call, first) as batch:
+                if (unpadded := unpadding.attempt(unpadding.plan, batch, True)) is None:
+                    merging.refuse(window, unpadding.last_reason or "their padding cannot be skipped")
+                else:
+                    has_padding = window.tokens < batch.shape.rows * batch.shape.length
+                    merging.keep(window, self._run_padded(call, batch, unpadded if has_padding else None))
+        finally:
+            window.merged = batches if window.output else range(0)
+
+    def _run_padded(self, call: Call, batch: BackboneCall, unpadded: UnpaddedLayers | None) -> Any:
+        padding, unpadding = self.padding, self.unpadding
         padded = padding.attempt(padding.plan, batch)
         if unpadded:
             self.governor.attempt(self.governor.before_unpadded_layers, unpadded.tokens)
@@ -153,6 +180,8 @@ class StepRunner(Fix):
 
     def run_embedding(self, step: Step, layer: nn.Embedding, ids: Tensor) -> Tensor | None:
         """Runs an embedding that shares its weight with the head. None means torch's own code."""
+        if thread.window and thread.window.merged:  # The head's backward pass then comes long before the embedding's.
+            return None
         return self.loss.attempt(self.loss.run_embedding, step, layer, ids)
 
     def _run_chain(self, call: Call) -> object:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from mpsfix.device import execution, mps
 from mpsfix.features.fit.estimate import StockStep, activations_without_mpsfix
+from mpsfix.features.state import thread
 from mpsfix.models import description, dimensions, origin
 from mpsfix.models.calls import ModelCall
 
@@ -54,7 +55,9 @@ class StockPeak:
             # accelerate turns autocast on only inside the call, in a `forward` of its own.
             has_autocast = bool(execution.autocast_dtype()) or "_original_forward" in vars(call.model)
             self._unmeasured = _TrainingCall(weakref.ref(call.model), ids.shape[0], ids.shape[1], loss, has_autocast)
-        self._tokens, self._live = ids.numel(), mps.live_bytes()
+        # Stock would not hold the activations of batches that were merged with this one.
+        merged = thread.window.call_record if thread.window and thread.window.merged else None
+        self._tokens, self._live = ids.numel(), merged.sizes.fixed if merged else mps.live_bytes()
 
     def measure(self) -> None:
         """Estimates the activations of the largest call, if that call is new.

@@ -23,10 +23,11 @@ REWRITES = {
     "frozen_linear": "fit.check:check_frozen_linear",
     "padding": "batch.check:check_padding",
     "unpadding": "batch.check:check_unpadding",
+    "merging": "batch.check:check_merging",
     "lean": "lean.check:check",
     "products": "check_long_products:check",
 }
-_ONLY_WITH_GRADIENTS = ("tied_embedding", "recomputation", "frozen_linear")
+_ONLY_WITH_GRADIENTS = ("tied_embedding", "merging", "recomputation", "frozen_linear")
 
 
 def run(rewrite: str, dtype: torch.dtype, with_gradients: bool = True) -> str | None:

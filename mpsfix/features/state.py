@@ -19,6 +19,7 @@ from mpsfix.patching.thread_state import ThreadState
 
 if TYPE_CHECKING:
     from mpsfix.features.batch.unpadded_layers import UnpaddedLayers
+    from mpsfix.features.batch.window import Window
     from mpsfix.features.fit.ledger import CallRecord
 
 
@@ -87,6 +88,8 @@ class _StepThread(ThreadState):
     step: Step | None = None
     #: These last for a step, and for the replays of its checkpoints.
     decisions: Decisions | None = None
+    #: This is set while Trainer runs one of the batches that it accumulates.
+    window: Window | None = None
     #: This is set during a checkpoint's replay.
     first_pass: FirstPass | None = None
     #: While attention is computed on copies, a group of rows at a time, this holds the batch's rows and length.

@@ -31,3 +31,5 @@ FEWEST_LEAN_ENTRIES = 2**16
 FEWEST_PADDED_ENTRIES = 2**15
 #: One more call of attention takes about as long as this many scores do, forward and backward.
 SCORES_PER_CALL = 2**21
+#: A batch with more positions than this spends little of its time on launches and on reading weights, and runs alone.
+LARGEST_BATCH_TO_MERGE = 1024

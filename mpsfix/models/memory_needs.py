@@ -72,6 +72,11 @@ class Weights:
         float32 = size_of(weight for weight in weights if weight.dtype == torch.float32)
         return cls(total, size_of(trainable), float32, state, total + gradients + allocated_state)
 
+    @property
+    def still_to_come(self) -> int:
+        """The gradients and the optimizer's state that do not exist yet."""
+        return self.total + self.trainable + self.optimizer_state - self.allocated
+
     def for_inference(self) -> Weights:
         return dataclasses.replace(self, trainable=0, optimizer_state=0)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -40,6 +40,15 @@ class BackboneCall:
             return None
         shape = shape_of(inputs := call.named_arguments())
         return cls(call.instance, inputs, shape) if shape else None
+
+    def with_inputs(self, inputs: Mapping[str, Any], copies: Iterable[tuple[Tensor, Tensor]]) -> BackboneCall:
+        """Returns a call of the same backbone. `copies` pairs tensors on the device with their values on the CPU."""
+        shape = shape_of(inputs)
+        assert shape is not None
+        other = BackboneCall(self.backbone, inputs, shape)
+        other.survey = self.survey
+        other._reads = {id(tensor): transfers.PendingRead(on_cpu) for tensor, on_cpu in copies}
+        return other
 
     @functools.cached_property
     def survey(self) -> Survey:

@@ -1,4 +1,4 @@
-"""The self-checks of `padding` and `unpadding`, each around one layer of attention."""
+"""The self-checks of `padding` and `unpadding`, each around one layer of attention, and that of `merging`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
+from mpsfix.features.batch.merged_batches import MergedOutput
 from mpsfix.features.batch.padded_call import PaddedShape, Shape
 from mpsfix.features.batch.token_layout import Span
 from mpsfix.features.batch.unpadded_layers import UnpaddedLayers
@@ -76,3 +77,16 @@ def _unpadded_layer(hidden: Tensor, mask: Tensor) -> Tensor:
 
 def _unpadded_reference(hidden: Tensor, mask: Tensor, real: Tensor) -> Tensor:
     return attend(hidden, hidden, hidden, mask[:, 0]) * real
+
+
+def check_merging(samples: Samples) -> None:
+    shapes, places = [(1, 7), (2, _LENGTH)], [(slice(0, 1), slice(7)), (slice(1, 3), slice(_LENGTH))]
+    hidden, upstream = (samples.floats(3, _LENGTH, _WIDTH).to(samples.dtype) for _ in range(2))
+    merged = MergedOutput({"hidden": hidden.to(samples.device).requires_grad_()}, shapes)
+    expected = torch.zeros_like(upstream)
+    for index, place in enumerate(places):
+        part = merged.part(index)["hidden"]
+        samples.expect("a batch's part of the output", part, hidden[place].float())
+        part.backward(upstream[place].to(samples.device))
+        expected[place] = upstream[place]
+    samples.expect("the gradient of the merged output", merged.gradients()[1][0], expected.float())

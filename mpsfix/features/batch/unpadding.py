@@ -60,8 +60,11 @@ class Unpadding(RewriteFix):
             return Outcome(f"skipped padding ({percent(skipped, self.figures['positions'])} of tokens)")
         return Outcome()
 
-    def plan(self, batch: BackboneCall) -> UnpaddedLayers | None:
-        """Returns None where the layers are to run on the whole batch."""
+    def plan(self, batch: BackboneCall, is_merged: bool = False) -> UnpaddedLayers | None:
+        """Returns None where the layers are to run on the whole batch.
+
+        Merged batches get a plan however little padding they have, since merging needs the same conditions.
+        """
         backbone: Any = batch.backbone
         step, mask = batch.step, batch.inputs.get("attention_mask")
         if step is None or step.is_compiled or self.settings.pad == "off":
@@ -81,7 +84,8 @@ class Unpadding(RewriteFix):
 
         real = batch.on_cpu(mask) != 0
         tokens = self._length_of_row(backbone, int(real.sum()))
-        if real.numel() - tokens < max(SMALLEST_SHARE * real.numel(), thresholds.FEWEST_PADDED_ENTRIES / width):
+        least_padding = max(SMALLEST_SHARE * real.numel(), thresholds.FEWEST_PADDED_ENTRIES / width)
+        if real.numel() - tokens < least_padding and not is_merged:
             return None
         if (spans := spans_of(real)) is None:
             self._leave_padded(type(backbone), "a sequence's attention mask is empty, or has gaps")

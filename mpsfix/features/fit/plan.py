@@ -80,6 +80,22 @@ def spare_allowance(ceiling: int) -> int:
     return ceiling // 6
 
 
+def activations_without_checkpoints(sizes: Sizes, replayed: int) -> int:
+    """What a finished call's layers would have kept, with two layers more for the work of their backward pass."""
+    kept = sizes.kept + sizes.spent + replayed
+    return kept + 2 * kept // max(1, sizes.layers)
+
+
+def room_for_merged_batches(sizes: Sizes, later: int, logits: int) -> int:
+    """Returns what their activations may take. `later` is for gradients and state, and `logits` counts one batch's.
+
+    As for a checkpoint, memory is spare only if a whole allowance stays free.
+    """
+    allowance = spare_allowance(sizes.ceiling)
+    taken = sizes.fixed + sizes.waiting + later + sizes.first_gradients + logits * BYTES_PER_LOGIT
+    return min(allowance, sizes.ceiling - taken - allowance)
+
+
 def can_skip_checkpoint(sizes: Sizes, live: int, kept: int, later: int) -> bool:
     """Whether spare memory holds a layer that keeps `kept` bytes. `later` is for the gradients and the loss.
 
