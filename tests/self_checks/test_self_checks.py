@@ -57,6 +57,23 @@ def wide_step(dtype):
     return [loss, *(weight.grad for weight in model.parameters() if weight.requires_grad)]
 
 
+def accumulated_step(dtype):
+    model, rows = support.language_model(hidden_size=256).to(dtype), support.text_rows([60, 80, 70, 90])
+    options = dict(max_steps=1, optim="sgd", per_device_train_batch_size=1, gradient_accumulation_steps=4)
+    return [torch.tensor(support.trainer(model, rows, **options).train().training_loss), support.weights(model)]
+
+
+def eight_bit_step(dtype):
+    import bitsandbytes
+
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.randn(64, 64).to("mps", dtype))
+    weight.grad = torch.randn(64, 64).to(weight)
+    with torch.compiler.set_stance("force_eager"):
+        bitsandbytes.optim.AdamW8bit([weight]).step()
+    return [weight.detach()]
+
+
 def long_attention(dtype):
     torch.manual_seed(0)
     query = torch.randn(1, 8, 520, 8).to("mps", dtype).requires_grad_()
@@ -77,6 +94,8 @@ USES = {
     "frozen_linear": ("fit", "frozen_inputs_freed", lambda dtype: train([128], dtype, True, intermediate_size=2048)),
     "padding": ("padding", "padded_positions", lambda dtype: train([40, 35], dtype)),
     "unpadding": ("unpadding", "positions_skipped", ragged_step),
+    "merging": ("merging", "merged_calls", accumulated_step),
+    "eight_bit_adam": ("optimizers", "eight_bit_adam_updates", eight_bit_step),
     "lean": ("lean", "calls", wide_step),
     "products": ("products", "products_in_slices", long_product),
 }
@@ -143,6 +162,8 @@ OPERATORS = {
     "frozen_linear": "mm",
     "padding": "cat",
     "unpadding": "index",
+    "merging": "clone",
+    "eight_bit_adam": "amax",
     "lean": "addcmul",
     "products": "add",
 }

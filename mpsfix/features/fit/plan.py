@@ -76,8 +76,13 @@ def without_checkpoints(sizes: Sizes, replayed: int) -> int:
 
 
 def spare_allowance(ceiling: int) -> int:
-    """Returns how much memory may be spent on speed. It is under a sixth of the budget, and so a tenth of the RAM."""
+    """Returns how much memory the layers may spend on speed."""
     return ceiling // 6
+
+
+def allowance_for_tiles(ceiling: int) -> int:
+    """Returns the same for the loss. Together they are under a sixth of the budget, and so a tenth of the RAM."""
+    return ceiling // 36
 
 
 def activations_without_checkpoints(sizes: Sizes, replayed: int) -> int:

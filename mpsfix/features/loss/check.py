@@ -34,6 +34,7 @@ class _Case(NamedTuple):
     statistics: tuple[str, ...] = ()
     #: Whether the head's weights are in float32 whatever the input's dtype, as under autocast.
     float32_head: bool = False
+    has_spare_memory: bool = False
 
 
 def _capped(logits: Tensor) -> Tensor:
@@ -45,6 +46,7 @@ _CASES = (
     _Case("a frozen head", ("hidden",)),
     _Case("a trained head", _EVERYTHING, _capped, _SMOOTHING),
     _Case("a trained head in float32", _EVERYTHING, float32_head=True),
+    _Case("a trained head with memory to spare", _EVERYTHING, has_spare_memory=True),
     _Case("a loss for each token", ("hidden",), statistics=_STATISTICS),
 )
 
@@ -91,6 +93,8 @@ def _in_chunks(case: _Case, rows: Tensor, targets: Tensor, hidden: Tensor, weigh
         summed=not case.statistics,
         statistics=case.statistics,
         precise=bool(case.statistics),
+        quick_sizes=(64, 48) if case.has_spare_memory else (),
+        keeps_tiles=case.has_spare_memory,
     )
     results = graph.score(logits, scorer.projection, request, scorer.source.shortcut)
     return torch.stack([result.cpu() for result in results])[:, rows] if case.statistics else results[0] / len(rows)

@@ -23,6 +23,9 @@ from mpsfix.features.loss.operands import PointwiseStep
 TILE_ENTRIES = 24 * 2**20
 #: A chunk has this many rows where its tile does not span the whole vocabulary.
 TALL_CHUNK = 512
+#: Stock's loss moves about this many bytes for each logit, and a loss in chunks moves this many fewer.
+_STOCK_BYTES_PER_LOGIT, _BYTES_SAVED_PER_LOGIT = 38, 6
+_LAST_SIZES = 16
 
 
 def full_chunk(vocabulary: int) -> int:
@@ -58,6 +61,22 @@ def chunk_sizes(count: int, full: int, at_most: int) -> list[int]:
             sizes += [size] * (left // size)
             left %= size
     return sizes
+
+
+def quick_chunk_sizes(count: int, positions: int, hidden: Tensor, most_rows: int) -> list[int]:
+    """Returns the sizes of the chunks for `count` labelled rows, where memory is spare for tiles of `most_rows`.
+
+    Each chunk reads the head twice. So chunks are tall enough that those reads cost no more than they save over stock,
+    in skipped rows and in passes over the logits. The last one has one of 16 sizes.
+    """
+    saved = (positions - count) * _STOCK_BYTES_PER_LOGIT + count * _BYTES_SAVED_PER_LOGIT
+    most_chunks = 1 + saved // (2 * max(1, hidden.shape[1]) * hidden.element_size())
+    usual = thresholds.MOST_ROWS_IN_A_CHUNK
+    tallest = usual * -(-count // (most_chunks * usual)) or usual
+    step = max(1, min(tallest, max(usual, most_rows // usual * usual)) // _LAST_SIZES)
+    tallest = min(step * _LAST_SIZES, max(step, most_rows // step * step))
+    whole, left = divmod(count, tallest)
+    return [tallest] * whole + [-(-left // step) * step] * bool(left)
 
 
 class Chunk(NamedTuple):
@@ -100,6 +119,14 @@ class Request:
     picks: bool = False
     #: The size of the copy of the head that the loss keeps until backward.
     copied_bytes: int = 0
+    #: These are the rows' chunks where memory is spare. Otherwise they are cut as `chunk_sizes` does.
+    quick_sizes: tuple[int, ...] = ()
+    #: Whether spare memory holds the tiles' gradients until backward, so that the head's gradient is one product.
+    keeps_tiles: bool = False
+
+    @property
+    def has_tanh(self) -> bool:
+        return any(step.kind == "tanh" for step in self.steps)
 
     def chunks(self, sizes: list[int]) -> Iterator[Chunk]:
         start, count = 0, self.rows.shape[0]
@@ -112,7 +139,7 @@ class Request:
     def _columns(self) -> tuple[Tensor, Tensor, Tensor]:
         """The rows, positions and targets on the device, long enough for any chunks. They serve both passes."""
         count, device = self.rows.shape[0], self.targets.device
-        spare = (1 << (count + TALL_CHUNK // 4).bit_length()) - count
+        spare = (1 << max(count + TALL_CHUNK // 4, sum(self.quick_sizes)).bit_length()) - count
         positions = transfers.indices_on(device, self.positions, spare)
         rows = positions if torch.equal(self.rows, self.positions) else transfers.indices_on(device, self.rows, spare)
         return rows, positions, self.targets[positions]

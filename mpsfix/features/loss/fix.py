@@ -14,15 +14,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, dtype, nn
 
-from mpsfix.device import mps
+from mpsfix.device import budget, mps
 from mpsfix.device.execution import address_of, is_transformed
-from mpsfix.features.loss import plain_tensors, program_code, tied_embedding, trainer, trl
+from mpsfix.features.fit import plan
+from mpsfix.features.loss import chunks, plain_tensors, program_code, tied_embedding, trainer, trl
 from mpsfix.features.loss.chunks import is_large, is_worth_chunks
 from mpsfix.features.loss.head import linear, positions
-from mpsfix.features.loss.report import SMALL, CallReport, LossReport, UsageHistory
+from mpsfix.features.loss.report import SMALL, CallReport, LossReport, SpareMemory, UsageHistory
 from mpsfix.features.loss.source import Source
 from mpsfix.features.rewrite import RewriteFix
-from mpsfix.features.state import Step
+from mpsfix.features.state import Step, thread
 from mpsfix.models import description, origin
 from mpsfix.models.trainer import LogitsUse
 from mpsfix.patching.call import Call
@@ -123,6 +124,7 @@ class Loss(RewriteFix):
         report = CallReport(
             self._report, name, entries, make_room, usage, expected.reduces or logits_use is LogitsUse.REDUCED
         )
+        report.spare = self._spare_memory(step)
         reading = LogitsUse.READ if expected.reads else logits_use
         weight = layer.weight if weight is None else weight
         reason = _why_not_deferred(path, logits_use, expected) or (
@@ -148,6 +150,13 @@ class Loss(RewriteFix):
             step.before_return.append(protect)
         return logits
 
+    def _spare_memory(self, step: Step) -> SpareMemory | None:
+        ceiling = budget.live_ceiling(self.settings.memory_limit)
+        gradients = step.description.first_gradients() if torch.is_grad_enabled() else 0
+        room = ceiling - plan.spare_allowance(ceiling) - mps.live_bytes() - gradients
+        allowed = 2 * 4 * chunks.TILE_ENTRIES + plan.allowance_for_tiles(ceiling)
+        return SpareMemory(allowed, room) if room >= allowed else None
+
     def _why_plain_logits(self) -> str | None:
         if place := self._program.place_that_needs_plain_tensors():
             return f"the code at {place} may need logits whose type is exactly torch.Tensor"
@@ -172,6 +181,8 @@ class Loss(RewriteFix):
         # The lower threshold applies here, since TRL's own tiles take more memory than whole logits would.
         if is_worth_chunks(len(hidden), len(weight)):
             report = CallReport(self._report, "TRL", len(hidden) * len(weight))
+            if (step := thread.step) and (spare := self._spare_memory(step)):
+                report.spare = spare._replace(room=0)  # TRL's own loss never holds the whole logits.
             outcome = linear(hidden, weight, bias, LogitsUse.DROPPED, report, of_product, self._why_check_fails)
         if isinstance(outcome, str):
             self._report_for_trl(outcome)

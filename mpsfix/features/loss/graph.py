@@ -20,7 +20,16 @@ from mpsfix.device.long_products import multiply
 from mpsfix.features.loss.chunks import Request
 from mpsfix.features.loss.operands import HeadOperands, apply_steps, constant_slope, without_autocast
 from mpsfix.features.loss.report import UsageHistory
-from mpsfix.features.loss.tiles import Gradients, Results, RowScan, Upstream, Wanted, scan_words, weigh_rows
+from mpsfix.features.loss.tiles import (
+    Gradients,
+    Results,
+    RowScan,
+    Upstream,
+    Wanted,
+    scan_words,
+    weigh_rows,
+    weight_gradient,
+)
 
 
 @dataclass
@@ -116,6 +125,8 @@ def _wanted_early(projection: HeadOperands, request: Request, shortcut: Shortcut
     """Returns which gradients to compute in the forward pass, which saves computing the tiles again."""
     if projection.hidden.dtype == torch.float16 or not len(request.rows):
         return Wanted()  # float16 would underflow without the loss scale, which is not known yet.
+    if request.keeps_tiles:
+        return Wanted(wanted.hidden, wanted.weight, wanted.bias and request.summed)
     if wanted.weight and shortcut.half_weight:
         return Wanted(hidden=wanted.hidden)
     # A row of the hidden states' gradient can be weighted later. The head's gradient is a sum over rows, so it can be
@@ -135,7 +146,7 @@ class _ChunkedLoss(Function):
         names = ["log_prob", *request.statistics]
         names += ["at_target"] if early.hidden and projection.hidden.dtype != torch.float32 else []
         names += ["mean_log_prob"] if request.smoothing else []
-        names += ["normalizer"] if wanted.weight and shortcut.half_weight else []
+        names += ["normalizer"] if wanted.weight and shortcut.half_weight and not request.keeps_tiles else []
         # The height is a power of two, so that operations on whole columns see few shapes.
         height = 1 << request.size.bit_length()
         results = {name: anchor.new_zeros((height, 1), dtype=torch.float32) for name in names}
@@ -194,17 +205,21 @@ def _complete(
     for summed in (gradients.weight, gradients.bias):
         if summed is not None:
             summed.mul_(upstream.loss[0])
+    if gradients.tiles is not None:
+        gradients.weight, gradients.tiles = weight_gradient(gradients.tiles, projection.hidden, request, upstream), None
 
     missing = Wanted(
         shortcut.wanted.hidden and gradients.hidden is None,
         shortcut.wanted.weight and gradients.weight is None,
         shortcut.wanted.bias and gradients.bias is None,
     )
-    if missing.weight and shortcut.half_weight:
+    if missing.weight and shortcut.half_weight and not request.keeps_tiles:
         gradients.add(scan_words(projection, request, missing, results, upstream))
         missing = Wanted(hidden=missing.hidden)
     if any(missing):
         gradients.add(RowScan(projection, request, missing, results, upstream).run())
+    if gradients.tiles is not None:
+        gradients.weight, gradients.tiles = weight_gradient(gradients.tiles, projection.hidden, request, None), None
 
 
 def _gradient_of_logits(anchor: Tensor, projection: HeadOperands, request: Request, upstream: Upstream) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpsfix.device import execution
-from mpsfix.features.loss.chunks import Request, is_worth_chunks
+from mpsfix.features.loss.chunks import Request, full_chunk, is_worth_chunks, quick_chunk_sizes
 from mpsfix.features.loss.graph import leads_to_head, score
 from mpsfix.features.loss.notes import rows_of
 from mpsfix.features.loss.operands import HeadOperands
@@ -65,6 +65,7 @@ class Scorer:
                 *(rows, positions, targets, len(labelled), self.buffer.steps, *options),
                 copied_bytes=self.source.copied_bytes,
             )
+            request = self._with_spare_memory(request, logits.numel() * logits.element_size(), is_trained)
             results = score(logits, self.projection, request, self.source.shortcut)
             if best is not None:
                 best.add(rows, results[-1][next(request.chunks([len(rows)])).positions].long())
@@ -72,6 +73,22 @@ class Scorer:
         tallest = max(row_chunks(request, vocabulary), default=0)
         self.source.report.scored(4 * vocabulary * tallest, logits.element_size())
         return results
+
+    def _with_spare_memory(self, request: Request, logits_bytes: int, is_trained: bool) -> Request:
+        """Spends memory on fewer reads of the head, and on not computing the logits again for the head's gradient."""
+        if (spare := self.source.report.spare) is None or not (count := len(request.rows)):
+            return request
+        vocabulary, itemsize = self.source.vocabulary, self.projection.hidden.element_size()
+        # Stock holds the logits and their log-softmax, and in training also a gradient.
+        in_stock = (2 + is_trained) * logits_bytes - self.source.copied_bytes
+        available = max(spare.allowed, min(spare.room, in_stock))
+        row_bytes = 4 * vocabulary * (2 + bool(request.statistics or request.precise or request.has_tanh))
+        least = min(count, full_chunk(vocabulary)) * row_bytes
+        kept = count * vocabulary * itemsize * 17 // 16  # The last chunk may be rounded up.
+        keeps_tiles = is_trained and self.source.shortcut.wanted.weight and kept + least <= available
+        most_rows = (available - kept * keeps_tiles) // row_bytes
+        sizes = quick_chunk_sizes(count, request.size, self.projection.hidden, most_rows)
+        return replace(request, quick_sizes=tuple(sizes), keeps_tiles=keeps_tiles)
 
     def cross_entropy(
         self,

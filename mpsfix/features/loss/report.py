@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mpsfix.patching.status import Figures
 
@@ -63,6 +64,13 @@ class LossReport:
         self.note((model, "left alone", reason), f"{model}: some calls used the ordinary loss, because {reason}")
 
 
+class SpareMemory(NamedTuple):
+    #: The loss may take this much in any case.
+    allowed: int
+    #: It may take up to this much, as far as stock's loss would.
+    room: int
+
+
 @dataclass
 class CallReport:
     """Records what became of one call's logits."""
@@ -75,6 +83,8 @@ class CallReport:
     usage: UsageHistory = field(default_factory=UsageHistory)
     #: Whether the loss should note each position's likeliest word on its way.
     expects_argmax: bool = False
+    #: The loss may use this much memory to save time. It is None where memory is short.
+    spare: SpareMemory | None = None
     _why_built: str | None = None
     _avoided: int = 0
 

@@ -32,6 +32,8 @@ class Gradients:
     hidden: Tensor | None = None
     weight: Tensor | None = None
     bias: Tensor | None = None
+    #: With `Request.keeps_tiles`, a scan returns the gradient of the labelled rows' logits in place of the weight's.
+    tiles: Tensor | None = None
 
     def add(self, other: Gradients) -> None:
         """Takes over the other's tensors, or adds them to its own in place."""
@@ -49,6 +51,8 @@ class Upstream(NamedTuple):
 
 
 def row_chunks(request: Request, vocabulary: int) -> list[int]:
+    if request.quick_sizes:
+        return list(request.quick_sizes)
     # Two float32 tiles of a quarter of the positions are no larger than the logits in half precision.
     return chunk_sizes(len(request.rows), full_chunk(vocabulary), at_most=request.size // 4)
 
@@ -68,9 +72,12 @@ class RowScan:
         hidden, weight = projection.hidden, projection.weight
         self.gradients = Gradients(
             hidden.new_zeros(hidden.shape) if wanted.hidden else None,
-            hidden.new_zeros(weight.shape, dtype=torch.float32) if wanted.weight else None,
+            hidden.new_zeros(weight.shape, dtype=torch.float32) if wanted.weight and not request.keeps_tiles else None,
             hidden.new_zeros(len(weight), dtype=torch.float32) if wanted.bias else None,
         )
+        self._rows_done = 0
+        if wanted.weight and request.keeps_tiles:
+            self.gradients.tiles = hidden.new_empty((sum(request.quick_sizes), len(weight)))
 
     def run(self) -> Gradients:
         sizes = row_chunks(self.request, len(self.projection.weight))
@@ -99,10 +106,15 @@ class RowScan:
         _finish(tile, self.request.smoothing / tile.shape[1], of_loss, through_entropy, slope)
         if self.gradients.weight is not None or self.gradients.bias is not None:
             _add_head_gradients(self.gradients, tile, self.projection.hidden[chunk.rows], chunk.shares())
+        leaves_target_out = self.gradients.hidden is not None and self.upstream is None and "at_target" in self.results
+        if leaves_target_out:
+            self.results["at_target"][chunk.positions] = tile.gather(1, chunk.targets)
+        if (kept := self.gradients.tiles) is not None:
+            kept[self._rows_done : self._rows_done + len(tile)] = tile = tile.to(kept.dtype)
+            self._rows_done += len(tile)
         if self.gradients.hidden is not None:
-            if self.upstream is None and "at_target" in self.results:
-                self.results["at_target"][chunk.positions] = tile.gather(1, chunk.targets)
-                tile.scatter_(1, chunk.targets, torch.zeros_like(log_prob))
+            if leaves_target_out:
+                tile.scatter_(1, chunk.targets, torch.zeros_like(log_prob, dtype=tile.dtype))
             self.gradients.hidden[chunk.rows] = multiply(tile, self.projection.weight)
 
     def _measure_logits(self, logits: Tensor, chunk: Chunk) -> Results:
@@ -136,6 +148,15 @@ def weigh_rows(gradient: Tensor, weight: Tensor, request: Request, results: Resu
         if "at_target" in results:
             rows += weight[chunk.targets[:, 0]].float() * results["at_target"][chunk.positions]
         gradient[chunk.rows] = rows.mul_(upstream.loss[chunk.positions]).to(gradient.dtype)
+
+
+def weight_gradient(tiles: Tensor, hidden: Tensor, request: Request, upstream: Upstream | None) -> Tensor:
+    """Multiplies the kept tiles once, as stock does its whole gradient. `upstream` is None if they include it."""
+    chunk = next(request.chunks([len(tiles)]))
+    rows = hidden[chunk.rows].float()
+    for factors in (None if upstream is None else upstream.loss[chunk.positions], chunk.shares()):
+        rows = rows if factors is None else rows * factors
+    return multiply(tiles.T, rows.to(tiles.dtype))
 
 
 def scan_words(

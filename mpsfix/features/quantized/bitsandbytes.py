@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from mpsfix.device import execution
+from mpsfix.features.quantized.eight_bit_adam import BLOCK
 from mpsfix.features.quantized.update_pieces import PIECE, update_in_pieces
 
 _EIGHT_BIT_UPDATE = "optimizer_update_8bit_blockwise"
-#: This many entries of a state share one scale.
-_BLOCK = 256
 #: bitsandbytes' names for the state of torch's AdamW and RMSprop.
 _STATE_NAMES = {"exp_avg": "state1", "exp_avg_sq": "state2", "square_avg": "state1"}
 
@@ -50,7 +49,7 @@ def update_eight_bit_state(arguments: Mapping[str, Any]) -> None:
 
 def update_state(update: Callable[..., object], arguments: Mapping[str, Any]) -> None:
     """Runs one of bitsandbytes' two updates in pieces, since each makes several float32 copies of all its inputs."""
-    sizes = {"p": 1, "state1": 1, "state2": 1, "absmax1": _BLOCK, "absmax2": _BLOCK}
+    sizes = {"p": 1, "state1": 1, "state2": 1, "absmax1": BLOCK, "absmax2": BLOCK}
     written = {name: (arguments[name], each) for name, each in sizes.items() if arguments.get(name) is not None}
     count, needs_norms = arguments["p"].numel(), arguments.get("max_unorm", 0) > 0
     with _compiling_if_possible():
@@ -65,11 +64,11 @@ def update_state(update: Callable[..., object], arguments: Mapping[str, Any]) ->
 
 def _compiling_if_possible() -> contextlib.AbstractContextManager[None]:
     """Turns compiling off if it cannot work. bitsandbytes tries it at every call, and each failure takes seconds."""
-    return contextlib.nullcontext() if _can_compile() else execution.eager_in_this_thread()
+    return contextlib.nullcontext() if can_compile() else execution.eager_in_this_thread()
 
 
 @functools.cache
-def _can_compile() -> bool:
+def can_compile() -> bool:
     try:
         torch.compile(lambda tensor: tensor + 1)(torch.zeros(2, device="mps"))
     except Exception:
@@ -108,7 +107,7 @@ def _converted(state: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str,
         name, values = _STATE_NAMES[theirs], state[theirs].to("cpu", torch.float32).contiguous()
         if config["optim_bits"] == 8 and values.numel() >= config["min_8bit_size"]:
             code: Tensor = functional.create_dynamic_map(signed=name == "state1").cpu()
-            values, scales = torch.ops.bitsandbytes.quantize_blockwise(values, code, _BLOCK)
+            values, scales = torch.ops.bitsandbytes.quantize_blockwise(values, code, BLOCK)
             converted |= {f"qmap{name[-1]}": code, f"absmax{name[-1]}": scales}
         converted[name] = values
     return converted

@@ -13,10 +13,11 @@ from torch import nn
 
 from mpsfix.device import cuda, mps
 from mpsfix.errors import MpsfixError
-from mpsfix.features.quantized import bitsandbytes
+from mpsfix.features.quantized import bitsandbytes, eight_bit_adam
 from mpsfix.features.quantized.half_precision_adamw import HalfPrecisionAdamW
+from mpsfix.features.rewrite import RewriteFix
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import Fix, NotNeeded, patch
+from mpsfix.patching.fix import NotNeeded, patch
 
 _NEAREST = {
     **dict.fromkeys(("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), "adamw_torch"),
@@ -33,10 +34,11 @@ _NOT_QUANTIZED = (
 )
 
 
-class Optimizers(Fix):
+class Optimizers(RewriteFix):
     patches_depend_on = ("device",)
 
     def set_up(self) -> None:
+        super().set_up()
         self._trainers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def runs_without_mps(self) -> bool:
@@ -133,7 +135,12 @@ class Optimizers(Fix):
         has_kernel = bitsandbytes.has_eight_bit_kernel
         if not call.get("p").is_mps or has_kernel("MPS") or not has_kernel("CPU") or call.get("skip_zeros"):
             return call.proceed()
-        bitsandbytes.update_eight_bit_state(call.named_arguments())
+        arguments = call.named_arguments()
+        if eight_bit_adam.covers(arguments) and not self.why_self_check_fails("eight_bit_adam", arguments["p"].dtype):
+            eight_bit_adam.update(arguments, bitsandbytes.can_compile())
+            self.figures.add("eight_bit_adam_updates")
+        else:
+            bitsandbytes.update_eight_bit_state(arguments)
         return None
 
 
