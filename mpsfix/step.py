@@ -113,16 +113,20 @@ class StepRunner(Fix):
 
     def _run_merged(self, call: Call, first: BackboneCall, window: Window, batches: range) -> None:
         """Runs the backbone for several accumulated batches, and leaves its output in the window."""
-        merging, unpadding = self.merging, self.unpadding
-        window.merged = batches
+        merging, unpadding, step = self.merging, self.unpadding, first.step
+        assert step is not None
+        args, kwargs, inputs, window.merged = call.args, call.kwargs, step.inputs, batches
         try:
-            with merging.merged_inputs(window, call, first) as batch:
-                if (unpadded := unpadding.attempt(unpadding.plan, batch, True)) is None:
-                    merging.refuse(window, unpadding.last_reason or "their padding cannot be skipped")
-                else:
-                    has_padding = window.tokens < batch.shape.rows * batch.shape.length
-                    merging.keep(window, self._run_padded(call, batch, unpadded if has_padding else None))
+            if (batch := merging.attempt(merging.merged_call, window, first)) is None:
+                return
+            call.args, call.kwargs, step.inputs = (), dict(batch.inputs), {**inputs, **batch.replaced_inputs}
+            if (unpadded := unpadding.attempt(unpadding.plan, batch, True)) is None:
+                merging.refuse(window, unpadding.last_reason or "their padding cannot be skipped")
+                return
+            has_padding = window.tokens < batch.shape.rows * batch.shape.length
+            merging.attempt(merging.keep, window, self._run_padded(call, batch, unpadded if has_padding else None))
         finally:
+            call.args, call.kwargs, step.inputs = args, kwargs, inputs
             window.merged = batches if window.output else range(0)
 
     def _run_padded(self, call: Call, batch: BackboneCall, unpadded: UnpaddedLayers | None) -> Any:

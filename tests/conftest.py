@@ -122,3 +122,9 @@ def said(caplog):
     """The lines of the mpsfix logger that contain a text."""
     caplog.set_level(logging.INFO, "mpsfix")
     return lambda text="": [r.getMessage() for r in caplog.records if r.name == "mpsfix" and text in r.getMessage()]
+
+
+@pytest.fixture
+def leanest_loss(monkeypatch):
+    """The loss takes its smallest chunks, as it does when no memory is spare."""
+    monkeypatch.setattr("mpsfix.features.loss.fix.Loss._spare_memory", lambda *_: None)

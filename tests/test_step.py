@@ -114,6 +114,7 @@ def test_fullgraph_still_refuses_a_graph_break():
     """)
 
 
+@pytest.mark.usefixtures("leanest_loss")
 def test_an_unrelated_compiled_function_costs_no_saving():
     mpsfix.enable()
     torch.compile(lambda x: x, backend="eager")(torch.ones(1))

@@ -35,10 +35,8 @@ def differences(program):
 
     lines = []
     # Spare memory may be spent on speed: up to a sixth of the budget, and never past it.
-    ceiling, may_spend = (
-        int(program.budget * stock_peak),
-        "layers_skipped" in mpsfix.status()["checkpoint_skipping"].figures,
-    )
+    ceiling, status = int(program.budget * stock_peak), mpsfix.status()
+    may_spend = any("most_bytes_spent" in status[fix].figures for fix in ("checkpoint_skipping", "merging"))
     allowed = min(stock_peak + (held + ceiling) // 6, ceiling) if may_spend else stock_peak
     if peak > allowed and program.release in COUNT_EXACTLY:
         lines.append(f"the peak is {peak / stock_peak:.3f} of stock's")

@@ -43,6 +43,8 @@ class Program:
     habits: tuple[str, ...]
     #: How much shorter each row of a batch is than the one before.
     raggedness: int = 5
+    #: How many batches make one of Trainer's steps.
+    accumulation: int = 1
 
     @classmethod
     def draw(cls, seed):
@@ -53,9 +55,10 @@ class Program:
             draw.choice(["loop", "loop", "accelerate", "trainer", "evaluation", "plain_trainer", "plain_trainer"]),
             draw.choice(["float32", "float32", "bfloat16", "autocast"]),
             draw.choice(["2.4", "2.13", "2.14", "2.16", "2.16"]),
-            draw.choice([0, 0, 0.3, 0.6, 10]),
+            draw.choice([0, 0, 0.3, 0.6, 10, 30]),
             tuple(draw.sample(sorted(HABITS), draw.randrange(4))),
             draw.choice([5, 35, 35]),
+            draw.choice([1, 3]),
         )
 
     def run(self):
@@ -64,6 +67,7 @@ class Program:
         model = self._build()
         habits = [HABITS[name](model) for name in self.habits]
         run = self._run_of(model, habits, self.dtype == "autocast", self.raggedness)
+        run.accumulation = self.accumulation
         getattr(run, self.caller)()
         kept = {
             f"{name} {at}": value
@@ -92,6 +96,8 @@ class Program:
 
 
 class Run:
+    accumulation = 1
+
     def __init__(self, model, habits, autocast, raggedness):
         self.model, self.habits, self.autocast = model, habits, autocast
         self.seen = {}
@@ -159,6 +165,7 @@ class Run:
 
         settings = dict(optim="sgd", learning_rate=0.001, per_device_train_batch_size=ROWS, max_steps=len(LENGTHS))
         settings |= dict(per_device_eval_batch_size=ROWS, bf16=self.autocast and has_own_loss)
+        settings |= dict(gradient_accumulation_steps=self.accumulation)
         trainer = support.trainer(self.model, self.rows, **settings, with_trainer={"callbacks": [Watching()]})
         if (self.habits or self.autocast) and not has_own_loss:
             trainer.compute_loss = lambda model, inputs, **_: self.loss(inputs)

@@ -51,3 +51,9 @@ def test_every_rewrite_is_forced_on():
         "lean": ["calls"],
     }
     assert all(mpsfix.status()[fix].figures[name] for fix, names in used.items() for name in names)
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen3", "gemma3", "gpt2", "bert"])
+def test_accumulated_batches_are_merged_where_memory_is_spare(model):
+    assert differences(Program(model, "full", "plain_trainer", "float32", "2.16", 30, (), 35, accumulation=3)) == []
+    assert mpsfix.status()["merging"].figures["merged_calls"]

@@ -106,3 +106,27 @@ def test_a_loop_may_change_the_weights_before_its_backward_pass():
         return model.model.layers[0].mlp.gate_proj.weight.grad.cpu()
 
     assert error(*stock_and_fixed(run)) < 1e-4
+
+
+def test_a_much_longer_batch_with_eager_attention_keeps_its_checkpoints(monkeypatch):
+    def run():
+        model, rows = decoder(num_hidden_layers=4, attn_implementation="eager"), support.text_rows([16, 16, 640])
+        options = dict(per_device_train_batch_size=1, max_steps=3, train_sampling_strategy="sequential", optim="sgd")
+        mpssim.reset()
+        support.trainer(model, rows, activation_checkpointing=True, **options).train()
+        return mpssim.stats().peak_live
+
+    stock = run()
+    support.start_afresh()
+    monkeypatch.setattr(budget, "live_ceiling", lambda _: int(1.1 * stock))
+    mpsfix.enable()
+    assert run() <= 1.1 * stock and figure("layers_skipped") == 4
+
+
+def test_running_statistics_are_updated_as_often_as_in_stock():
+    def add_a_norm(model, _):
+        model.model.layers[0].mlp.act_fn = norms.append(torch.nn.BatchNorm1d(96, affine=False).to("mps")) or norms[-1]
+
+    norms = []
+    stock_and_fixed(lambda: trained(add_a_norm))
+    assert [int(norm.num_batches_tracked) for norm in norms] == [2 * STEPS, 2 * STEPS]

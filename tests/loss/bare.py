@@ -12,6 +12,8 @@ from mpsfix.models.trainer import LogitsUse
 from mpsfix.patching.status import Figures
 
 VOCABULARY, ROWS, LENGTH, WIDTH = 97, 4, 41, 8
+#: The memory that `head` lets the loss spend on speed.
+spare = None
 
 
 @dataclass
@@ -36,7 +38,7 @@ def head(deferred, dtype=torch.float32, trained=True, device="mps", seed=0, shap
     figures = Figures()
     if deferred:
         account = LossReport(figures, lambda *_: None, contextlib.nullcontext)
-        logits, source = linear(*operands, fate, CallReport(account, "head", rows * length * vocabulary))
+        logits, source = linear(*operands, fate, CallReport(account, "head", rows * length * vocabulary, spare=spare))
         if fate is LogitsUse.UNKNOWN:
             source.protect(lambda: weight)
     else:

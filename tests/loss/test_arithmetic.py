@@ -5,9 +5,16 @@ import torch
 import torch.nn.functional as F
 
 import mpssim
+from loss import bare
 from loss.bare import VOCABULARY, assert_same, cross_entropy, error, head
+from mpsfix.features.loss.report import SpareMemory
 from mpsfix.models.trainer import LogitsUse
 from support import MIB
+
+
+@pytest.fixture(params=[None, SpareMemory(2**40, 2**40)], ids=["memory is short", "memory is spare"])
+def any_memory(request, monkeypatch):
+    monkeypatch.setattr("loss.bare.spare", request.param)
 
 
 def ramp(like, count=VOCABULARY):
@@ -44,6 +51,7 @@ def step(loss_of, deferred, **options):
 @pytest.mark.parametrize("trained", [True, False])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.half, 4e-3)])
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.usefixtures("any_memory")
 def test_loss_and_gradients_are_stocks(name, dtype, tolerance, trained):
     options = dict(dtype=dtype, trained=trained)
     assert_same(step(LOSSES[name], True, **options), step(LOSSES[name], False, **options), tolerance)
@@ -54,6 +62,7 @@ def test_it_runs_on_the_cpu():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.usefixtures("any_memory")
 def test_autocast_with_a_loss_scale(dtype):
     def scaled(deferred):
         with torch.autocast("mps", dtype):
@@ -67,7 +76,8 @@ def test_autocast_with_a_loss_scale(dtype):
 
 
 @pytest.mark.parametrize("trained", [True, False])
-def test_bfloat16_is_no_further_from_float32_than_stock(trained):
+@pytest.mark.usefixtures("any_memory")
+def test_bfloat16_is_about_as_near_to_float32_as_stock(trained):
     def run(deferred, dtype):
         options = dict(dtype=dtype, trained=trained, shape=(8, 301, 32, 1000))
         return step(lambda z, y: cross_entropy(z.float(), y), deferred, **options)
@@ -75,7 +85,8 @@ def test_bfloat16_is_no_further_from_float32_than_stock(trained):
     for exact, stock, ours in zip(
         run(False, torch.float32), run(False, torch.bfloat16), run(True, torch.bfloat16), strict=True
     ):
-        assert error(ours, exact) <= 1.05 * error(stock, exact) + 1e-6
+        # The product of the kept tiles rounds the weighted hidden states too.
+        assert error(ours, exact) <= (1.3 if trained and bare.spare else 1.05) * error(stock, exact) + 1e-6
 
 
 @pytest.mark.parametrize(
@@ -143,3 +154,21 @@ def test_the_host_waits_only_before_the_first_chunk(dtype, with_class_weights):
     assert mpssim.stats().waits == 1  # The labels come to the CPU.
     loss.backward()
     assert mpssim.stats().waits == 1
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(("tokens", "labelled"), [(96, 96), (120, 80), (1024, 1024), (1024, 600)])
+def test_with_spare_memory_it_does_no_more_work_than_stock(tokens, labelled, trained, real_sizes, monkeypatch):
+    def work(deferred):
+        run = head(deferred, torch.bfloat16, trained, shape=(1, tokens, 256, 30_000), fate=LogitsUse.DROPPED)
+        labels = torch.arange(tokens).masked_fill(torch.arange(tokens) >= labelled, -100).to("mps")
+        before = mpssim.stats()
+        cross_entropy(run.logits.float(), labels).backward()
+        after = mpssim.stats()
+        # Stock has computed the head's product already.
+        forward = (not deferred) * 2 * tokens * 256 * 30_000, (not deferred) * 2 * 30_000 * (tokens + 256)
+        return after.flops - before.flops + forward[0], after.bytes_moved - before.bytes_moved + forward[1]
+
+    monkeypatch.setattr("loss.bare.spare", SpareMemory(2**40, 2**40))
+    assert all(ours <= 1.02 * stock for ours, stock in zip(work(True), work(False), strict=True))

@@ -134,6 +134,7 @@ def test_an_installed_package_counts_if_the_program_names_it(module, tmp_path_fa
     del sys.modules["metrics_kit"]
 
 
+@pytest.mark.usefixtures("leanest_loss")
 def test_other_uses_of_type_keep_the_saving(module):
     module(HARMLESS)
     compare(lambda: [llama()(**batch()).loss]).assert_lean()

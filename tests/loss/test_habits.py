@@ -148,7 +148,7 @@ def test_a_function_mode_sees_the_head():
 
 
 @pytest.mark.simulated
-def test_own_losses_that_are_summed_keep_no_more_than_stock(real_sizes):
+def test_own_losses_that_are_summed_keep_no_more_than_stock(real_sizes, leanest_loss):
     """Each keeps a copy of the head, and so must not keep the head's gradient as well."""
 
     def program():

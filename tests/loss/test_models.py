@@ -41,6 +41,7 @@ NEWER = {
 
 
 @pytest.mark.parametrize("name", [*(pytest.param(name, marks=pytest.mark.every_stack) for name in EVERYWHERE), *NEWER])
+@pytest.mark.usefixtures("leanest_loss")
 def test_a_step_never_builds_the_logits(name):
     compare(lambda: step((EVERYWHERE | NEWER)[name]())).assert_lean()
 
@@ -56,6 +57,7 @@ def test_evaluation_for_the_loss_alone(mode):
     compare(program).assert_lean()
 
 
+@pytest.mark.usefixtures("leanest_loss")
 def test_mps_as_the_default_device():
     def program():
         model, inputs = llama(), batch()
@@ -67,6 +69,7 @@ def test_mps_as_the_default_device():
     compare(program).assert_lean()
 
 
+@pytest.mark.usefixtures("leanest_loss")
 def test_accelerate_with_mixed_precision():
     from accelerate import Accelerator
 
@@ -89,6 +92,7 @@ def lora(**options):
 
 
 @pytest.mark.parametrize("options", [{}, dict(modules_to_save=["lm_head"])])
+@pytest.mark.usefixtures("leanest_loss")
 def test_peft(options):
     compare(lambda: step(lora(**options))).assert_lean()
 

@@ -28,18 +28,21 @@ def trained(trainer):
 @pytest.mark.parametrize(
     "arguments", [dict(gradient_accumulation_steps=2, max_steps=1), dict(label_smoothing_factor=0.1)]
 )
+@pytest.mark.usefixtures("leanest_loss")
 def test_trainer_needs_neither_the_logits_nor_a_copy_of_the_head(arguments):
     result = compare(lambda: trained(trainer_of(**arguments)))
     result.assert_lean()
     assert "largest_copy_of_the_head" not in result.figures
 
 
+@pytest.mark.usefixtures("leanest_loss")
 def test_mixed_precision():
     result = compare(lambda: trained(trainer_of(bf16=True)), 2e-3)
     result.assert_lean()
     assert "largest_copy_of_the_head" not in result.figures
 
 
+@pytest.mark.usefixtures("leanest_loss")
 def test_a_loss_of_ones_own():
     class Own(T.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, **_):

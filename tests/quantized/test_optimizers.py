@@ -9,6 +9,7 @@ import mpsfix
 import mpssim
 import support
 from loss.bare import error
+from mpsfix.features.quantized import eight_bit_adam
 
 KINDS = ["AdamW8bit", "Lion8bit", "AdEMAMix8bit", "RMSprop8bit", "AdamW32bit"]
 
@@ -173,3 +174,45 @@ def test_the_substitute_refuses_eight_bit_state(request):
     request.getfixturevalue("without_bitsandbytes")
     with pytest.raises(mpsfix.MpsfixError, match="pip install --upgrade bitsandbytes"):
         train(model(), "adamw_8bit", "out/checkpoint-2", max_steps=4)
+
+
+def adam_state(optimizer, weight):
+    return [optimizer.state[weight][name].cpu() for name in ("state1", "state2", "absmax1", "absmax2")]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_adams_state_is_that_of_bitsandbytes_own_update_on_the_device(dtype, small_pieces, monkeypatch):
+    def run():
+        weight = torch.nn.Parameter(weight_on("mps", (256, 70)).detach().to(dtype))
+        weight.grad_dtype = None
+        optimizer = optimizer_for("AdamW8bit", [weight])
+        return moved(weight, optimizer), adam_state(optimizer, weight)
+
+    mpsfix.enable()
+    change, state = run()
+    assert mpsfix.status()["optimizers"].figures["eight_bit_adam_updates"] == 4
+    monkeypatch.setattr(eight_bit_adam, "covers", lambda _: False)
+    expected_change, expected = run()
+    assert error(change, expected_change) < 0.001
+    assert all((ours != theirs).float().mean() < 0.001 for ours, theirs in zip(state[:2], expected[:2], strict=True))
+    torch.testing.assert_close(state[2:], expected[2:], rtol=1e-3, atol=0)
+
+
+@pytest.mark.simulated
+def test_an_adam_step_moves_under_250_bytes_for_each_weight_without_the_compiler():
+    mpsfix.enable()
+    moved(weight := weight_on("mps", (512, 512)), optimizer := optimizer_for("AdamW8bit", [weight]), [0])
+    before = mpssim.stats().bytes_moved
+    optimizer.step()
+    assert mpssim.stats().bytes_moved - before < 250 * weight.numel()
+
+
+def test_the_search_for_the_compiler_finds_the_same_indices():
+    from bitsandbytes.functional import create_dynamic_map
+
+    code = create_dynamic_map()
+    moment = torch.randn(8, 256, generator=torch.Generator().manual_seed(0)) ** 5
+    moment[0], moment[1], moment[2] = 0, code, torch.cat([(code[:-1] + code[1:]) / 2, code[-1:]])
+    with torch._dynamo.config.patch(disable=False):
+        compiled = torch.compile(eight_bit_adam._quantized, backend="eager", fullgraph=True)(moment.clone(), code)
+    assert torch.equal(compiled[0], eight_bit_adam._quantized(moment, code)[0])

@@ -106,7 +106,31 @@ def rewrite(request, monkeypatch):
     support.use_release("2.14", "M1" if request.param == "products" else "M4")
     if request.param == "recomputation":
         monkeypatch.setattr(budget, "live_ceiling", lambda _: 1)
+    if request.param == "merging":  # Merged batches are large enough for `lean`, which has a check of its own.
+        monkeypatch.setattr("mpsfix.features.thresholds.FEWEST_LEAN_ENTRIES", 2**30)
     return request.param
+
+
+#: These two build on other fixes, so they are compared with a run in which only they are turned off.
+TURNED_OFF = {
+    "merging": ("mpsfix.features.thresholds.LARGEST_BATCH_TO_MERGE", 0),
+    "eight_bit_adam": ("mpsfix.features.quantized.eight_bit_adam.covers", lambda _: False),
+}
+
+
+def without_and_with(rewrite, run, **settings):
+    if rewrite not in TURNED_OFF:
+        return stock_and_fixed(run, **settings)
+    mpsfix.configure(**settings)
+    mpsfix.enable()
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(*TURNED_OFF[rewrite])
+        without = run()
+    mpsfix.disable()
+    support.start_afresh()
+    mpsfix.configure(**settings)
+    mpsfix.enable()
+    return without, run()
 
 
 def was_used(rewrite):
@@ -132,7 +156,8 @@ def test_it_runs_once_for_each_dtype(rewrite, checks_run):
     for dtype in (torch.float32, torch.bfloat16, torch.float32):
         USES[rewrite][2](dtype)
     assert was_used(rewrite)
-    assert checks_run == [(rewrite, torch.float32), (rewrite, torch.bfloat16)]
+    own = [check for check in checks_run if check[0] == rewrite or rewrite != "merging"]
+    assert own == [(rewrite, torch.float32), (rewrite, torch.bfloat16)]
 
 
 def test_under_autocast_it_checks_the_dtype_of_the_products(checks_run):
@@ -162,7 +187,7 @@ OPERATORS = {
     "frozen_linear": "mm",
     "padding": "cat",
     "unpadding": "index",
-    "merging": "clone",
+    "merging": "zero",
     "eight_bit_adam": "amax",
     "lean": "addcmul",
     "products": "add",
@@ -172,14 +197,15 @@ OPERATORS = {
 @pytest.mark.simulated
 def test_with_a_wrong_operator_it_stands_aside_and_says_so(rewrite, monkeypatch, said):
     def run_with_wrong_operator(*arguments, run=self_checks.run):
-        mpssim.make_wrong(OPERATORS[rewrite])
+        if arguments[0] == rewrite:
+            mpssim.make_wrong(OPERATORS[rewrite])
         fault = run(*arguments)
         mpssim.reset()
         return fault
 
     monkeypatch.setattr(self_checks, "run", run_with_wrong_operator)
     fix, _, program = USES[rewrite]
-    assert_same(*stock_and_fixed(lambda: [*program(torch.float32), *program(torch.float32)], strict=False), 0)
+    assert_same(*without_and_with(rewrite, lambda: [*program(torch.float32), *program(torch.float32)], strict=False), 0)
     assert not was_used(rewrite)
     (message,) = said("self-check")
     assert f"{rewrite} failed in float32" in message and "mpsfix doctor" in message and "bug report" in message
@@ -208,13 +234,15 @@ def test_every_operator_that_only_the_rewrite_needs_is_checked(rewrite, dtype, m
 
     with monkeypatch.context() as patches:
         patches.setattr(self_checks, "run", lambda *_: None)
-        stock, fixed = stock_and_fixed(operators)
+        stock, fixed = without_and_with(rewrite, operators)
     assert was_used(rewrite)
     mpsfix.disable()
     for operator in sorted(fixed - stock):
         mpssim.reset()
         mpssim.make_wrong(operator)
-        assert self_checks.run(rewrite, dtype), operator
+        assert self_checks.run(rewrite, dtype) or (rewrite == "merging" and self_checks.run("unpadding", dtype)), (
+            operator
+        )
 
 
 @pytest.mark.simulated

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -31,6 +31,8 @@ class BackboneCall:
         #: This is None where the program calls the backbone's `forward` directly.
         self.step = thread.step
         self.checked = checked_entry(backbone)
+        #: For merged batches, these take the place of the model's own inputs, such as its labels.
+        self.replaced_inputs: Mapping[str, Tensor] = {}
         self._reads: dict[int, transfers.PendingRead] = {}
 
     @classmethod
@@ -41,13 +43,14 @@ class BackboneCall:
         shape = shape_of(inputs := call.named_arguments())
         return cls(call.instance, inputs, shape) if shape else None
 
-    def with_inputs(self, inputs: Mapping[str, Any], copies: Iterable[tuple[Tensor, Tensor]]) -> BackboneCall:
-        """Returns a call of the same backbone. `copies` pairs tensors on the device with their values on the CPU."""
-        shape = shape_of(inputs)
-        assert shape is not None
-        other = BackboneCall(self.backbone, inputs, shape)
-        other.survey = self.survey
-        other._reads = {id(tensor): transfers.PendingRead(on_cpu) for tensor, on_cpu in copies}
+    def with_tensors(self, tensors: Mapping[str, tuple[Tensor, Tensor]]) -> BackboneCall:
+        """Returns this call for another batch. Each of that batch's tensors comes on the device, and on the CPU."""
+        batch = {name: on_device for name, (on_device, _) in tensors.items()}
+        given = {name for name, value in self.inputs.items() if value is not None} | {"attention_mask"}
+        inputs = {**self.inputs, **{name: batch[name] for name in batch if name in given}}
+        other = BackboneCall(self.backbone, inputs, Shape(len(ids := batch["input_ids"]), ids.shape[1], 0))
+        other.survey, other.replaced_inputs = self.survey, batch
+        other._reads = {id(on_device): transfers.PendingRead(on_cpu) for on_device, on_cpu in tensors.values()}
         return other
 
     @functools.cached_property

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ from mpsfix.features.batch.window import Window
 from mpsfix.features.fit import plan
 from mpsfix.features.rewrite import RewriteFix
 from mpsfix.features.state import Step, thread
-from mpsfix.models import coverage, origin
+from mpsfix.models import coverage, description, origin
 from mpsfix.models.backbone import limits_of, options_of
 from mpsfix.models.checkpoint_files import CheckpointFileFix
 from mpsfix.models.memory_needs import Weights
@@ -38,6 +37,13 @@ _MOST_POSITIONS_PER_TOKEN = 4
 _BETWEEN_BATCHES = ("_inner_training_loop", "_run_epoch", "training_step", "_prepare_inputs", "floating_point_ops")
 
 
+class _Estimate(NamedTuple):
+    #: The model's layers keep this much for one token, without checkpointing.
+    token_bytes: int
+    #: The estimate holds while the trained weights have this size.
+    trainable_bytes: int
+
+
 class Merging(RewriteFix, CheckpointFileFix):
     patches_depend_on = ("pad",)
     file_name, file_version = "mpsfix_merging.json", 1
@@ -45,9 +51,9 @@ class Merging(RewriteFix, CheckpointFileFix):
     def set_up(self) -> None:
         super().set_up()
         self._windows: dict[int, Window] = {}
-        #: This estimates what each model keeps for one token, without checkpointing. A checkpoint stores it, so that a
-        #: resumed run merges the same batches, and draws the same dropout masks.
-        self._token_bytes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        #: A checkpoint stores the model's estimate, so that a resumed run merges the same batches, and draws the same
+        #: dropout masks.
+        self._estimates: weakref.WeakKeyDictionary[nn.Module, _Estimate] = weakref.WeakKeyDictionary()
 
     def check_needed(self) -> None:
         if self.settings.pad == "off":
@@ -70,10 +76,10 @@ class Merging(RewriteFix, CheckpointFileFix):
         return Outcome(f"ran {batches:,} accumulated batches as {calls:,}, with up to {spent} of spare memory")
 
     def state_to_save(self, models: Sequence[nn.Module]) -> object:
-        return self._token_bytes.get(models[0])
+        return estimate._asdict() if (estimate := self._estimates.get(models[0])) else None
 
     def restore_state(self, models: Sequence[nn.Module], state: Any, version: int) -> None:
-        self._token_bytes[models[0]] = int(state)
+        self._estimates[models[0]] = _Estimate(*(int(state[name]) for name in _Estimate._fields))
 
     def plan(self, window: Window, batch: BackboneCall) -> range:
         """Returns the batches that this call of the backbone is to run. The range is empty if it runs only its own."""
@@ -86,12 +92,14 @@ class Merging(RewriteFix, CheckpointFileFix):
         if window.batches[window.position]["input_ids"].numel() > thresholds.LARGEST_BATCH_TO_MERGE:
             return range(0)
         coming = window.on_cpu()[window.position :]
-        count = 1
-        if len(coming) > 1 and (token_bytes := self._token_bytes.get(step.model)):
+        count, weights, estimate = 1, Weights.of(step.model), self._estimates.get(step.model)
+        if estimate is None or estimate.trainable_bytes != weights.trainable:
+            window.measures_for = weights.trainable
+        elif len(coming) > 1:
             logits = max(one["input_ids"].numel() for one in coming) * step.description.vocabulary
-            room = plan.room_for_merged_batches(record.sizes, Weights.of(step.model).still_to_come, logits)
+            room = plan.room_for_merged_batches(record.sizes, weights.still_to_come, logits)
             longest = limits_of(options_of(batch.backbone)).rescales_after or sys.maxsize
-            count = _how_many_fit(coming, room // token_bytes, longest)
+            count = _how_many_fit(coming, room // max(1, estimate.token_bytes), longest)
         if count > 1 and (reason := self.why_self_check_fails("merging", batch.dtype_of_products)):
             self.refuse(window, reason)
             return range(0)
@@ -102,24 +110,16 @@ class Merging(RewriteFix, CheckpointFileFix):
         window.is_refused, window.merged, window.call_record = True, range(0), None
         self.stand_aside("accumulated batches are not merged", reason)
 
-    @contextlib.contextmanager
-    def merged_inputs(self, window: Window, call: Call, batch: BackboneCall) -> Iterator[BackboneCall]:
-        """Within this block, the backbone's call and its step have the inputs of all the merged batches."""
-        step, pad_id = batch.step, getattr(batch.backbone.config, "pad_token_id", None)
-        assert step is not None
-        is_token = type(pad_id) is int and 0 <= pad_id < getattr(batch.backbone.config, "vocab_size", 0)
+    def merged_call(self, window: Window, first: BackboneCall) -> BackboneCall:
+        """Returns the backbone's call for all the merged batches."""
+        config = first.backbone.config
+        pad_id = getattr(config, "pad_token_id", None)
+        is_token = type(pad_id) is int and 0 <= pad_id < getattr(config, "vocab_size", 0)
         on_cpu = joined([window.on_cpu()[index] for index in window.merged], pad_id if is_token else 0)
-        sent = transfers.send_together([one.flatten() for one in on_cpu.values()], batch.inputs["input_ids"].device)
-        merged = {name: one.view(on_cpu[name].shape) for name, one in zip(on_cpu, sent, strict=True)}
-        args, kwargs, inputs = call.args, call.kwargs, step.inputs
-        try:
-            step.inputs = {**inputs, **merged}
-            for name in merged:
-                if name == "attention_mask" or batch.inputs.get(name) is not None:
-                    call.set(name, merged[name])
-            yield batch.with_inputs(call.named_arguments(), [(merged[name], on_cpu[name]) for name in merged])
-        finally:
-            call.args, call.kwargs, step.inputs = args, kwargs, inputs
+        sent = transfers.send_together([one.flatten() for one in on_cpu.values()], first.inputs["input_ids"].device)
+        return first.with_tensors(
+            {name: (one.view(on_cpu[name].shape), on_cpu[name]) for name, one in zip(on_cpu, sent, strict=True)}
+        )
 
     def keep(self, window: Window, output: Mapping[str, object]) -> None:
         window.output = MergedOutput(output, [window.batches[index]["input_ids"].shape for index in window.merged])
@@ -133,6 +133,7 @@ class Merging(RewriteFix, CheckpointFileFix):
         return window.output.part(window.position - window.merged.start)
 
     def _train(self, call: Call) -> object:
+        self._estimates.clear()  # So a seeded run repeats, even with the same model object.
         try:
             return call.proceed()
         finally:
@@ -159,16 +160,15 @@ class Merging(RewriteFix, CheckpointFileFix):
         return loss
 
     def _measure(self, window: Window, was_merged: bool) -> None:
-        """The estimate changes only when it is far off, so that it hardly depends on which checkpoints were skipped."""
+        """Only a run's first step makes the estimate, since a resumed run would skip other checkpoints in its own."""
         record, window.call_record = window.call_record, None
         if record is None or (model := record.model()) is None:
             return
-        activations = plan.activations_without_checkpoints(record.sizes, record.replayed)
-        measured = activations // max(1, window.tokens)
-        if not measured <= self._token_bytes.get(model, 0) <= measured * _MARGIN**2:
-            self._token_bytes[model] = int(measured * _MARGIN)
+        if window.measures_for is not None:
+            activations = plan.activations_without_checkpoints(record.sizes, record.replayed)
+            self._estimates[model] = _Estimate(int(_MARGIN * activations / max(1, window.tokens)), window.measures_for)
         if was_merged:
-            self.figures.keep_largest("most_bytes_spent", record.sizes.kept + record.sizes.spent)
+            self.figures.keep_largest("most_bytes_spent", record.sizes.kept + record.sizes.spent - record.freed)
 
 
 def _tokens(batch: Batch) -> int:
@@ -206,8 +206,11 @@ def _has_own_inputs(window: Window, batch: BackboneCall) -> bool:
 def _why_batches_differ(window: Window, batch: BackboneCall) -> str | None:
     if not (window.is_plain() and _has_own_inputs(window, batch)):
         return "the model's layers get other inputs than a batch's tokens, attention mask and token types"
-    if not (batch.wants_gradients and batch.backbone.training):
-        return "the model's layers are not trained"
+    # A layer that needs no gradient would run with all the padding, in memory that is not measured.
+    first = *description.find_layers(batch.backbone)[:1], batch.backbone.get_input_embeddings()  # type: ignore[operator]
+    trained = (weight.requires_grad for part in first for weight in part.parameters())
+    if not (batch.backbone.training and any(trained)):
+        return "the model's first layer is not trained"
     if not getattr(batch.backbone.config, "return_dict", True) or batch.inputs.get("return_dict") is False:
         return "the model returns tuples"
     if any("layerdrop" in name for name, _ in options_of(batch.backbone)):

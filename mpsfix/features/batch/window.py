@@ -26,6 +26,8 @@ class Window:
         #: This is the record of the latest call that ran the backbone, and the number of real tokens in that call.
         self.call_record: CallRecord | None = None
         self.tokens = 0
+        #: In a step that measures the activations, this is the size of the trained weights.
+        self.measures_for: int | None = None
         #: After one refusal, the rest of the window is not examined.
         self.is_refused = False
         self._on_cpu: list[dict[str, Tensor]] = []

@@ -10,11 +10,13 @@ from types import ModuleType
 
 import torch.utils.checkpoint
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from mpsfix.device import execution
 from mpsfix.features import guards
 from mpsfix.features.fit import plan
 from mpsfix.features.fit.fix import RunningLayer
+from mpsfix.features.fit.ledger import CallRecord
 from mpsfix.features.state import Step, thread
 from mpsfix.models import description, memory_needs
 from mpsfix.patching.call import Call
@@ -28,8 +30,17 @@ _PLAIN_OPTIONS = {"use_reentrant": False, "preserve_rng_state": True}
 
 
 class CheckpointSkipping(Fix):
+    def set_up(self) -> None:
+        #: These are the running call, and the latest earlier one that has shown what a layer keeps.
+        self._running: CallRecord | None = None
+        self._measured: CallRecord | None = None
+        #: These two hold for the running call.
+        self._why_not: str | None = None
+        self._gradient_bytes = 0
+
     @patch("transformers.trainer")
-    def follow_checkpoints(self, _: ModuleType) -> None:
+    def follow_checkpoints(self, module: ModuleType) -> None:
+        self.patcher.wrap(module, "Trainer.train", self._train)
         MAY_SKIP_CHECKPOINT.listen(self, _is_planned)
 
     def outcome(self) -> Outcome:
@@ -43,37 +54,55 @@ class CheckpointSkipping(Fix):
         if not (module.training and description.checkpoints(module)):
             return False
         self.figures.add("layers")
-        record = layer.call_record
-        if not record.expected_layer_share:  # No earlier call has shown what a layer keeps.
-            return False
-        if reason := _why_checkpoint_matters(step, module):
+        record, sizes = layer.call_record, layer.call_record.sizes
+        if record is not self._running:
+            self._begin_call(step, record)
+        if (earlier := self._measured) is None or earlier.model() is not step.model:
+            return False  # No earlier call has shown what a layer keeps.
+        if reason := self._why_not or _why_checkpoint_matters(module):
             self.stand_aside("checkpoints are not skipped", reason)
             return False
-        if record.gradient_bytes is None:
-            record.gradient_bytes = _gradients_to_come(step)
-        kept = max(record.largest_layer, int(record.expected_layer_share * record.sizes.layer_input))
-        later = record.gradient_bytes + int(record.expected_loss_share * record.sizes.layer_input)
-        return plan.can_skip_checkpoint(record.sizes, layer.live_before, kept, later)
+        kept = max(record.largest_layer, plan.expected_layer(sizes, earlier.sizes, earlier.largest_layer))
+        loss = earlier.sizes.loss * sizes.layer_input // earlier.sizes.layer_input
+        return plan.can_skip_checkpoint(sizes, layer.live_before, kept, self._gradient_bytes + loss)
 
     def record(self, layer: RunningLayer) -> None:
         self.figures.add("layers_skipped")
         self.figures.keep_largest("most_bytes_spent", layer.call_record.sizes.spent)
+
+    def _train(self, call: Call) -> object:
+        """A new run may train other weights, so it measures its layers again."""
+        self._running = self._measured = None
+        return call.proceed()
+
+    def _begin_call(self, step: Step, record: CallRecord) -> None:
+        if (earlier := self._running) and earlier.largest_layer and earlier.sizes.layer_input:
+            self._measured = earlier
+        self._running, self._why_not = record, _why_replays_are_seen(step)
+        self._gradient_bytes = 0 if self._why_not else _gradients_to_come(step)
 
 
 def _is_planned(_: Call) -> bool:
     return thread.step is not None and thread.step.skips_checkpoint
 
 
-def _why_checkpoint_matters(step: Step, module: nn.Module) -> str | None:
+def _why_checkpoint_matters(module: nn.Module) -> str | None:
     function = vars(module).get("_gradient_checkpointing_func")
     is_torchs = type(function) is functools.partial and function.func is torch.utils.checkpoint.checkpoint
     if not is_torchs or {"preserve_rng_state": True, **getattr(function, "keywords", {})} != _PLAIN_OPTIONS:
         return "they are reentrant, or have options of their own"
-    if not step.is_private:  # A replay calls hooks again, and uses the weights as they are by then.
-        return "your own code runs in the model, or between its forward and backward pass"
     if execution.saved_tensors_are_hooked():
         return "the program offloads its activations"
     return guards.why_calls_are_watched()
+
+
+def _why_replays_are_seen(step: Step) -> str | None:
+    if not step.is_private:  # A replay calls hooks again, and uses the weights as they are by then.
+        return "your own code runs in the model, or between its forward and backward pass"
+    with_buffers = (module for survey in step.surveys.values() for module in survey.modules if module._buffers)
+    if any(isinstance(one, _NormBase) or type(one).__module__.startswith("torch.") for one in with_buffers):
+        return "a replay would update a layer's running statistics a second time"
+    return None
 
 
 def _gradients_to_come(step: Step) -> int:

@@ -123,7 +123,7 @@ class Fit(RewriteFix):
         if record is None or hidden is None or not (hidden.dim() > 1 and hidden.is_mps and torch.is_grad_enabled()):
             return None
         sizes = record.sizes
-        sizes.layer_input = memory_needs.size_of([hidden])
+        sizes.layer_input, sizes.length = memory_needs.size_of([hidden]), hidden.shape[-2]
         sizes.loss = _loss_bytes(step, record, hidden) if step.description.vocabulary else sizes.loss
         self._make_room(record, (sizes.layer or 0) + plan.after_layers(sizes))
         live, recording = mps.live_bytes(), None

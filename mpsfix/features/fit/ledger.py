@@ -54,10 +54,6 @@ class CallRecord:
     replayed: int = 0
     #: This is the most that one of its checkpointed layers has kept, in a replay or in place of one.
     largest_layer: int = 0
-    #: These are the model's previous largest layer and its loss, as multiples of a layer's input in that call.
-    expected_layer_share: float = 0
-    expected_loss_share: float = 0
-    gradient_bytes: int | None = None
     recomputed: int = 0
     freed: int = 0
 
@@ -78,10 +74,6 @@ class Ledger:
     def open(self, model: nn.Module, sizes: Sizes, expects_logits: bool) -> CallRecord:
         """Starts a call's record. `sizes.fixed` must be what is live now; earlier calls supply the rest of `sizes`."""
         call_record, first = CallRecord(weakref.ref(model), sizes, expects_logits), self._first
-        if (earlier := self.latest) is not None and earlier.model() is model and earlier.sizes.layer_input:
-            measured = earlier.largest_layer / earlier.sizes.layer_input
-            call_record.expected_layer_share = measured or earlier.expected_layer_share
-            call_record.expected_loss_share = earlier.sizes.loss / earlier.sizes.layer_input
         if first is not None and first.is_waiting:
             sizes.waiting = max(0, sizes.fixed - first.sizes.fixed)
             sizes.fixed -= sizes.waiting

@@ -43,6 +43,8 @@ class Sizes:
     layer: int | None = None
     #: A recomputed layer still keeps its input, which is of this size.
     layer_input: int = 0
+    #: This is the length of that input's sequences.
+    length: int = 0
     loss: int = 0
     can_recompute: bool = True
     #: This counts the activations of the layers whose checkpoints have been skipped.
@@ -99,6 +101,11 @@ def room_for_merged_batches(sizes: Sizes, later: int, logits: int) -> int:
     allowance = spare_allowance(sizes.ceiling)
     taken = sizes.fixed + sizes.waiting + later + sizes.first_gradients + logits * BYTES_PER_LOGIT
     return min(allowance, sizes.ceiling - taken - allowance)
+
+
+def expected_layer(sizes: Sizes, earlier: Sizes, kept_earlier: int) -> int:
+    """Scales what a layer kept in an earlier call. Attention's scores may grow with the square of the length."""
+    return int(kept_earlier * sizes.layer_input / earlier.layer_input * max(1, sizes.length / earlier.length))
 
 
 def can_skip_checkpoint(sizes: Sizes, live: int, kept: int, later: int) -> bool:

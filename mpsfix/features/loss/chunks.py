@@ -63,13 +63,14 @@ def chunk_sizes(count: int, full: int, at_most: int) -> list[int]:
     return sizes
 
 
-def quick_chunk_sizes(count: int, positions: int, hidden: Tensor, most_rows: int) -> list[int]:
+def quick_chunk_sizes(count: int, positions: int, hidden: Tensor, most_rows: int, keeps_tiles: bool) -> list[int]:
     """Returns the sizes of the chunks for `count` labelled rows, where memory is spare for tiles of `most_rows`.
 
     Each chunk reads the head twice. So chunks are tall enough that those reads cost no more than they save over stock,
     in skipped rows and in passes over the logits. The last one has one of 16 sizes.
     """
-    saved = (positions - count) * _STOCK_BYTES_PER_LOGIT + count * _BYTES_SAVED_PER_LOGIT
+    saved_per_row = max(0, _BYTES_SAVED_PER_LOGIT - 3 * hidden.element_size() * keeps_tiles)
+    saved = (positions - count) * _STOCK_BYTES_PER_LOGIT + count * saved_per_row
     most_chunks = 1 + saved // (2 * max(1, hidden.shape[1]) * hidden.element_size())
     usual = thresholds.MOST_ROWS_IN_A_CHUNK
     tallest = usual * -(-count // (most_chunks * usual)) or usual

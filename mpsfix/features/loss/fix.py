@@ -124,7 +124,7 @@ class Loss(RewriteFix):
         report = CallReport(
             self._report, name, entries, make_room, usage, expected.reduces or logits_use is LogitsUse.REDUCED
         )
-        report.spare = self._spare_memory(step)
+        report.spare = self._spare_memory(step, layer.out_features)
         reading = LogitsUse.READ if expected.reads else logits_use
         weight = layer.weight if weight is None else weight
         reason = _why_not_deferred(path, logits_use, expected) or (
@@ -150,11 +150,11 @@ class Loss(RewriteFix):
             step.before_return.append(protect)
         return logits
 
-    def _spare_memory(self, step: Step) -> SpareMemory | None:
+    def _spare_memory(self, step: Step, vocabulary: int) -> SpareMemory | None:
         ceiling = budget.live_ceiling(self.settings.memory_limit)
         gradients = step.description.first_gradients() if torch.is_grad_enabled() else 0
         room = ceiling - plan.spare_allowance(ceiling) - mps.live_bytes() - gradients
-        allowed = 2 * 4 * chunks.TILE_ENTRIES + plan.allowance_for_tiles(ceiling)
+        allowed = 2 * 4 * chunks.full_chunk(vocabulary) * vocabulary + plan.allowance_for_tiles(ceiling)
         return SpareMemory(allowed, room) if room >= allowed else None
 
     def _why_plain_logits(self) -> str | None:
@@ -181,7 +181,7 @@ class Loss(RewriteFix):
         # The lower threshold applies here, since TRL's own tiles take more memory than whole logits would.
         if is_worth_chunks(len(hidden), len(weight)):
             report = CallReport(self._report, "TRL", len(hidden) * len(weight))
-            if (step := thread.step) and (spare := self._spare_memory(step)):
+            if (step := thread.step) and (spare := self._spare_memory(step, len(weight))):
                 report.spare = spare._replace(room=0)  # TRL's own loss never holds the whole logits.
             outcome = linear(hidden, weight, bias, LogitsUse.DROPPED, report, of_product, self._why_check_fails)
         if isinstance(outcome, str):

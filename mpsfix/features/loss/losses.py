@@ -85,9 +85,11 @@ class Scorer:
         row_bytes = 4 * vocabulary * (2 + bool(request.statistics or request.precise or request.has_tanh))
         least = min(count, full_chunk(vocabulary)) * row_bytes
         kept = count * vocabulary * itemsize * 17 // 16  # The last chunk may be rounded up.
-        keeps_tiles = is_trained and self.source.shortcut.wanted.weight and kept + least <= available
+        # Several losses may wait for one backward pass, so each keeps no more than stock's log-probabilities.
+        is_affordable = kept + least <= available and kept + self.source.copied_bytes <= logits_bytes * 17 // 16
+        keeps_tiles = is_trained and self.source.shortcut.wanted.weight and is_affordable
         most_rows = (available - kept * keeps_tiles) // row_bytes
-        sizes = quick_chunk_sizes(count, request.size, self.projection.hidden, most_rows)
+        sizes = quick_chunk_sizes(count, request.size, self.projection.hidden, most_rows, keeps_tiles)
         return replace(request, quick_sizes=tuple(sizes), keeps_tiles=keeps_tiles)
 
     def cross_entropy(

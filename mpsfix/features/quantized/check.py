@@ -13,7 +13,7 @@ _RATE, _BETAS, _EPSILON, _DECAY, _STEP = 0.5, (0.6, 0.7), 0.1, 0.4, 2
 
 
 def check(samples: Samples) -> None:
-    codes = torch.linspace(-1, 1, 256).pow(3), torch.linspace(0, 1, 256).pow(3)
+    codes = [torch.linspace(lowest, 1, 256, dtype=torch.float32).pow(3) for lowest in (-1, 0)]
     indices = [samples.integers(256, _BLOCKS, BLOCK) for _ in codes]
     scales = [1 + samples.floats(_BLOCKS).abs() for _ in codes]
     weight, gradient = (samples.floats(_BLOCKS, BLOCK).to(samples.dtype) for _ in range(2))
@@ -31,8 +31,9 @@ def check(samples: Samples) -> None:
     first, second = (moment / (1 - beta**_STEP) for moment, beta in zip(moments, _BETAS, strict=True))
     expected = weight.float() * (1 - _RATE * _DECAY) - _RATE * first / (second.sqrt() + _EPSILON)
     samples.expect("the updated weight", ours["p"], expected)
+    exact = Samples(torch.float32, with_gradients=False)  # The state does not depend on the weight's precision.
     for number, code, moment in zip("12", codes, moments, strict=True):
         scale = moment.abs().amax(1, keepdim=True)
         nearest = ((moment / scale)[..., None] - code).abs().argmin(-1)
-        samples.expect("the state's scales", ours[f"absmax{number}"], scale[:, 0])
-        samples.expect("the 8-bit state", code[ours[f"state{number}"].cpu().long()], code[nearest])
+        exact.expect("the state's scales", ours[f"absmax{number}"], scale[:, 0])
+        exact.expect("the 8-bit state", code[ours[f"state{number}"].cpu().long()], code[nearest])
