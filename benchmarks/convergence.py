@@ -14,7 +14,7 @@ from accelerate.state import AcceleratorState
 import mpsfix
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH, LONGEST, HELD_OUT = 4, 80, 32
+ACCUMULATED_ROWS, LONGEST, HELD_OUT = 4, 80, 32
 
 
 class FirstGradient(transformers.TrainerCallback):
@@ -44,7 +44,8 @@ def train(with_mpsfix, dtype, steps, new_adapter):
         tokenizer(texts[at], truncation=True, max_length=LONGEST) for at in torch.randperm(len(texts), generator=draw)
     ]
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
-    settings = dict(max_steps=steps, learning_rate=5e-4, per_device_train_batch_size=BATCH, logging_steps=1)
+    settings = dict(max_steps=steps, learning_rate=5e-4, logging_steps=1)
+    settings |= dict(per_device_train_batch_size=1, gradient_accumulation_steps=ACCUMULATED_ROWS)
     settings |= dict(max_grad_norm=0, save_strategy="no", report_to=[], disable_tqdm=True)
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(folder, **settings)
@@ -53,7 +54,7 @@ def train(with_mpsfix, dtype, steps, new_adapter):
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-        used = [mpsfix.status()[name].figures for name in ("lean", "unpadding")]
+        used = [mpsfix.status()[name].figures for name in ("lean", "unpadding", "merging")]
         assert all(used) or not with_mpsfix, "a rewrite stood aside"
         if not new_adapter:
             return first.gradient

@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
 import mpssim
 
 #: The arguments of `one_job.py`.
@@ -26,6 +28,8 @@ JOBS = {
 #: Each chip's TFLOP/s in float32 and in bfloat16, and its GB/s. See docs/development/simulated-device.md.
 CHIPS = {"M1 Pro": (4.0, 2.3, 176), "M4": (3.1, 2.9, 90), "M4 Max": (13.3, 12.8, 400), "M5 Pro": (7.0, 28.0, 270)}
 TRAFFIC_FACTOR = 1.5
+#: The simulated device has the last of these, unless it is told otherwise.
+RAM_GB = (8, 16, 32)
 #: What one launch takes on a Mac, in ms: on the GPU, in stock's Python and dispatcher, and in Metal's encoding.
 GPU_LAUNCH, STOCK_PYTHON, ENCODING = 0.003, 0.008, 0.007
 WAIT_MS = 0.15
@@ -59,10 +63,10 @@ def run_in_turns(processes):
     def has_paused(process):
         return os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
 
-    paused = list(filter(has_paused, processes))
+    paused, core = list(filter(has_paused, processes)), psutil.Process().cpu_num()
     for process in paused:
         for thread in os.listdir(f"/proc/{process.pid}/task"):
-            os.sched_setaffinity(int(thread), [max(os.sched_getaffinity(0))])
+            os.sched_setaffinity(int(thread), [core])
     while paused:
         (process := paused.pop(0)).send_signal(signal.SIGCONT)
         paused += [process] * has_paused(process)
@@ -75,11 +79,11 @@ def figures_of(process):
     return json.loads(output.splitlines()[-1])
 
 
-def measure(job, pairs, further_arguments="", with_mpsfix=True, **variables):
-    """Returns the figures of stock and of another way to run the job."""
-    ratios = []
+def measure(job, pairs, further_arguments="", with_mpsfix=True, both=None, **variables):
+    """Returns the figures of stock and of another way to run the job. `both` has variables that stock gets too."""
+    ratios, both = [], both or {}
     for _ in range(pairs):
-        processes = start(job, False), start(f"{job} {further_arguments}", with_mpsfix, **variables)
+        processes = start(job, False, **both), start(f"{job} {further_arguments}", with_mpsfix, **both, **variables)
         run_in_turns(processes)
         stock, other = map(figures_of, processes)
         ratios.append(statistics.median(map(operator.truediv, other["cpu_ms"], stock["cpu_ms"])))
@@ -116,6 +120,47 @@ def print_jobs(names, options):
         if options.keep:
             with options.keep.open("a") as file:
                 print(json.dumps({"job": name, "stock": stock, "mpsfix": fixed}), file=file)
+
+
+def print_seeds(names):
+    """Each job's worst time on three sets of rows, and how far that is from the products that it cannot avoid."""
+    print_heading("Job", *(f"Unavoidable products, {chip}" for chip in CHIPS))
+    for name in names:
+        pairs = [measure(f"{JOBS[name]} --seed {seed} --steps 6", 1) for seed in range(3)]
+        worst, floors = [], []
+        for chip, (float32, bfloat16, _) in CHIPS.items():
+            stock, fixed = max(
+                pairs, key=lambda pair: step_ms(pair[1], pair[0], chip) / step_ms(pair[0], pair[0], chip)
+            )
+            products = stock["unavoidable_flops"] / (bfloat16 if stock["bfloat16_flops"] else float32) / 1e9
+            worst.append(step_ms(fixed, stock, chip) / step_ms(stock, stock, chip))
+            floors.append(products / step_ms(stock, stock, chip))
+        print_row(f"`{name}`", *(f"{ratio:.2f}x" for ratio in (*floors, *worst)))
+
+
+def print_macs(names, release):
+    """Each job's memory on three Macs. Stock's is the same on all, since it is given no limit."""
+    columns = ["Job", "Stock's tensors, MiB", *(f"mpsfix's on {ram} GB" for ram in RAM_GB)]
+    print_row(*columns, "Promise kept", f"Modelled time on {RAM_GB[-1]} GB, worst chip")
+    print_row(*["---"] * (len(columns) + 2))
+    for name in names:
+        variables = dict(MPSSIM_TORCH=release, PYTORCH_MPS_HIGH_WATERMARK_RATIO="0")
+        stock, largest = measure(f"{JOBS[name]} --steps 5", 1, both=variables)
+        runs = {}
+        for ram in RAM_GB[:-1]:
+            process = start(f"{JOBS[name]} --steps 3", True, MPSSIM_RECOMMENDED_GIB=f"{ram * 2 / 3}", **variables)
+            run_in_turns([process])
+            runs[ram] = figures_of(process)
+        runs[RAM_GB[-1]] = largest
+        is_kept = all(keeps_promise(run, stock, budget=0.6 * ram * 1024) for ram, run in runs.items())
+        memory = (f"{run['tensors_mib']:,}" for run in (stock, *runs.values()))
+        print_row(f"`{name}`", *memory, "yes" if is_kept else "no", max(time_cells(largest, stock)))
+
+
+def keeps_promise(run, stock, budget):
+    """A run may take more than stock only by a sixth of the budget, and only while the driver's memory is within it."""
+    extra = run["tensors_mib"] - stock["tensors_mib"]
+    return extra <= 0 or (extra <= budget / 6 and run["driver_mib"] <= budget)
 
 
 def print_ways(name, options):
@@ -159,10 +204,16 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="it chooses the lengths of the rows")
     parser.add_argument("--keep", type=Path, help="add each job's raw figures to this file, as a line of JSON")
     parser.add_argument("--ways", action="store_true", help="compare `readme` with checkpointing, TRL and a limit")
+    parser.add_argument("--three-seeds", action="store_true", help="give each job's worst time, and its products'")
+    parser.add_argument("--macs", metavar="TORCH", help="check the promise about memory on three Macs, as this torch")
     parser.add_argument("--picture", type=Path, help="with --ways, draw the peaks into this file")
     options = parser.parse_args()
     print(NOTICE, end="\n\n")
-    if options.ways:
+    if options.three_seeds:
+        print_seeds(options.jobs)
+    elif options.macs:
+        print_macs(options.jobs, options.macs)
+    elif options.ways:
         print_ways("readme", options)
     else:
         print_jobs(options.jobs, options)

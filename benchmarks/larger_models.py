@@ -16,7 +16,9 @@ from accelerate.state import AcceleratorState
 
 import mpsfix
 import mpssim
+import one_job
 from mpsfix import cli
+from mpsfix.features import self_checks
 from mpsfix.sizes import GIB, MIB
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
@@ -74,7 +76,7 @@ def load(folder, method):
     return model
 
 
-def measure(folder, method, rows, length, **settings):
+def measure(folder, method, rows, length):
     """The device's figures after loading, and after two steps. The second has the optimizer's state."""
     mpsfix.disable()
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -82,7 +84,7 @@ def measure(folder, method, rows, length, **settings):
     gc.collect()
     mpssim.reset()
     assert mpssim.stats().live < MIB, "the run before has left tensors on the device"
-    mpsfix.configure(strict=True, **settings)
+    mpsfix.configure(strict=True)
     mpsfix.enable()
     model = load(folder, method)
     loaded = mpssim.stats()
@@ -123,20 +125,29 @@ def compare_with_plan(runs):
         print_row(shape, layers, method, dtype, f"{rows} x {length:,}", *figures)
 
 
-def extend_qwen3_8b(limit):
+def save_empty_weights(folder):
+    """Writes a bfloat16 checkpoint of zeros for the folder's config. It is a sparse file, which takes no disk space."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    header, end = {}, 0
+    for name, weight in model.state_dict().items():
+        header[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [end, end := end + 2 * weight.numel()]}
+    text = json.dumps(header).encode()
+    with open(os.path.join(folder, "model.safetensors"), "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+
+
+def run_qwen3_8b():
+    self_checks.run = one_job.with_real_values(self_checks.run)
     print_heading("Layers", "Tensors while loading, MiB", "Tensors in training, MiB", "Driver, MiB")
-    peaks = {}
-    for layers in (2, 3):
-        with tempfile.TemporaryDirectory() as folder:
-            save("Qwen3-8B", layers, "bfloat16", folder)
-            loaded, trained = measure(folder, "qlora", 1, TOKENS_OF_8B, memory_limit=limit)
-        peaks[layers] = loaded.peak_live, trained.peak_live
-        print_row(layers, *(f"{size // MIB:,}" for size in (*peaks[layers], trained.peak_reserved)))
-    whole = [three + (LAYERS_OF_8B - 3) * (three - two) for two, three in zip(peaks[2], peaks[3], strict=True)]
-    print_row(f"{LAYERS_OF_8B}, derived", *(f"{size // MIB:,}" for size in whole), "")
     with tempfile.TemporaryDirectory() as folder:
         save("Qwen3-8B", LAYERS_OF_8B, "bfloat16", folder, with_weights=False)
         plan = planned(folder, "qlora", 1, TOKENS_OF_8B, "--memory", "16GB")
+        save_empty_weights(folder)
+        loaded, trained = measure(folder, "qlora", 1, TOKENS_OF_8B)
+    sizes = loaded.peak_live, trained.peak_live, trained.peak_reserved
+    print_row(LAYERS_OF_8B, *(f"{size // MIB:,}" for size in sizes))
     print(f"\nThe budget is {BUDGET_OF_16_GB / MIB:,.0f} MiB. `mpsfix plan` gives {plan // MIB:,} MiB.")
 
 
@@ -154,9 +165,10 @@ def largest_for_each_mac():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("plan", "8b", "largest"), help="for 8b, set MPSSIM_RECOMMENDED_GIB=10.67")
+    parser.add_argument(
+        "part", choices=("plan", "8b", "largest"), help="for 8b, set MPSSIM_DRY=1 MPSSIM_RECOMMENDED_GIB=10.67"
+    )
     parser.add_argument("--runs", nargs="+", type=int, default=range(len(RUNS)), help="of plan, counted from 0")
-    parser.add_argument("--limit", help="MPSFIX_MEMORY_LIMIT for 8b")
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     torch._dynamo.config.disable = True  # the simulated device has no compiler, and bitsandbytes would try it often
@@ -164,7 +176,7 @@ def main():
     if options.part == "plan":
         compare_with_plan([RUNS[at] for at in options.runs])
     elif options.part == "8b":
-        extend_qwen3_8b(options.limit)
+        run_qwen3_8b()
     else:
         largest_for_each_mac()
 

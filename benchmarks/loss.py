@@ -11,7 +11,7 @@ from trl.kernels import ChunkedLogProbFunction
 import mpsfix
 import mpssim
 from mpsfix.features.loss.head import linear
-from mpsfix.features.loss.report import CallReport, LossReport
+from mpsfix.features.loss.report import CallReport, LossReport, SpareMemory
 from mpsfix.models.trainer import LogitsUse
 from mpsfix.patching.status import Figures
 from mpsfix.sizes import GIB, MIB
@@ -45,8 +45,8 @@ def torch_chunked(hidden, weight, labels):
     return F.linear_cross_entropy(hidden, weight, labels, options=options)
 
 
-def in_trainer(hidden, weight, labels, logits_use=LogitsUse.DROPPED):
-    report = CallReport(LossReport(Figures(), lambda *_: None, contextlib.nullcontext), "head", 0)
+def in_trainer(hidden, weight, labels, logits_use=LogitsUse.DROPPED, spare=None):
+    report = CallReport(LossReport(Figures(), lambda *_: None, contextlib.nullcontext), "head", 0, spare=spare)
     logits, source = linear(hidden, weight, None, logits_use, report)
     loss = F.cross_entropy(logits.float(), labels)
     if logits_use is LogitsUse.UNKNOWN:
@@ -59,12 +59,17 @@ def in_own_loop(hidden, weight, labels):
     return in_trainer(hidden, weight, labels, LogitsUse.UNKNOWN)
 
 
+def with_spare_memory(hidden, weight, labels):
+    return in_trainer(hidden, weight, labels, spare=SpareMemory(allowed=512 * MIB, room=8 * GIB))
+
+
 WAYS = {
     "stock": stock,
     "TRL's head": trl,
     "`F.linear_cross_entropy`": torch_chunked,
     "mpsfix": in_trainer,
     "mpsfix, outputs kept": in_own_loop,
+    "mpsfix, memory spare": with_spare_memory,
 }
 
 
@@ -112,13 +117,15 @@ def peers():
 
 def wide():
     table("Hidden size 1,024")
-    for way in ("stock", "mpsfix", "mpsfix, outputs kept"):
+    for way in ("stock", "mpsfix", "mpsfix, outputs kept", "mpsfix, memory spare"):
         count(Case(QWEN, 1024, 1152, trained=False), way)
-    for way in ("stock", "mpsfix"):
+    for way in ("stock", "mpsfix", "mpsfix, memory spare"):
         count(Case(QWEN, 1024, 1152, trained=True), way)
+    for way in ("stock", "mpsfix", "mpsfix, memory spare"):
+        count(Case(QWEN, 1024, 192, trained=False), way)
     table("Hidden size 128, no label ignored")
     for trained in (False, True):
-        for way in ("stock", "mpsfix"):
+        for way in ("stock", "mpsfix", "mpsfix, memory spare"):
             count(Case(32_000, 128, 1024, trained, 0), way)
 
 

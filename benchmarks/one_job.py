@@ -130,6 +130,19 @@ def build_trainer(options, model, rows, folder):
     return trl.SFTTrainer(model, arguments, collate, datasets.Dataset.from_list(rows), processing_class=tokenizer)
 
 
+def unavoidable_flops(model, lengths, is_classifier):
+    """Counts a step's products for real tokens, labelled logits and visible scores, with nothing computed twice."""
+    head, tokens, flops = model.get_output_embeddings(), sum(lengths), 0
+    scores = sum(length**2 for length in lengths) // (1 if is_classifier else 2)
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            rows = sum(length - length // 3 for length in lengths) if layer is head else tokens
+            flops += 2 * rows * layer.weight.numel() * (2 + layer.weight.requires_grad)
+        if name.endswith(("o_proj", "out_lin")):  # Attention has two products, and four more in its backward pass.
+            flops += 2 * scores * layer.in_features * 6
+    return flops
+
+
 def with_real_values(run_self_check):
     """A self-check compares values, so in a dry run it would fail, and its rewrite would stand aside."""
 
@@ -157,6 +170,7 @@ def main():
     before, last = readings.counters[-2:]
     figures = {name: getattr(last, name) - getattr(before, name) for name in COUNTERS}
     figures |= dict(batches=options.accumulate, tensors_mib=last.peak_live // MIB, driver_mib=last.peak_reserved // MIB)
+    figures |= dict(unavoidable_flops=unavoidable_flops(model, lengths, options.model == "distilbert"))
     print(json.dumps(figures | dict(python_calls=readings.python_calls, cpu_ms=readings.cpu_ms[1:-1])))
 
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import mpssim
+import support
 from mpsfix.features.attention import blocks as attention_blocks
 from mpsfix.features.attention import function as attention
 from mpsfix.features.attention.masks import MaskReader
@@ -190,3 +192,24 @@ def test_what_torch_refuses_is_left_to_torch(change):
     with pytest.raises(RuntimeError):
         stock(*tensors(), **change)
     assert attention.why_unsupported(attention.AttentionInputs(*tensors(), **change))
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("release", "query", "key"),
+    [
+        ("2.16", (1, 1, 12_288, 16), (1, 1, 320, 16)),
+        ("2.13", (1, 1, 12_288, 16), (1, 1, 320, 16)),
+        ("2.4", (1, 48, 260, 64), (1, 1, 260, 64)),
+        ("2.16", (6, 8, 257, 128), (6, 8, 257, 128)),
+    ],
+)
+def test_causal_calls_of_unusual_shapes_take_no_more_memory_than_stock(release, query, key):
+    def peak():
+        support.use_release(release)
+        inputs = [torch.ones(shape, device="mps", requires_grad=True) for shape in (query, key, key)]
+        torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True).sum().backward()
+        return mpssim.stats().peak_live
+
+    stock, fixed = support.stock_and_fixed(peak)
+    assert fixed <= stock

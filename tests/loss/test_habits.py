@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+import mpsfix
 import mpssim
 import support
 from loss.models import LENGTH, ROWS, batch, compare, gradients, llama, rows
@@ -159,3 +160,31 @@ def test_own_losses_that_are_summed_keep_no_more_than_stock(real_sizes, leanest_
 
     result = compare(program)
     assert result.peak <= result.stock_peak and result.figures["losses_in_chunks"] == 4
+
+
+def test_a_float32_head_that_changes_before_backward_under_autocast():
+    def program():
+        model = llama()
+        with torch.autocast("mps", torch.bfloat16):
+            loss = model(**batch()).loss
+        with torch.no_grad():
+            model.lm_head.weight.mul_(0.5)
+        loss.backward()
+        return [model.model.norm.weight.grad, model.lm_head.weight.grad]
+
+    assert compare(program, 0.03).figures["losses_in_chunks"] == 1
+
+
+@pytest.mark.simulated
+def test_several_losses_on_the_same_logits_spend_spare_memory_once():
+    def peak(losses):
+        model, ids = llama().bfloat16(), batch()["input_ids"]
+        mpssim.reset()
+        logits = model(ids).logits.float().flatten(0, 1)
+        sum(torch.nn.functional.cross_entropy(logits, ids.flatten()) for _ in range(losses)).backward()
+        return mpssim.stats().peak_live, logits.numel()
+
+    mpsfix.enable()
+    peak(1)  # This runs the self-check.
+    (one, entries), (four, _) = peak(1), peak(4)
+    assert four < one + 2 * entries

@@ -216,3 +216,25 @@ def test_the_search_for_the_compiler_finds_the_same_indices():
     with torch._dynamo.config.patch(disable=False):
         compiled = torch.compile(eight_bit_adam._quantized, backend="eager", fullgraph=True)(moment.clone(), code)
     assert torch.equal(compiled[0], eight_bit_adam._quantized(moment, code)[0])
+
+
+@pytest.mark.parametrize("shape", [(64, 256), (70, 250)])
+def test_a_weight_whose_gradient_stops_does_not_jump(shape):
+    """Its variance is so far below its block's largest that the nearest 8-bit value is zero."""
+    mpsfix.enable()
+    optimizer = optimizer_for("AdamW8bit", [weight := weight_on("mps", shape)])
+    moved(weight, optimizer, [0])
+    start, weight.grad = weight.detach().clone(), torch.zeros_like(weight)
+    optimizer.step()
+    assert (weight - start).abs().max() < 0.01
+
+
+def test_an_epsilon_from_numpy_and_an_empty_weight():
+    import bitsandbytes
+    import numpy as np
+
+    mpsfix.enable()
+    weight, empty = weight_on("mps", (64, 256)), weight_on("mps", (0, 256))
+    empty.grad = torch.zeros_like(empty)
+    groups = [{"params": [weight], "eps": np.array(1e-8)}, {"params": [empty]}]
+    assert moved(weight, bitsandbytes.optim.AdamW8bit(groups, min_8bit_size=0)).abs().max() > 0

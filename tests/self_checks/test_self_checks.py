@@ -58,8 +58,8 @@ def wide_step(dtype):
 
 
 def accumulated_step(dtype):
-    model, rows = support.language_model(hidden_size=256).to(dtype), support.text_rows([60, 80, 70, 90])
-    options = dict(max_steps=1, optim="sgd", per_device_train_batch_size=1, gradient_accumulation_steps=4)
+    model, rows = support.language_model(hidden_size=256).to(dtype), support.text_rows([60, 80, 70, 90] * 2)
+    options = dict(max_steps=1, optim="sgd", per_device_train_batch_size=2, gradient_accumulation_steps=4)
     return [torch.tensor(support.trainer(model, rows, **options).train().training_loss), support.weights(model)]
 
 

@@ -106,10 +106,16 @@ def _blocks_pay(inputs: AttentionInputs) -> bool:
         if batch := thread.grouped_batch:  # The scores of all groups are kept at the same time.
             return 4 * batch[0] * inputs.query.shape[1] * batch[1] ** 2 >= thresholds.SMALLEST_KEPT_SCORES
         return inputs.score_bytes >= thresholds.SMALLEST_KEPT_SCORES
-    skips_scores = inputs.is_causal and inputs.wants_gradient and inputs.query.shape[-2] > thresholds.SHORT_KEYS
-    if skips_scores and inputs.score_bytes >= thresholds.SMALLEST_CAUSAL_SCORES and _is_fused(inputs):
+    if inputs.is_causal and inputs.score_bytes >= thresholds.SMALLEST_CAUSAL_SCORES and _skipping_pays(inputs):
         return True
     return inputs.score_bytes >= thresholds.SMALLEST_PASSING_SCORES and (inputs.wants_gradient or not _is_fused(inputs))
+
+
+def _skipping_pays(inputs: AttentionInputs) -> bool:
+    """In a short sequence, the blocks' float32 copies of keys and values would outweigh the scores that they save."""
+    query, key = inputs.query, inputs.key
+    is_long = min(query.shape[-2], key.shape[-2]) >= max(thresholds.SHORT_KEYS + 1, 4 * query.shape[-1])
+    return is_long and inputs.wants_gradient and query.requires_grad and _is_fused(inputs)
 
 
 def _is_fused(inputs: AttentionInputs) -> bool:

@@ -16,6 +16,9 @@ from torch import Tensor
 from mpsfix.device.long_products import multiply
 from mpsfix.features.attention.blocks import Block, Grid, mask_rows
 
+#: The table of causal masks is as large as the scores of two key heads in one block.
+_FEWEST_HEADS_FOR_A_TABLE = 3
+
 
 @dataclass(frozen=True)
 class AttentionPlan:
@@ -181,12 +184,12 @@ def _add_mask_gradient(plan: AttentionPlan, block: Block, mask_grad: Tensor, sco
 
 
 def _causal_bias(plan: AttentionPlan, keys: Tensor) -> Tensor | None:
-    """Returns a table that holds every block's causal mask, or None if the attention is not causal.
+    """Returns a table that holds every block's causal mask, or None if it would be large beside a block.
 
     Its shape is [query heads for each key head, rows, columns]. For a block that starts `n` queries before the last
     block does, the first key is in column `n`.
     """
-    if not plan.causal:
+    if not plan.causal or len(keys) < _FEWEST_HEADS_FOR_A_TABLE or plan.grid.queries > plan.grid.keys:
         return None
     last_start = plan.blocks[-1].queries.start
     shape = plan.grid.heads // len(keys), _size(plan.blocks[0].queries), last_start + plan.grid.padded_keys
@@ -208,6 +211,11 @@ def _weights(
     by_head = batch, -1, rows, width
     if causal is None:
         scores = torch.bmm(queries, keys[:, block.keys].mT)
+        if plan.causal:
+            positions = torch.arange(
+                max(plan.blocks[-1].queries.stop, keys.shape[1]), dtype=torch.int32, device=keys.device
+            )
+            scores.view(by_head).masked_fill_(positions[block.keys] > positions[block.queries, None], -torch.inf)
     else:  # The product adds the mask, which saves a pass over the scores.
         first = plan.blocks[-1].queries.start - block.queries.start + block.keys.start
         scores = torch.baddbmm(causal[:, :rows, first : first + width].flatten(0, 1), queries, keys[:, block.keys].mT)

@@ -124,7 +124,7 @@ class Loss(RewriteFix):
         report = CallReport(
             self._report, name, entries, make_room, usage, expected.reduces or logits_use is LogitsUse.REDUCED
         )
-        report.spare = self._spare_memory(step, layer.out_features)
+        report.spare, report.head_may_change = self._spare_memory(step, layer.out_features), not step.is_stock_step
         reading = LogitsUse.READ if expected.reads else logits_use
         weight = layer.weight if weight is None else weight
         reason = _why_not_deferred(path, logits_use, expected) or (

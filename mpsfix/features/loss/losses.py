@@ -66,7 +66,11 @@ class Scorer:
                 copied_bytes=self.source.copied_bytes,
             )
             request = self._with_spare_memory(request, logits.numel() * logits.element_size(), is_trained)
-            results = score(logits, self.projection, request, self.source.shortcut)
+            # Under autocast stock saves a cast of the head, so the program may change the head before backward.
+            projection = (
+                self.projection.cast() if is_trained and self.source.report.head_may_change else self.projection
+            )
+            results = score(logits, projection, request, self.source.shortcut)
             if best is not None:
                 best.add(rows, results[-1][next(request.chunks([len(rows)])).positions].long())
                 results = results[:-1]
@@ -82,7 +86,7 @@ class Scorer:
         # Stock holds the logits and their log-softmax, and in training also a gradient.
         in_stock = (2 + is_trained) * logits_bytes - self.source.copied_bytes
         available = max(spare.allowed, min(spare.room, in_stock))
-        row_bytes = 4 * vocabulary * (2 + bool(request.statistics or request.precise or request.has_tanh))
+        row_bytes = 4 * vocabulary * (2 + bool(request.statistics or request.precise) + 2 * request.has_tanh)
         least = min(count, full_chunk(vocabulary)) * row_bytes
         kept = count * vocabulary * itemsize * 17 // 16  # The last chunk may be rounded up.
         # Several losses may wait for one backward pass, so each keeps no more than stock's log-probabilities.
@@ -90,6 +94,8 @@ class Scorer:
         keeps_tiles = is_trained and self.source.shortcut.wanted.weight and is_affordable
         most_rows = (available - kept * keeps_tiles) // row_bytes
         sizes = quick_chunk_sizes(count, request.size, self.projection.hidden, most_rows, keeps_tiles)
+        if keeps_tiles:  # That memory is no longer spare for another loss on these logits.
+            self.source.report.spare = None
         return replace(request, quick_sizes=tuple(sizes), keeps_tiles=keeps_tiles)
 
     def cross_entropy(

@@ -85,6 +85,8 @@ class CallReport:
     expects_argmax: bool = False
     #: The loss may use this much memory to save time. It is None where memory is short.
     spare: SpareMemory | None = None
+    #: Whether the program's code runs before the backward pass.
+    head_may_change: bool = False
     _why_built: str | None = None
     _avoided: int = 0
 

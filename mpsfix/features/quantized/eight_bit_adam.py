@@ -38,14 +38,17 @@ def covers(arguments: Mapping[str, Any]) -> bool:
     """`arguments` are those of bitsandbytes' `optimizer_update_8bit_blockwise`."""
     if arguments["optimizer_name"] != "adam" or arguments.get("gnorm_scale", 1) != 1:
         return False
-    has_numbers = not any(isinstance(arguments[name], Tensor) for name in ("lr", "beta1", "beta2"))
-    return has_numbers and arguments["p"].numel() % BLOCK == 0 and all(arguments[n].is_contiguous() for n in _WRITTEN)
+    has_numbers = all(
+        isinstance(arguments[name], int | float) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")
+    )
+    count = arguments["p"].numel()
+    return has_numbers and count > 0 and count % BLOCK == 0 and all(arguments[n].is_contiguous() for n in _WRITTEN)
 
 
 def update(arguments: Mapping[str, Any], compiles: bool) -> None:
     """Updates a weight and its state in place, a piece at a time, so that the float32 copies stay small."""
     beta1, beta2, rate, step = (arguments[name] for name in ("beta1", "beta2", "lr", "step"))
-    decay, correction = 1 - rate * max(0, arguments.get("weight_decay", 0)), math.sqrt(1 - beta2**step)
+    decay, correction = 1 - rate * max(0, arguments["weight_decay"]), math.sqrt(1 - beta2**step)
     numbers = _Factors(
         beta1, 1 - beta1, beta2, 1 - beta2, correction, arguments["eps"], decay, -rate / (1 - beta1**step)
     )
@@ -111,7 +114,8 @@ class _Fused:
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         try:
             self._function = self._function or torch.compile(_update, dynamic=True, fullgraph=True)
-            return self._function(*tensors)
+            # A view's base would be part of the compiled code's conditions, and cause more compiles.
+            return self._function(*(tensor.detach() for tensor in tensors))
         except Exception as error:
             if mps.is_device_error(error):
                 raise

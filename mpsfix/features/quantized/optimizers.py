@@ -141,6 +141,10 @@ class Optimizers(RewriteFix):
             self.figures.add("eight_bit_adam_updates")
         else:
             bitsandbytes.update_eight_bit_state(arguments)
+        # Index 0 stands for zero. A small variance that is rounded to it, beside a mean that is not, would move its
+        # weight by mean / eps. bitsandbytes' quantizer for the CPU never gives that index either.
+        if (variance := arguments.get("state2")) is not None:
+            variance.clamp_(min=1)
         return None
 
 
