@@ -114,7 +114,9 @@ def _blocks_pay(inputs: AttentionInputs) -> bool:
 def _skipping_pays(inputs: AttentionInputs) -> bool:
     """In a short sequence, the blocks' float32 copies of keys and values would outweigh the scores that they save."""
     query, key = inputs.query, inputs.key
-    is_long = min(query.shape[-2], key.shape[-2]) >= max(thresholds.SHORT_KEYS + 1, 4 * query.shape[-1])
+    # In half precision torch makes such copies too.
+    shortest = max(thresholds.SHORT_KEYS + 1, query.element_size() * query.shape[-1])
+    is_long = min(query.shape[-2], key.shape[-2]) >= shortest
     return is_long and inputs.wants_gradient and query.requires_grad and _is_fused(inputs)
 
 

@@ -82,7 +82,7 @@ def backward(
                 weights.masked_fill_(dropped, 0)
             values_grad.add(block, weights, output_grad)
         del weights
-    return [query_grad, keys_grad and keys_grad.result(), values_grad and values_grad.result(), mask_grad]
+    return [query_grad, *(sums.result() if sums else None for sums in (keys_grad, values_grad)), mask_grad]
 
 
 class _SumOverQueries:

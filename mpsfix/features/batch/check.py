@@ -87,6 +87,6 @@ def check_merging(samples: Samples) -> None:
     for index, place in enumerate(places):
         part = merged.part(index)["hidden"]
         samples.expect("a batch's part of the output", part, hidden[place].float())
-        part.backward(upstream[place].to(samples.device))
+        torch.autograd.backward(part, upstream[place].to(samples.device))
         expected[place] = upstream[place]
     samples.expect("the gradient of the merged output", merged.gradients()[1][0], expected.float())

@@ -30,7 +30,7 @@ from mpsfix.patching.status import Outcome
 from mpsfix.sizes import describe
 
 #: The estimate of a token's activations is this much above their measurement, since a row's length is rounded up.
-_MARGIN = 1.2
+_MARGIN = 1.1
 #: The embeddings and the mask see a merged batch with its padding, which may be up to this multiple of its tokens.
 _MOST_POSITIONS_PER_TOKEN = 4
 #: Trainer calls these between a merged call's forward and backward pass.
@@ -113,7 +113,7 @@ class Merging(RewriteFix, CheckpointFileFix):
     def merged_call(self, window: Window, first: BackboneCall) -> BackboneCall:
         """Returns the backbone's call for all the merged batches."""
         config = first.backbone.config
-        pad_id = getattr(config, "pad_token_id", None)
+        pad_id: Any = getattr(config, "pad_token_id", None)
         is_token = type(pad_id) is int and 0 <= pad_id < getattr(config, "vocab_size", 0)
         on_cpu = joined([window.on_cpu()[index] for index in window.merged], pad_id if is_token else 0)
         sent = transfers.send_together([one.flatten() for one in on_cpu.values()], first.inputs["input_ids"].device)

@@ -57,10 +57,11 @@ def update(arguments: Mapping[str, Any], compiles: bool) -> None:
     written = [arguments[name].data.view(blocks, -1) for name in _WRITTEN]
     gradient = arguments["g"].detach().reshape(blocks, -1)
     constants = arguments["qmap1"], arguments["qmap2"], _on_device(numbers, gradient.device)
+    function: Callable[..., tuple[Tensor, ...]] = _fused if compiles else _update
     with torch.no_grad():
         for start in range(0, blocks, rows := update_pieces.PIECE // BLOCK):
             places = [tensor[start : start + rows] for tensor in written]
-            results = (_fused if compiles else _update)(gradient[start : start + rows], *places, *constants)
+            results = function(gradient[start : start + rows], *places, *constants)
             for place, result in zip(places, results, strict=True):
                 place.copy_(result)
 
@@ -86,8 +87,8 @@ def _update(
     """Returns the new weight and state. The scales are [blocks, 1], and the other large tensors [blocks, 256]."""
     first_decay, first_share, second_decay, second_share, correction, epsilon, decay, step_size = factors.unbind()
     gradient = gradient.float()
-    first = first_code[first_indices.int()].mul_(first_scales).mul_(first_decay).addcmul_(gradient, first_share)
-    second = second_code[second_indices.int()].mul_(second_scales).mul_(second_decay)
+    first = first_code[first_indices.int()].mul_(first_scales * first_decay).addcmul_(gradient, first_share)
+    second = second_code[second_indices.int()].mul_(second_scales * second_decay)
     second.addcmul_(gradient * second_share, gradient)
     moved = (weight.float() * decay).addcdiv_(first * step_size, second.sqrt().div_(correction).add_(epsilon))
     return moved.to(weight.dtype), *_quantized(first, first_code), *_quantized(second, second_code)
