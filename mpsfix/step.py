@@ -7,9 +7,10 @@ MLPs, and `attention` is a kernel in torch's dispatcher.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -100,47 +101,51 @@ class StepRunner(Fix):
 
     def run_backbone(self, call: Call) -> object:
         """Runs the part of a transformers model that turns tokens into hidden states, at the shape that costs least."""
-        merging, unpadding = self.merging, self.unpadding
-        if calls.running.generating or (batch := BackboneCall.of(call)) is None:
+        merging, padding, unpadding, window = self.merging, self.padding, self.unpadding, thread.window
+        if calls.running.generating or (own := BackboneCall.of(call)) is None:
             return call.proceed()
+        if window and (part := merging.attempt(merging.part_for, window, own)) is not None:
+            return part
 
-        if window := thread.window:
-            if batches := merging.attempt(merging.plan, window, batch):
-                self._run_merged(call, batch, window, batches)
-            if (output := merging.attempt(merging.part_for, window, batch)) is not None:
+        with self._merging_batches(call, own, window) as merged:
+            batch, unpadded = merged or (own, unpadding.attempt(unpadding.plan, own))
+            padded = padding.attempt(padding.plan, batch)
+            if unpadded:
+                self.governor.attempt(self.governor.before_unpadded_layers, unpadded.tokens)
+            if acting := [fix for fix, plan in ((padding, padded), (unpadding, unpadded)) if plan]:
+                output = or_stock(functools.partial(_run_reshaped, call, batch, padded, unpadded), call.proceed, acting)
+            else:
+                output = call.proceed()
+            padding.attempt(padding.record, batch, padded, output)
+            unpadding.attempt(unpadding.record, batch, unpadded)
+            if not (merged and window):
                 return output
-        return self._run_padded(call, batch, unpadding.attempt(unpadding.plan, batch))
+            merging.attempt(merging.keep, window, output)
+        return merging.attempt(merging.part_for, window, own) or call.proceed()
 
-    def _run_merged(self, call: Call, first: BackboneCall, window: Window, batches: range) -> None:
-        """Runs the backbone for several accumulated batches, and leaves its output in the window."""
-        merging, unpadding, step = self.merging, self.unpadding, first.step
-        assert step is not None
+    @contextlib.contextmanager
+    def _merging_batches(
+        self, call: Call, own: BackboneCall, window: Window | None
+    ) -> Iterator[tuple[BackboneCall, UnpaddedLayers | None] | None]:
+        """Gives the call and its step the inputs of several accumulated batches, or yields None if it runs alone."""
+        merging, unpadding, step = self.merging, self.unpadding, own.step
+        if not (window and step and (batches := merging.attempt(merging.plan, window, own))):
+            yield None
+            return
         args, kwargs, inputs, window.merged = call.args, call.kwargs, step.inputs, batches
         try:
-            if (batch := merging.attempt(merging.merged_call, window, first)) is None:
-                return
-            call.args, call.kwargs, step.inputs = (), dict(batch.inputs), {**inputs, **batch.replaced_inputs}
-            if (unpadded := unpadding.attempt(unpadding.plan, batch, True)) is None:
+            if batch := merging.attempt(merging.merged_call, window, own):
+                step.inputs = {**inputs, **batch.replaced_inputs}
+                if unpadded := unpadding.attempt(unpadding.plan, batch, True):
+                    call.args, call.kwargs = (), dict(batch.inputs)
+                    has_padding = window.tokens < batch.shape.rows * batch.shape.length
+                    yield batch, unpadded if has_padding else None
+                    return
                 merging.refuse(window, unpadding.last_reason or "their padding cannot be skipped")
-                return
-            has_padding = window.tokens < batch.shape.rows * batch.shape.length
-            merging.attempt(merging.keep, window, self._run_padded(call, batch, unpadded if has_padding else None))
         finally:
             call.args, call.kwargs, step.inputs = args, kwargs, inputs
             window.merged = batches if window.output else range(0)
-
-    def _run_padded(self, call: Call, batch: BackboneCall, unpadded: UnpaddedLayers | None) -> Any:
-        padding, unpadding = self.padding, self.unpadding
-        padded = padding.attempt(padding.plan, batch)
-        if unpadded:
-            self.governor.attempt(self.governor.before_unpadded_layers, unpadded.tokens)
-        if acting := [fix for fix, plan in ((padding, padded), (unpadding, unpadded)) if plan]:
-            output = or_stock(functools.partial(_run_reshaped, call, batch, padded, unpadded), call.proceed, acting)
-        else:
-            output = call.proceed()
-        padding.attempt(padding.record, batch, padded, output)
-        unpadding.attempt(unpadding.record, batch, unpadded)
-        return output
+        yield None
 
     def run_layer(self, call: Call, segment: list[nn.Module] | None = None) -> object:
         """Runs one of a model's repeated layers, or a `segment` of a long `Sequential` that counts as one."""

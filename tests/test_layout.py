@@ -24,7 +24,9 @@ def ragged_lora(lower_thresholds):
     lower_thresholds("lean", "loss", "unpadding")
     rows = support.text_rows([96, 30] * 4)
     options = dict(per_device_train_batch_size=2, train_sampling_strategy="sequential", max_steps=3)
-    return lambda: support.trainer(with_lora(decoder(dtype=torch.bfloat16), lora_dropout=0.1), rows, **options)
+    return lambda **more: support.trainer(
+        with_lora(decoder(dtype=torch.bfloat16), lora_dropout=0.1), rows, **options | more
+    )
 
 
 def test_no_two_classes_share_a_name():
@@ -42,7 +44,8 @@ def test_every_patched_module_is_watched_from_the_start():
     assert {name for name in modules if name.partition(".")[0] not in ("torch", "mpsfix")} == set(PATCHED_MODULES)
 
 
-def test_few_frames_lie_between_the_training_step_and_a_loras_product(ragged_lora, monkeypatch):
+@pytest.mark.parametrize("accumulation", [1, 4])
+def test_few_frames_lie_between_the_training_step_and_a_loras_product(accumulation, ragged_lora, monkeypatch):
     depths, product = [], lora._linear
 
     def counting_product(*operands):
@@ -54,7 +57,7 @@ def test_few_frames_lie_between_the_training_step_and_a_loras_product(ragged_lor
 
     monkeypatch.setattr(lora, "_linear", counting_product)
     mpsfix.enable()
-    ragged_lora().train()
+    ragged_lora(gradient_accumulation_steps=accumulation).train()
     assert "padding is skipped" in support.notes("unpadding")
     assert 0 < max(depths) < 30
 

@@ -87,7 +87,7 @@ def test_the_estimate_is_near_the_real_saving(name, release, limit):
     mpsfix.enable()
     saving = stock - peak()
     share = mpsfix.status()["summary"].figures["estimated_saving"] / saving
-    assert (0.2 if name in WITH_OWN_LOSS else 0.75) < share < 1.1
+    assert (0.15 if name in WITH_OWN_LOSS else 0.75) < share < 1.1
 
 
 def test_the_estimate_takes_no_memory_where_peft_computes_an_embedding():

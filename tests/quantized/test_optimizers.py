@@ -1,5 +1,6 @@
 """bitsandbytes' optimizers run on MPS as on the CPU. Without bitsandbytes, torch's nearest one does."""
 
+import gc
 import io
 
 import pytest
@@ -238,3 +239,13 @@ def test_an_epsilon_from_numpy_and_an_empty_weight():
     empty.grad = torch.zeros_like(empty)
     groups = [{"params": [weight], "eps": np.array(1e-8)}, {"params": [empty]}]
     assert moved(weight, bitsandbytes.optim.AdamW8bit(groups, min_8bit_size=0)).abs().max() > 0
+
+
+@pytest.mark.simulated
+def test_nothing_stays_on_the_device_once_the_optimizer_is_gone():
+    mpsfix.enable()
+    before = mpssim.stats().live
+    moved(weight := weight_on("mps", (64, 256)), optimizer_for("AdamW8bit", [weight]))
+    del weight
+    gc.collect()
+    assert mpssim.stats().live == before

@@ -94,7 +94,7 @@ def test_m1_to_2_13_gets_the_right_gradients(program):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_m1_from_2_14_avoids_the_slow_kernel_in_no_more_memory(program):
+def test_m1_from_2_14_avoids_the_slow_kernel_in_no_more_memory(program, leanest_loss):
     mpssim.reset("2.14", "M1")
     (expected, before), (found, after) = stock_and_fixed(lambda: (gradients(program), mpssim.stats()))
     assert error(found, expected) < 1e-4

@@ -37,7 +37,7 @@ _MOST_POSITIONS_PER_TOKEN = 4
 _BETWEEN_BATCHES = ("_inner_training_loop", "_run_epoch", "training_step", "_prepare_inputs", "floating_point_ops")
 
 
-class _Estimate(NamedTuple):
+class _TokenSize(NamedTuple):
     #: The model's layers keep this much for one token, without checkpointing.
     token_bytes: int
     #: The estimate holds while the trained weights have this size.
@@ -53,7 +53,7 @@ class Merging(RewriteFix, CheckpointFileFix):
         self._windows: dict[int, Window] = {}
         #: A checkpoint stores the model's estimate, so that a resumed run merges the same batches, and draws the same
         #: dropout masks.
-        self._estimates: weakref.WeakKeyDictionary[nn.Module, _Estimate] = weakref.WeakKeyDictionary()
+        self._estimates: weakref.WeakKeyDictionary[nn.Module, _TokenSize] = weakref.WeakKeyDictionary()
 
     def check_needed(self) -> None:
         if self.settings.pad == "off":
@@ -79,17 +79,17 @@ class Merging(RewriteFix, CheckpointFileFix):
         return estimate._asdict() if (estimate := self._estimates.get(models[0])) else None
 
     def restore_state(self, models: Sequence[nn.Module], state: Any, version: int) -> None:
-        self._estimates[models[0]] = _Estimate(*(int(state[name]) for name in _Estimate._fields))
+        self._estimates[models[0]] = _TokenSize(*(int(state[name]) for name in _TokenSize._fields))
 
     def plan(self, window: Window, batch: BackboneCall) -> range:
         """Returns the batches that this call of the backbone is to run. The range is empty if it runs only its own."""
         step = batch.step
         if window.is_refused or window.merged or step is None or (record := step.call_record) is None:
             return range(0)
+        if batch.shape.rows * batch.shape.length > thresholds.LARGEST_BATCH_TO_MERGE:
+            return range(0)
         if reason := _why_batches_differ(window, batch) or _why_calls_are_seen(window, step, batch):
             self.refuse(window, reason)
-            return range(0)
-        if window.batches[window.position]["input_ids"].numel() > thresholds.LARGEST_BATCH_TO_MERGE:
             return range(0)
         coming = window.on_cpu()[window.position :]
         count, weights, estimate = 1, Weights.of(step.model), self._estimates.get(step.model)
@@ -133,7 +133,7 @@ class Merging(RewriteFix, CheckpointFileFix):
         return window.output.part(window.position - window.merged.start)
 
     def _train(self, call: Call) -> object:
-        self._estimates.clear()  # So a seeded run repeats, even with the same model object.
+        self._estimates.clear()  # A second run must start as the first did, so that a seeded run repeats.
         try:
             return call.proceed()
         finally:
@@ -166,7 +166,7 @@ class Merging(RewriteFix, CheckpointFileFix):
             return
         if window.measures_for is not None:
             activations = plan.activations_without_checkpoints(record.sizes, record.replayed)
-            self._estimates[model] = _Estimate(int(_MARGIN * activations / max(1, window.tokens)), window.measures_for)
+            self._estimates[model] = _TokenSize(int(_MARGIN * activations / max(1, window.tokens)), window.measures_for)
         if was_merged:
             self.figures.keep_largest("most_bytes_spent", record.sizes.kept + record.sizes.spent - record.freed)
 

@@ -7,6 +7,7 @@ done on the CPU, and tensors whose size depends on the batch are only indexed, w
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -73,11 +74,11 @@ def quick_chunk_sizes(count: int, positions: int, hidden: Tensor, most_rows: int
     saved = (positions - count) * _STOCK_BYTES_PER_LOGIT + count * saved_per_row
     most_chunks = 1 + saved // (2 * max(1, hidden.shape[1]) * hidden.element_size())
     usual = thresholds.MOST_ROWS_IN_A_CHUNK
-    tallest = usual * -(-count // (most_chunks * usual)) or usual
-    step = max(1, min(tallest, max(usual, most_rows // usual * usual)) // _LAST_SIZES)
-    tallest = min(step * _LAST_SIZES, max(step, most_rows // step * step))
+    tallest = usual * max(1, min(math.ceil(count / most_chunks / usual), most_rows // usual))
+    step = max(1, tallest // _LAST_SIZES)
+    tallest = min(tallest, max(step, most_rows // step * step))  # There may be no room even for the usual chunk.
     whole, left = divmod(count, tallest)
-    return [tallest] * whole + [-(-left // step) * step] * bool(left)
+    return [tallest] * whole + [math.ceil(left / step) * step] * bool(left)
 
 
 class Chunk(NamedTuple):

@@ -86,6 +86,7 @@ class Scorer:
         # Stock holds the logits and their log-softmax, and in training also a gradient.
         in_stock = (2 + is_trained) * logits_bytes - self.source.copied_bytes
         available = max(spare.allowed, min(spare.room, in_stock))
+        # A chunk has two float32 tiles. Statistics take a third, and a soft cap's slope two more.
         row_bytes = 4 * vocabulary * (2 + bool(request.statistics or request.precise) + 2 * request.has_tanh)
         least = min(count, full_chunk(vocabulary)) * row_bytes
         kept = count * vocabulary * itemsize * 17 // 16  # The last chunk may be rounded up.

@@ -23,6 +23,7 @@ def check(samples: Samples) -> None:
     ours = {name: tensor.to(samples.device, copy=True) for name, tensor in tensors.items()}
     options = dict(lr=_RATE, beta1=_BETAS[0], beta2=_BETAS[1], eps=_EPSILON, weight_decay=_DECAY, step=_STEP)
     eight_bit_adam.update({**ours, **options}, bitsandbytes.can_compile())
+    eight_bit_adam.end_step()
 
     moments = [
         beta * code[index] * scale[:, None] + (1 - beta) * gradient.float() ** power

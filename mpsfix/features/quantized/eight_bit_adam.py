@@ -66,6 +66,11 @@ def update(arguments: Mapping[str, Any], compiles: bool) -> None:
                 place.copy_(result)
 
 
+def end_step() -> None:
+    """Even a tiny tensor that stayed on the device would keep torch from freeing its heap."""
+    _on_device.cache_clear()
+
+
 @functools.lru_cache(maxsize=8)
 def _on_device(factors: _Factors, device: torch.device) -> Tensor:
     """The factors change at every step. As Python's numbers, each new value would be compiled."""

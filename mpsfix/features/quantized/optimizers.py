@@ -18,6 +18,7 @@ from mpsfix.features.quantized.half_precision_adamw import HalfPrecisionAdamW
 from mpsfix.features.rewrite import RewriteFix
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
+from mpsfix.patching.optimizer_step import OPTIMIZER_STEP
 
 _NEAREST = {
     **dict.fromkeys(("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"), "adamw_torch"),
@@ -60,6 +61,7 @@ class Optimizers(RewriteFix):
         self.patcher.wrap(module, "Optimizer8bit.get_config", self._configure_weight)
         self.patcher.wrap(module, "Optimizer8bit.load_state_dict", self._load_state)
         self.patcher.wrap(module.F, "optimizer_update_8bit_blockwise", self._update_eight_bit_state)
+        OPTIMIZER_STEP.listen(self, lambda _: eight_bit_adam.end_step())
         self.patcher.wrap(module.F, "optimizer_update_32bit", _update_float32_state)
 
     def _remember_trainer(self, call: Call) -> None:
