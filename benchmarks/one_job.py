@@ -6,6 +6,7 @@ the step that is reported compiles nothing.
 
 import argparse
 import json
+import os
 import random
 import signal
 import sys
@@ -16,8 +17,9 @@ import torch
 import transformers
 
 import mpssim
+from mpsfix.device import system
 from mpsfix.features import self_checks
-from mpsfix.sizes import MIB
+from mpsfix.sizes import GIB, MIB
 
 _QWEN3 = dict(vocab_size=151936, num_key_value_heads=8, head_dim=128, num_attention_heads=16, num_hidden_layers=28)
 _QWEN3 |= dict(max_position_embeddings=40960, tie_word_embeddings=True)
@@ -158,6 +160,8 @@ def with_real_values(run_self_check):
 
 def main():
     self_checks.run = with_real_values(self_checks.run)
+    # torch 2.4 does not report the memory that macOS recommends, so there mpsfix goes by the RAM.
+    system.ram_bytes = lambda: int(1.5 * float(os.environ.get("MPSSIM_RECOMMENDED_GIB", 64 / 3)) * GIB)
     options = parse_options()
     transformers.set_seed(options.seed)
     model, draw = build_model(options), random.Random(options.seed)
