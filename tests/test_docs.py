@@ -60,5 +60,5 @@ def test_the_readmes_figures_are_those_of_the_benchmarks_page():
         return [[cell.strip().removesuffix(" MiB") for cell in row] for row in cells]
 
     figures = [row[1:] for row in rows(ROOT / "README.md") if all(cell[0].isdigit() for cell in row[1:])]
-    assert len(figures) == 6
+    assert len(figures) == 7
     assert [row for row in figures if not any(set(row) <= set(measured) for measured in rows(BENCHMARKS))] == []
