@@ -1,13 +1,13 @@
 """Programs that would notice a lean layer get the library's own."""
 
 import copy
+import importlib
 import pickle
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 
 import mpsfix
@@ -381,11 +381,13 @@ def _second_norm(model):
     return model.get_base_model().model.layers[1].input_layernorm
 
 
+#: The oldest releases of transformers lack this module, so it is imported late.
+COHERE = "transformers.models.cohere.modeling_cohere"
 #: Each gives the arguments of `setattr`. Most use only the libraries' code, in a place where it does not belong.
 SWAPS = {
     "F.silu": lambda model: (torch.nn.functional, "silu", torch.nn.functional.mish),
     "an activation's forward": lambda model: (type(part_of(model, "mlp.act_fn")), "forward", nn.Tanh.forward),
-    "rotate_half": lambda model: (modeling_llama, "rotate_half", modeling_cohere.rotate_half),
+    "rotate_half": lambda model: (modeling_llama, "rotate_half", importlib.import_module(COHERE).rotate_half),
     "a decorated forward": lambda model: (mlp := modeling_llama.LlamaMLP, "forward", torch.no_grad()(mlp.forward)),
     "Linear's call": lambda model: (nn.Linear, "__call__", lambda self, x: nn.Module.__call__(self, x.clamp(-1, 1))),
     "a module's call": lambda model: (nn.Linear, "_call_impl", lambda self, x: self.forward(x.clamp(-1, 1))),
