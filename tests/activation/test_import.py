@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import sys
 
@@ -24,7 +25,9 @@ def test_the_import_loads_none_of_the_libraries():
 def test_before_or_after_the_libraries_comes_to_the_same():
     first = states("import mpsfix; from transformers import Trainer")
     assert first == states("from transformers import Trainer; import mpsfix")
-    assert {name for name, state in first.items() if state not in ("active", "not needed")} == {"lightning", "xformers"}
+    # Trainer imports PEFT where that is installed. Elsewhere `qlora` waits for it.
+    waiting = {"lightning", "xformers"} | (set() if importlib.util.find_spec("peft") else {"qlora"})
+    assert {name for name, state in first.items() if state not in ("active", "not needed")} == waiting
 
 
 def test_an_unset_variable_imports_nothing():
