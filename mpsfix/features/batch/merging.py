@@ -21,7 +21,7 @@ from mpsfix.features.fit import plan
 from mpsfix.features.rewrite import RewriteFix
 from mpsfix.features.state import Step, thread
 from mpsfix.models import coverage, description, origin
-from mpsfix.models.backbone import limits_of, options_of
+from mpsfix.models.backbone import limits_of, options_of, pad_id_of
 from mpsfix.models.checkpoint_files import CheckpointFileFix
 from mpsfix.models.memory_needs import Weights
 from mpsfix.patching.call import Call
@@ -112,10 +112,7 @@ class Merging(RewriteFix, CheckpointFileFix):
 
     def merged_call(self, window: Window, first: BackboneCall) -> BackboneCall:
         """Returns the backbone's call for all the merged batches."""
-        config = first.backbone.config
-        pad_id: Any = getattr(config, "pad_token_id", None)
-        is_token = type(pad_id) is int and 0 <= pad_id < getattr(config, "vocab_size", 0)
-        on_cpu = joined([window.on_cpu()[index] for index in window.merged], pad_id if is_token else 0)
+        on_cpu = joined([window.on_cpu()[index] for index in window.merged], pad_id_of(first.backbone))
         sent = transfers.send_together([one.flatten() for one in on_cpu.values()], first.inputs["input_ids"].device)
         return first.with_tensors(
             {name: (one.view(on_cpu[name].shape), on_cpu[name]) for name, one in zip(on_cpu, sent, strict=True)}

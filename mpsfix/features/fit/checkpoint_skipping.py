@@ -106,6 +106,5 @@ def _why_replays_are_seen(step: Step) -> str | None:
 
 
 def _gradients_to_come(step: Step) -> int:
-    tables = [module._parameters for survey in step.surveys.values() for module in survey.modules]
-    weights = (weight for table in tables if table for weight in table.values() if weight is not None)
+    weights = memory_needs.own_weights(module for survey in step.surveys.values() for module in survey.modules)
     return memory_needs.size_of([weight for weight in weights if weight.requires_grad and weight.grad is None])
