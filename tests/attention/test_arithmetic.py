@@ -98,6 +98,14 @@ def test_output_and_gradients_are_torchs(case, order):
     assert ours[0].is_contiguous()
 
 
+@pytest.mark.parametrize("case", ["no mask", "grouped", "causal, more keys", "frozen keys", "only values learn"])
+def test_a_backward_pass_that_takes_a_few_heads_at_a_time(case, lower_thresholds):
+    lower_thresholds(LARGEST_BLOCK=4 * 4 * 128 * 320)
+    args, kwargs = CASES[case]()
+    assert attention_blocks.Grid(8, args[0].shape[2], LENGTH).parts_for_usual_rows(args[1].shape[1]) == 2
+    torch.testing.assert_close(results(blocked, args, kwargs), results(stock, args, kwargs))
+
+
 @pytest.mark.parametrize("size", [1, 8], ids=["usual scores", "large scores"])
 def test_half_precision_is_computed_in_float32(size):
     args = [(size * tensor).detach().requires_grad_() for tensor in tensors(dtype=torch.bfloat16)]

@@ -45,8 +45,18 @@ class Grid:
     def padded_keys(self) -> int:
         return _round_up(self.keys, _length_step(self.keys))
 
+    @property
+    def usual_rows(self) -> int:
+        return 128 if self.queries <= 512 else 256
+
+    def parts_for_usual_rows(self, key_heads: int) -> int:
+        """Returns into how many equal parts the heads must be split, so that a block need not have fewer rows."""
+        block_bytes = 4 * self.heads * self.usual_rows * self.padded_keys
+        divisors = (parts for parts in range(1, key_heads + 1) if key_heads % parts == 0)
+        return next((parts for parts in divisors if block_bytes <= parts * thresholds.LARGEST_BLOCK), key_heads)
+
     def query_ranges(self) -> list[slice]:
-        rows = 128 if self.queries <= 512 else 256
+        rows = self.usual_rows
         while rows < self.queries and 4 * self.heads * rows * self.padded_keys < self.smallest_block:
             rows *= 2
         while rows > _FEWEST_ROWS and 4 * self.heads * rows * self.padded_keys > thresholds.LARGEST_BLOCK:

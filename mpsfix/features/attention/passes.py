@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from mpsfix.device.long_products import multiply
-from mpsfix.features.attention.blocks import Block, Grid, mask_rows
+from mpsfix.features.attention.blocks import Block, Grid, mask_rows, unmasked_blocks
 
 #: The table of causal masks is as large as the scores of two key heads in one block.
 _FEWEST_HEADS_FOR_A_TABLE = 3
@@ -53,7 +53,34 @@ def backward(
     grad: Tensor,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """Returns the gradients of query, key, value and mask, with None for each that is not wanted."""
+    """Returns the gradients of query, key, value and mask, with None for each that is not wanted.
+
+    Each block reads all the keys and values, and adds to their gradients. So a long sequence goes a few heads at a
+    time, in taller blocks. With a mask or dropout it keeps the blocks that were planned for the forward pass.
+    """
+    if mask is not None or plan.dropout or (parts := plan.grid.parts_for_usual_rows(key.shape[1])) == 1:
+        return _backward(plan, query, key, value, mask, grad, wanted)
+    grid = replace(plan.grid, heads=plan.grid.heads // parts)
+    plan = replace(plan, grid=grid, blocks=unmasked_blocks(grid, plan.causal))
+    inputs = query, key, value
+    gradients = [torch.empty_like(one) if needed else None for one, needed in zip(inputs, wanted, strict=False)]
+    for index in range(parts):
+        queries, keys, values, upstream = (one.chunk(parts, 1)[index] for one in (*inputs, grad))
+        for whole, part in zip(gradients, _backward(plan, queries, keys, values, None, upstream, wanted), strict=False):
+            if whole is not None and part is not None:
+                whole.chunk(parts, 1)[index].copy_(part)
+    return [*gradients, None]
+
+
+def _backward(
+    plan: AttentionPlan,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    grad: Tensor,
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
     keys, values = _padded_keys(plan, key).mul_(plan.scale), _padded_keys(plan, value)
     query_grad = torch.empty_like(query) if wanted[0] else None
     keys_grad = _SumOverQueries(plan, key, plan.scale) if wanted[1] else None
