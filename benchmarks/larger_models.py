@@ -47,6 +47,18 @@ RUNS = (
     ("TinyLlama-1.1B", 4, "qlora", "bfloat16", 2, 512),
     ("GPT-2", 12, "lora", "float32", 2, 512),
 )
+_GEMMA4 = dict(hidden_size=1536, intermediate_size=6144, num_hidden_layers=35, num_attention_heads=8)
+_GEMMA4 |= dict(num_key_value_heads=1, num_kv_shared_layers=20, use_double_wide_mlp=True)
+_EXPERTS = dict(vocab_size=49155, hidden_size=1024, intermediate_size=512, num_hidden_layers=24)
+_EXPERTS |= dict(num_attention_heads=16, num_key_value_heads=8, num_local_experts=32, num_experts_per_tok=8)
+#: These run at full size in the dry mode, in bfloat16.
+ARCHITECTURES = {
+    "Qwen3-0.6B": one_job.MODELS["qwen3-0.6b"],
+    "Qwen3.5-0.8B": one_job.MODELS["qwen3.5-0.8b"],
+    "Gemma4-E2B": ("gemma4_text", _GEMMA4),
+    "GraniteMoE-1B": ("granitemoe", _EXPERTS | dict(tie_word_embeddings=True)),
+}
+TOKENS_OF_ARCHITECTURES = 1024
 LAYERS_OF_QWEN3 = {"0.6B": 28, "1.7B": 28, "4B": 36, "8B": 36, "14B": 40, "32B": 64}
 LAYERS_OF_8B, TOKENS_OF_8B, BUDGET_OF_16_GB = LAYERS_OF_QWEN3["8B"], 2048, 9.6 * GIB
 METHODS = {"full": "Full fine-tune", "full_8bit": "Full, 8-bit optimizer", "lora": "LoRA", "qlora": "QLoRA"}
@@ -61,8 +73,12 @@ def save(shape, layers, dtype, folder, with_weights=True):
     (transformers.AutoModelForCausalLM.from_config(config) if with_weights else config).save_pretrained(folder)
 
 
-def load(folder, method):
-    if method != "qlora":
+def load(folder, method, attention=None):
+    if attention:  # A dry run needs no weights.
+        with torch.device("mps"):
+            config = transformers.AutoConfig.from_pretrained(folder)
+            model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    elif method != "qlora":
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     else:
         bits = transformers.BitsAndBytesConfig(
@@ -76,7 +92,7 @@ def load(folder, method):
     return model
 
 
-def measure(folder, method, rows, length):
+def measure(folder, method, rows, length, attention=None, with_mpsfix=True):
     """The device's figures after loading, and after two steps. The second has the optimizer's state."""
     mpsfix.disable()
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -85,8 +101,8 @@ def measure(folder, method, rows, length):
     mpssim.reset()
     assert mpssim.stats().live < MIB, "the run before has left tensors on the device"
     mpsfix.configure(strict=True)
-    mpsfix.enable()
-    model = load(folder, method)
+    mpsfix.enable() if with_mpsfix else mpsfix.disable()
+    model = load(folder, method, attention)
     loaded = mpssim.stats()
     examples = [{"input_ids": ids, "labels": ids} for ids in torch.randint(3, 32000, (2 * rows, length))]
     options = dict(per_device_train_batch_size=rows, max_steps=2, save_strategy="no", report_to=[], disable_tqdm=True)
@@ -123,6 +139,24 @@ def compare_with_plan(runs):
             peak, plan = measure(folder, method, rows, length)[1].peak_live, planned(folder, method, rows, length)
         figures = f"{peak // MIB:,}", f"{plan // MIB:,}", f"{plan / peak - 1:+.0%}"
         print_row(shape, layers, method, dtype, f"{rows} x {length:,}", *figures)
+
+
+def compare_architectures(names):
+    self_checks.run = one_job.with_real_values(self_checks.run)
+    ways = ("Simulated, MiB", "Planned, MiB", "Error")
+    print_heading("Model", "Method", "Attention", *ways, *(f"Without mpsfix: {way.lower()}" for way in ways[::2]))
+    for name in names:
+        kind, sizes = ARCHITECTURES[name]
+        for method, attention in (("lora", "sdpa"), ("lora", "eager"), ("full", "sdpa")):
+            if method == "full" and name.startswith("Gemma4"):  # Its 4.6 billion weights would not fit.
+                continue
+            with tempfile.TemporaryDirectory() as folder:
+                transformers.AutoConfig.for_model(kind, **sizes, dtype="bfloat16").save_pretrained(folder)
+                plan = plan_of(folder, 1, TOKENS_OF_ARCHITECTURES, "--attention", attention)[method]
+                runs = (measure(folder, method, 1, TOKENS_OF_ARCHITECTURES, attention, on) for on in (True, False))
+                peak, stock = (trained.peak_live for _, trained in runs)
+            ours = f"{peak // MIB:,}", f"{plan['peak'] // MIB:,}", f"{plan['peak'] / peak - 1:+.0%}"
+            print_row(name, method, attention, *ours, f"{stock // MIB:,}", f"{plan['without_mpsfix'] / stock - 1:+.0%}")
 
 
 def save_empty_weights(folder):
@@ -166,8 +200,11 @@ def largest_for_each_mac():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "part", choices=("plan", "8b", "largest"), help="for 8b, set MPSSIM_DRY=1 MPSSIM_RECOMMENDED_GIB=10.67"
+        "part",
+        choices=("plan", "architectures", "8b", "largest"),
+        help="for architectures and 8b set MPSSIM_DRY=1, and for 8b MPSSIM_RECOMMENDED_GIB=10.67 too",
     )
+    parser.add_argument("--models", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
     parser.add_argument("--runs", nargs="+", type=int, default=range(len(RUNS)), help="of plan, counted from 0")
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -175,6 +212,8 @@ def main():
     print("Simulated device.\n")
     if options.part == "plan":
         compare_with_plan([RUNS[at] for at in options.runs])
+    elif options.part == "architectures":
+        compare_architectures(options.models)
     elif options.part == "8b":
         run_qwen3_8b()
     else:

@@ -27,6 +27,8 @@ FIXES = (
             "computes a language model's loss in chunks, and builds the full logits only if they are read"),
     FixSpec("attention", "features.attention.fix:Attention",
             "computes attention over long sequences in blocks, without the full score matrix"),
+    FixSpec("scans", "features.scans.fix:Scans",
+            "makes the gated delta rule and Mamba's scan move and keep less memory in training"),
     FixSpec("fit", "features.fit.fix:Fit",
             "recomputes just enough layers in the backward pass to fit the memory budget"),
     FixSpec("checkpoint_skipping", "features.fit.checkpoint_skipping:CheckpointSkipping",
@@ -126,5 +128,6 @@ PATCHED_MODULES = (
     "sentence_transformers.base.trainer", "transformers.cache_utils", "transformers.core_model_loading",
     "transformers.dynamic_module_utils", "transformers.feature_extraction_utils", "transformers.masking_utils",
     "transformers.modeling_utils", "transformers.pipelines.base", "transformers.tokenization_utils_base",
-    "transformers.trainer", "transformers.training_args", "transformers.utils.generic", "trl.kernels.chunked_logprob",
+    "transformers.trainer", "transformers.training_args", "transformers.utils.generic",
+    "trl.kernels.chunked_divergence", "trl.kernels.chunked_logprob", "trl.trainer.sft_trainer",
 )  # fmt: skip

@@ -1,8 +1,8 @@
 """A training step, in its order: `run_step` for the model, `run_backbone` inside it, and `run_layer` inside that.
 
 Each calls the features by name, through `attempt`, so a feature that is skipped or fails leaves the others running.
-Two features act below a layer and need no call from here: `lean` replaces the `forward` of LoRA layers, norms and
-MLPs, and `attention` is a kernel in torch's dispatcher.
+Three features act below a layer and need no call from here: `lean` replaces the `forward` of LoRA layers, norms and
+MLPs, `scans` wraps the loops of recurrent layers, and `attention` is a kernel in torch's dispatcher.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from mpsfix import tree
 from mpsfix.device import execution
 from mpsfix.features import guards, other_models
+from mpsfix.features.batch import grouped_mixers
 from mpsfix.features.batch.backbone_call import BackboneCall
 from mpsfix.features.batch.merging import Merging
 from mpsfix.features.batch.padded_call import PaddedShape
@@ -163,7 +165,11 @@ class StepRunner(Fix):
         )
         step.in_layer = layer is not None  # A layer inside this one is part of it.
         try:
-            output = call.proceed()
+            if unpadded and packed and thread.decisions:
+                with unpadded.running(call.instance, thread.decisions):
+                    output = call.proceed()
+            else:
+                output = call.proceed()
         finally:
             skipped, step.in_layer, step.skips_checkpoint = step.skips_checkpoint, False, False
             if layer and layer.recording:
@@ -171,7 +177,7 @@ class StepRunner(Fix):
         if layer:
             fit.attempt(fit.end_layer, step, layer, output, skipped)
             if skipped:
-                skipping.attempt(skipping.record, layer)
+                skipping.attempt(skipping.record, layer, call.instance)
         return unpadded.unpack(output) if unpadded and packed else output
 
     def run_linear(self, step: Step, layer: nn.Linear, hidden: Tensor) -> Tensor | None:
@@ -219,9 +225,11 @@ class StepRunner(Fix):
             for backbone_class, is_checked in described.backbone_classes.items():
                 if is_checked or self.settings.pad == "always":
                     wrap_once(backbone_class, "forward", self.run_backbone)
+                    if is_checked and self.patcher.is_first_time(home := sys.modules[backbone_class.__module__]):
+                        grouped_mixers.wrap_mixers(self.patcher, home)
                 else:
                     self.padding.attempt(self.padding.report_unchecked, backbone_class)
-                    self.unpadding.attempt(self.unpadding.report_unchecked, backbone_class)
+                    self.unpadding.attempt(self.unpadding.report_unchecked, step, backbone_class)
         if not step.is_compiled:
             for layer_class in described.layer_classes:
                 wrap_once(layer_class, "__call__", self.run_layer, is_contained=False)

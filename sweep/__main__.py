@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import transformers
 
 import mpsfix
-from mpsfix.models import class_lists
+from mpsfix.models import class_lists, fingerprints
 from mpsfix.models.class_lists import CheckedBackbone, Version, WordsByName
 from mpsfix.patching import probes
 from sweep import family, lean, tiny_models, unpadding
@@ -27,8 +28,8 @@ def main() -> int:
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take each Nth family")
     parser.add_argument("--only", choices=_REWRITES, help="the list of one rewrite (default: all three)")
     options = parser.parse_args()
-    families, folders = tiny_models.families(), lean.families()
-    if unknown := set(options.families) - families.keys() - set(folders):
+    families, heads, folders = tiny_models.families(), tiny_models.families(with_multimodal=True), lean.families()
+    if unknown := set(options.families) - heads.keys() - set(folders):
         parser.error(f"there is no family {min(unknown)!r}; use model types such as llama or bert")
     if options.every < 1:
         parser.error("--every takes a number from 1")
@@ -45,7 +46,7 @@ def main() -> int:
     if options.only in (None, "padding"):
         wrong += sweep.padding({name: families[name] for name in chosen(list(families))})
     if options.only in (None, "unpadding"):
-        wrong += sweep.names("unpadding", chosen(list(families)), lambda name: unpadding.check(name, families[name]))
+        wrong += sweep.names("unpadding", chosen(list(heads)), lambda name: unpadding.check(name, heads[name]))
     if options.only in (None, "lean"):
         wrong += sweep.names("lean", chosen(folders), lean.check)
     if options.check:
@@ -68,8 +69,7 @@ class _Sweep:
             # A backbone that families share must pass in each.
             verdicts |= {backbone: checked and verdicts.get(backbone, checked) for backbone, checked in found.items()}
         if not self._only_checks:
-            path = class_lists.path_for(self._version)
-            merged = (listed if self._is_partial and path.exists() else {}) | verdicts
+            merged = (listed if self._is_partial else {}) | verdicts
             self._write("padding", {name: checked for name, checked in merged.items() if checked})
         return [name for name in verdicts.keys() & listed.keys() if _claims_too_much(listed[name], verdicts[name])]
 
@@ -81,15 +81,29 @@ class _Sweep:
             print(name, *(f"{key}: {' '.join(sorted(words))}" for key, words in found.items()), sep="  ", flush=True)
             verdicts |= {key: words | verdicts.get(key, frozenset()) for key, words in found.items()}
         if not self._only_checks:
-            self._write(rewrite, (listed if self._is_partial else {}) | verdicts)
-        tried = verdicts.keys() & listed.keys() if self._is_partial else listed.keys()
+            # Families share backbones, so only a whole sweep can take a word off the list.
+            earlier = listed if self._is_partial else {}
+            self._write(
+                rewrite, earlier | {key: words | earlier.get(key, frozenset()) for key, words in verdicts.items()}
+            )
+        # A fingerprint that this release lacks claims nothing.
+        tried = verdicts.keys() & listed.keys() if self._is_partial or rewrite == "lean" else listed.keys()
         return [name for name in tried if not listed[name] <= verdicts.get(name, frozenset())]
 
     def _write(self, rewrite: str, entries: Any) -> None:
-        """A release that has no file yet starts with empty lists, since nothing has been checked on it."""
-        has_file = class_lists.path_for(self._version).exists()
-        lists = class_lists.for_release(self._version) if has_file else class_lists.ClassLists()
-        class_lists.write(self._version, dataclasses.replace(lists, **{rewrite: entries}))
+        """A release that has no file yet starts with what holds in the swept releases on both sides of it."""
+        lists = class_lists.for_release(self._version)
+        lists = dataclasses.replace(lists, **{rewrite: entries})
+        class_lists.write(self._version, dataclasses.replace(lists, code=_fingerprints(lists.padding.keys())))
+
+
+def _fingerprints(backbones: Set[str]) -> WordsByName:
+    sources = {path.stem: path.read_text("utf-8") for path in lean.files("*")}
+    return {
+        module: frozenset([fingerprints.of_source(source)])
+        for module, source in sources.items()
+        if not backbones.isdisjoint(re.findall(r"^class (\w+)", source, re.MULTILINE))
+    }
 
 
 def _word(checked: CheckedBackbone | None) -> str:

@@ -32,7 +32,7 @@ def check(heads: Sequence[str]) -> dict[str, CheckedBackbone | None]:
 
 def _samples(head: str, change: Mapping[str, object]) -> list[Sample]:
     try:
-        return tiny_models.samples(head, tiny_models.tiny_options(head) | dict(change))
+        return tiny_models.samples(head, tiny_models.with_change(tiny_models.tiny_options(head), change))
     except Exception:
         return []
 

@@ -22,20 +22,20 @@ _WIDTH, _TOKENS, _TOLERANCE = 32, 19, 1e-5
 
 def families() -> list[str]:
     """The folders of transformers' models, of any kind."""
-    return sorted({path.parent.name for path in _files("*")})
+    return sorted({path.parent.name for path in files("*")})
 
 
 def check(family: str) -> dict[str, frozenset[str]]:
-    """Returns the name of the lean form for each place that has one, by the place's key."""
+    """Returns the name of the lean form for each place that has one, by the fingerprint of its code."""
     found = {}
-    for path in _files(family):
+    for path in files(family):
         try:
             home = importlib.import_module(f"transformers.models.{family}.{path.stem}")
         except Exception:  # The module needs a library that is not installed.
             continue
         for place, (name, form) in itertools.product(forms.places_in(home), forms.by_name().items()):
             if forms.may_have(place, form) and has_form(place, form):
-                found[place.key] = frozenset([name])
+                found[str(place.fingerprint())] = frozenset([name])
     return found
 
 
@@ -59,7 +59,7 @@ def has_form(place: Place, form: Norm | GatedMLP | Rotary) -> bool:
     return len(verdicts) > 1 and all(verdicts)
 
 
-def _files(family: str) -> list[Path]:
+def files(family: str) -> list[Path]:
     paths = Path(transformers.__file__).parent.glob(f"models/{family}/modeling_*.py")
     return sorted(path for path in paths if not path.stem.startswith(("modeling_tf_", "modeling_flax_")))
 

@@ -28,7 +28,7 @@ _SIZES = {
     "intermediate_size_mlp expert_ffn_hidden_size",
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
     "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads num_key_value_heads "
-    "attention_heads num_experts_per_tok linear_num_key_heads linear_num_value_heads",
+    "attention_heads depth num_experts_per_tok linear_num_key_heads linear_num_value_heads",
     16: "head_dim d_kv d_head kv_lora_rank q_lora_rank v_head_dim linear_key_head_dim linear_value_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim max_source_positions mamba_d_state state_size ssm_state_size "
     "mamba_chunk_size chunk_size",
@@ -36,17 +36,30 @@ _SIZES = {
     1: "n_group topk_group first_k_dense_replace bos_token_id",
     VOCABULARY: "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size",
 }
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16}
 # What these families need beside, or in place of, the sizes above.
 _OWN_OPTIONS: dict[str, dict[str, object]] = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "esm": {"vocab_size": VOCABULARY, "mask_token_id": 4},
     "gemma4_text": {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8, "global_head_dim": 16},
+    "bamba": {"attn_layer_indices": [1], **_MAMBA2},
+    "falcon_h1": {"mamba_d_ssm": 64, **_MAMBA2},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"], **_MAMBA2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "qwen3_5_moe_text": {"num_hidden_layers": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "hunyuan_v1_dense": {"head_dim": 16},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "qwen3_5_text": {"num_hidden_layers": 4},
     "qwen3_next": {"num_hidden_layers": 4},
+}
+#: The text backbones of these multimodal families have no head of their own.
+_WITH_OWN_BACKBONE = {
+    "qwen3_vl": "Qwen3VLForConditionalGeneration",
+    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
 }
 _MOST_WEIGHTS = 8e6
 
@@ -61,22 +74,40 @@ class Sample:
     pooling_head: str = ""
 
 
-def families() -> dict[str, list[str]]:
-    """The names of the classes with a head, by model type."""
+def families(with_multimodal: bool = False) -> dict[str, list[str]]:
+    """The names of the classes with a head, by model type. Only `unpadding` acts inside a multimodal one."""
     found: dict[str, list[str]] = {
+        **{family: [name] for family, name in _WITH_OWN_BACKBONE.items() if hasattr(transformers, name)},
         "speecht5": ["SpeechT5ForTextToSpeech"],
         "whisper": ["WhisperForConditionalGeneration"],
     }
-    for kind in _KINDS:
-        for family, name in getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES").items():
+    for kind in (*_KINDS, *["IMAGE_TEXT_TO_TEXT"] * with_multimodal):
+        for family, name in getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES", {}).items():
             if isinstance(name, str) and name not in found.setdefault(family, []):
                 found[family].append(name)
     return dict(sorted(found.items()))
 
 
-def tiny_options(name: str) -> dict[str, object]:
-    """Returns the config options that make the model small, and that remove randomness from training."""
+def tiny_options(name: str, with_parts: bool = False) -> dict[str, object]:
+    """Returns the config options that make the model small, and that remove randomness from training.
+
+    `with_parts` shrinks the configs of a multimodal model's parts too.
+    """
     given = getattr(transformers, name).config_class().to_dict()
+    parts = {key: part for key, part in given.items() if isinstance(part, dict) and "model_type" in part}
+    if not ((with_parts or name in _WITH_OWN_BACKBONE.values()) and "text_config" in parts):
+        return _shrunk(given)
+    return {key: {"model_type": part["model_type"], **_shrunk(part)} for key, part in parts.items()}
+
+
+def with_change(options: Mapping[str, Any], change: Mapping[str, object]) -> dict[str, object]:
+    """In a multimodal model, a changed option is the text backbone's."""
+    if "text_config" not in options or "attn_implementation" in change:
+        return {**options, **change}
+    return {**options, "text_config": {**options["text_config"], **change}}
+
+
+def _shrunk(given: Mapping[str, Any]) -> dict[str, object]:
     options: dict[str, object] = {
         option: size for size, names in _SIZES.items() for option in names.split() if type(given.get(option)) is int
     }
@@ -143,7 +174,7 @@ def _batch(name: str, config: Any, length: int) -> dict[str, torch.Tensor]:
     """Returns a batch of two rows, of which the second is shorter and is padded as a collator would."""
     mask = (torch.arange(length) < torch.tensor([[length], [length - 3]])).long()
     ids = torch.randint(3, 60, (2, length))
-    ids[0, -1] = ids[1, -4] = config.eos_token_id
+    ids[0, -1] = ids[1, -4] = getattr(config, "eos_token_id", 2)
     batch = {"input_ids": ids * mask, "attention_mask": mask}
     if name == "SpeechT5ForTextToSpeech":
         speaker = torch.randn(2, config.speaker_embedding_dim)
@@ -159,6 +190,7 @@ def _batch(name: str, config: Any, length: int) -> dict[str, torch.Tensor]:
 def changed_options(name: str) -> Iterator[Mapping[str, object]]:
     """The options to try one by one: every switch, and the choices known to bring other layers or other masks."""
     config = getattr(transformers, name).config_class()
+    config = getattr(config, "text_config", None) or config
     given, common = config.to_dict(), transformers.PretrainedConfig().to_dict()
     ignored = {"use_cache", "output_router_logits", "tie_word_embeddings", "is_encoder_decoder", *common} - {
         "is_decoder"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +13,19 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.models.auto import modeling_auto
 
+from mpsfix.features.batch import grouped_mixers
 from mpsfix.features.batch.padded_call import IGNORED_LABEL
+from mpsfix.features.batch.readers import multimodal_holder
 from mpsfix.features.batch.unpadded_layers import UnpaddedLayers, spans_of
+from mpsfix.features.decisions import Decisions
+from mpsfix.features.state import thread
 from mpsfix.features.thresholds import SCORES_PER_CALL
 from mpsfix.models import class_lists, coverage
 from mpsfix.models.backbone import find_backbones, options_of
 from mpsfix.models.description import describe
 from mpsfix.models.survey import Survey
 from mpsfix.patching import probes
+from mpsfix.patching.patch_set import PatchSet
 from sweep import comparison, tiny_models
 
 #: The packed row's length differs from every size of a tiny model, so that no other axis is mistaken for it.
@@ -54,13 +60,18 @@ def _check_head(head: str, change: Mapping[str, object]) -> _Verdict | None:
     """Returns None where stock cannot run, or mpsfix would stand aside in any case."""
     listed = class_lists.for_release(probes.version_of("transformers")).padding
     try:
-        model = tiny_models.build(head, tiny_models.tiny_options(head) | dict(change))
+        model = tiny_models.build(
+            head, tiny_models.with_change(tiny_models.tiny_options(head, with_parts=True), change)
+        )
         backbone: Any
-        (backbone,) = find_backbones(model, listed)
+        found = find_backbones(model, listed)
+        (backbone,) = [one for one in found if multimodal_holder(model, one)] or found
         checked = listed[type(backbone).__name__]
         assert backbone.config.hidden_size and backbone.config.num_attention_heads  # `unpadding` plans with these two.
         calls = list(_calls(head, checked.causal))
         survey = Survey(backbone)
+        if nn.Conv1d in survey.classes:  # `unpadding` leaves a hybrid's call alone if it has a cache or left padding.
+            calls = [call for call in calls if call.get("use_cache") is False]
         reason = coverage.why_not_unpaddable(survey, calls[0]) or coverage.why_not_checked(survey, checked, calls[0])
         if reason or coverage.why_too_long(options_of(backbone), checked, max(_LENGTHS)):
             return None
@@ -75,7 +86,7 @@ def _check_head(head: str, change: Mapping[str, object]) -> _Verdict | None:
     except Exception:
         agree = False
     # A z-loss reads every position. It is off by default, so the comparison would miss it.
-    has_z_loss = any("z_loss" in name for name in vars(model.config))
+    has_z_loss = any("z_loss" in name for name in (*vars(model.config), *vars(backbone.config)))
     return _Verdict(type(backbone).__name__, coverage.module_names(survey.classes), agree and not has_z_loss)
 
 
@@ -113,21 +124,31 @@ def _evidence(model: nn.Module, backbone: nn.Module, call: Mapping[str, Any]) ->
 def _unpadded_evidence(model: nn.Module, backbone: nn.Module, call: Mapping[str, Any]) -> comparison.Evidence:
     spans = spans_of(call["attention_mask"] == 1)
     assert spans
-    layers, ids = UnpaddedLayers(spans, _TOKENS, SCORES_PER_CALL // 200), describe(backbone).layer_ids
+    layers = UnpaddedLayers(spans, _TOKENS, SCORES_PER_CALL // 200, is_hybrid=nn.Conv1d in Survey(backbone).classes)
+    ids, decisions, patches = describe(backbone).layer_ids, Decisions(), _AlwaysOn()
 
-    def run(forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        if (packed := layers.pack(backbone, args, kwargs)) is None:
+    def run(layer: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        if (packed := layers.pack(layer, args, kwargs)) is None:
             return forward(*args, **kwargs)
-        return layers.unpack(_without_counting(forward, *packed[0], **packed[1]))
+        with thread.within(decisions=decisions), layers.running(layer, decisions):
+            output = _without_counting(forward, *packed[0], **packed[1])
+        return layers.unpack(output)
 
     with contextlib.ExitStack() as stack:
+        stack.callback(patches.undo)
+        grouped_mixers.wrap_mixers(patches.patcher, sys.modules[type(backbone).__module__])
         for layer in (module for module in backbone.modules() if id(module) in ids):
-            layer.forward = functools.partial(run, layer.forward)
+            layer.forward = functools.partial(run, layer, layer.forward)
             stack.callback(delattr, layer, "forward")
         evidence = _evidence(model, backbone, call)
     if not ids or layers.layers_run != len(ids):
         raise ValueError("a layer ran on the whole batch")
     return evidence
+
+
+class _AlwaysOn(PatchSet):
+    def is_on(self, ask_device: bool = True) -> bool:
+        return True
 
 
 def _without_counting(forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:

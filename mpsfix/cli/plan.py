@@ -9,27 +9,33 @@ import importlib.util
 import json
 import os
 import sys
+import warnings
 from typing import Any
 
 from mpsfix import settings, sizes
 from mpsfix.device import budget, mps, system
 from mpsfix.errors import SettingError
 from mpsfix.fixes import FIX_NAMES
+from mpsfix.models import mlx_checkpoints
 
 _METHODS = {"full": "full fine-tune", "full_8bit": "full, 8-bit state", "lora": "LoRA", "qlora": "QLoRA"}
-_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_DTYPES = ("float32", "bfloat16", "float16")
+_RANK = 16
 _LARGEST_COUNT = 10**7
 _LEAST_RAM, _MOST_RAM = sizes.GIB, 2**14 * sizes.GIB
-_COLUMNS = ("Method", "Weights", "Gradients", "Optimizer", "Peak", "Minimum", "Fits")
+_COLUMNS = ("Method", "Weights", "Gradients", "Optimizer", "Peak", "Minimum", "Without mpsfix", "Fits")
 _LEGEND = """\
 These are estimates for training with mpsfix and AdamW. They have not been checked on a Mac.
 Peak: the most memory that tensors will take.
 Minimum: the peak with every layer recomputed, which mpsfix does if needed.
+Without mpsfix: the peak of the same run, which recomputes layers only in a QLoRA.
 Barely: the tensors fit, but the Mac may swap. Setting MPSFIX_MEMORY_LIMIT to the budget packs memory more tightly."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder with a config.json")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a model or an adapter: its name on the Hugging Face Hub, or its folder"
+    )
     parser.add_argument("--memory", metavar="SIZE", help="the RAM of another Mac, such as 16GB (default: this Mac)")
     parser.add_argument(
         "--batch", type=_count, default=1, metavar="N", help="sequences in a batch (default: %(default)s)"
@@ -37,40 +43,61 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--length", type=_count, default=1024, metavar="N", help="tokens in a sequence (default: %(default)s)"
     )
-    parser.add_argument("--rank", type=_count, default=16, metavar="N", help="the LoRA's rank (default: %(default)s)")
-    parser.add_argument("--dtype", type=str.lower, choices=_BYTES, help="the weights' dtype (default: the config's)")
+    parser.add_argument("--rank", type=_count, metavar="N", help=f"the LoRA's rank (default: an adapter's, or {_RANK})")
+    parser.add_argument("--dtype", type=str.lower, choices=_DTYPES, help="the weights' dtype (default: the config's)")
+    parser.add_argument(
+        "--attention", type=str.lower, choices=("sdpa", "eager"), help="attn_implementation (default: the model's)"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
 def execute(options: argparse.Namespace) -> int:
-    rows, length, rank = options.batch, options.length, options.rank
+    rows, length = options.batch, options.length
     ram = _ram(options.memory) if options.memory is not None else None
     if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
         raise SettingError(f"`mpsfix plan` needs {' and '.join(missing)}: pip install {' '.join(missing)}")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from mpsfix.cli.estimate import dimensions_of, dtype_of, read_config
-    from mpsfix.features.fit.estimate import Job, estimate
+    import torch
+
+    from mpsfix.cli.planning import configs
+    from mpsfix.cli.planning.estimate import Job, estimate
 
     allowed, ceiling, whose = _budget(ram)
-    config = read_config(name := options.model.strip())
-    model, dtype = dimensions_of(config, name), options.dtype or dtype_of(config)
-    job = Job(rows, length, _BYTES[dtype], rank)
-    needs = {method: estimate(model, job, method, ceiling) for method in _METHODS}
+    name, rank, notes = options.model.strip(), options.rank, []
+    if adapter := configs.read_adapter(name):
+        notes.append(f"{name} is an adapter. These figures are for its base model, {adapter.base}.")
+        name, rank = adapter.base, rank or adapter.rank
+    try:
+        config = configs.read_config(name)
+    except SettingError as error:
+        raise SettingError(f"{options.model.strip()} is an adapter for {name}. {error}") if adapter else error from None
+    if mlx_checkpoints.is_quantized_by_mlx(config):
+        notes.append(f"{name} is an MLX checkpoint. {mlx_checkpoints.ADVICE} These figures are for that original.")
+    elif getattr(config, "quantization_config", None):
+        notes.append(f"{name} is stored quantized. These figures are for its unquantized original.")
+    if not (dtype := options.dtype or configs.dtype_of(config)):
+        dtype = "float32"
+        notes.append(f"The config of {name} names no dtype, so float32 is assumed. --dtype bfloat16 changes that.")
+    job = Job(rows * length, getattr(torch, dtype), rank or _RANK)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model, layers = configs.measure(config, name, job, rows, options.attention)
+    needs = {method: estimate(model, layers, job, method, ceiling) for method in _METHODS}
     findings = {
         "model": name,
         "parameters": model.parameters,
         "dtype": dtype,
         "batch": rows,
         "length": length,
-        "rank": rank,
+        "rank": job.rank,
         "budget": allowed,
         "methods": {
             method: {**dataclasses.asdict(one), "fits": one.least <= allowed, "barely": ceiling < one.least <= allowed}
             for method, one in needs.items()
         },
     }
-    if getattr(config, "quantization_config", None):
-        print(f"mpsfix: {name} is stored quantized. These figures are for its unquantized original.", file=sys.stderr)
+    for note in notes:
+        print(f"mpsfix: {note}", file=sys.stderr)
     print(json.dumps(findings, indent=2) if options.json else _as_text(findings, whose))
     return 0
 
@@ -106,6 +133,7 @@ def _as_text(findings: dict[str, Any], whose: str) -> str:
         (
             _METHODS[method],
             *(sizes.describe(one[part]) for part in ("weights", "gradients", "optimizer_state", "peak", "least")),
+            "cannot run" if one["without_mpsfix"] is None else sizes.describe(one["without_mpsfix"]),
             "barely" if one["barely"] else "yes" if one["fits"] else "no",
         )
         for method, one in findings["methods"].items()

@@ -1,7 +1,7 @@
 """Estimates the peak that a training run of a transformers text model would have reached without mpsfix.
 
 Stock's peak comes at the end of the forward pass. So the estimate is what was live before the run's largest call,
-plus that call's activations by the formula of `mpsfix plan`.
+plus that call's activations by a formula.
 """
 
 from __future__ import annotations
@@ -14,16 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from mpsfix.device import execution, mps
-from mpsfix.features.fit.estimate import StockStep, activations_without_mpsfix
+from mpsfix.diagnostics.layer_formula import LayerWidths, StockStep, activations_without_mpsfix, widths_of
+from mpsfix.features.fit.plan import BYTES_PER_LABELLED_LOGIT
 from mpsfix.features.state import thread
-from mpsfix.models import description, dimensions, origin
+from mpsfix.models import description, origin
 from mpsfix.models.calls import ModelCall
 
-#: transformers' loss holds the log-softmax, its gradient and the logits' gradient, all in float32.
-_BYTES_PER_LABELLED_LOGIT = 12
-
-
-_dimensions: weakref.WeakKeyDictionary[nn.Module, dimensions.Dimensions] = weakref.WeakKeyDictionary()
+_dimensions: weakref.WeakKeyDictionary[nn.Module, LayerWidths] = weakref.WeakKeyDictionary()
 
 
 class _TrainingCall(NamedTuple):
@@ -69,7 +66,7 @@ class StockPeak:
             with contextlib.suppress(NotImplementedError, AttributeError, TypeError, ValueError, ZeroDivisionError):
                 base = origin.without_adapters(model)
                 if (sizes := _dimensions.get(base)) is None:
-                    sizes = _dimensions[base] = dimensions.measure(base)
+                    sizes = _dimensions[base] = widths_of(base)
                 self._activations = activations_without_mpsfix(sizes, _stock_step(base, call))
 
 
@@ -92,5 +89,5 @@ def _stock_step(model: Any, call: _TrainingCall) -> StockStep:
         bytes_per_adapter_input=copy + mask,
         score_matrices=2 if any(rates) else int(mps.release().keeps_attention_matrix),
         checkpoints_layers=any(map(description.checkpoints, [*parts, *model.children()])),
-        bytes_per_logit={"fused": 0, "program": size, "model": _BYTES_PER_LABELLED_LOGIT}[loss],
+        bytes_per_logit={"fused": 0, "program": size, "model": BYTES_PER_LABELLED_LOGIT}[loss],
     )

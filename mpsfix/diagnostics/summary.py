@@ -21,8 +21,6 @@ from mpsfix.patching.fix import Fix, patch
 from mpsfix.patching.optimizer_step import OPTIMIZER_STEP
 from mpsfix.patching.status import FixStatus, Outcome
 
-#: These are the headings for the first three fields of an `Outcome`.
-_HEADINGS = ("savings", "extra work", "not applied")
 #: A smaller saving is within the estimate's error.
 _SMALLEST_SAVING, _SMALLEST_SHARE = 16 * sizes.MIB, 0.1
 
@@ -58,9 +56,19 @@ class Summary(Fix):
 
     def _after_optimizer_step(self, on_mps: bool) -> None:
         self._stock_peak.measure()
+        if not self._trained_in and (unused := self._not_applied()):
+            log.say(f"not applied to this run: {unused}.", logging.INFO)
         self._trained_in = os.getpid()
         if not mps.has_device_allocator():
             self._peak = max(self._peak, mps.driver_bytes())
+
+    def _not_applied(self) -> str:
+        """Names each feature that would have mattered and has stood aside. Features may share a reason."""
+        features: dict[str, list[str]] = {}
+        for text in filter(None, (fix.outcome().not_used for fix in self.peers if fix.is_on())):
+            feature, _, reason = text.partition(", because ")
+            features.setdefault(reason, []).append(feature)
+        return "; ".join(f"{' and '.join(names)}, because {reason}" for reason, names in features.items())
 
     def status(self) -> FixStatus:
         if self._trained_in and self.is_on():
@@ -116,8 +124,9 @@ class Summary(Fix):
         lines = [self._read_figures()]
         self._trained_in, self._has_given_summary = None, True
         outcomes = [fix.outcome() for fix in self.peers if fix.is_on()]
-        *clauses, advice = ([text for text in texts if text] for texts in zip(*outcomes, strict=True))
-        lines += [f"{heading}: {'; '.join(some)}." for heading, some in zip(_HEADINGS, clauses, strict=True) if some]
+        saved, added_work, _, advice = (list(filter(None, texts)) for texts in zip(*outcomes, strict=True))
+        parts = {"savings": "; ".join(saved), "extra work": "; ".join(added_work), "not applied": self._not_applied()}
+        lines += [f"{heading}: {text}." for heading, text in parts.items() if text]
         lines += [" ".join(advice)] if advice else []
         for topic, line in itertools.zip_longest(range(1 + len(Outcome._fields)), lines):
             self.note(topic, line)

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mpsfix.features.batch.grouped_mixers import MixerGroups
 
 
 class Decisions:
     def __init__(self) -> None:
         #: Whether the layers may run their lean forms.
         self.runs_lean = False
+        #: This is set while a hybrid layer runs on one row that holds all the batch's examples.
+        self.mixer_groups: MixerGroups | None = None
         #: The answers that hold for the whole step, by question.
         self.answers: dict[object, Any] = {}
         #: This holds the `forward` of each class that has been found to be unmodified library code.

@@ -25,11 +25,12 @@ REWRITES = {
     "unpadding": "batch.check:check_unpadding",
     "merging": "batch.check:check_merging",
     "lean": "lean.check:check",
+    "scans": "scans.check:check",
     "eight_bit_adam": "quantized.check:check",
     "products": "check_long_products:check",
 }
 #: These run only in training.
-_ONLY_WITH_GRADIENTS = ("tied_embedding", "merging", "recomputation", "frozen_linear", "eight_bit_adam")
+_ONLY_WITH_GRADIENTS = ("tied_embedding", "merging", "recomputation", "frozen_linear", "scans", "eight_bit_adam")
 
 
 def run(rewrite: str, dtype: torch.dtype, with_gradients: bool = True) -> str | None:

@@ -27,9 +27,16 @@ SMALLEST_FROZEN_INPUT = MIB
 #: A layer's input must have this many entries to be worth a lean form.
 FEWEST_LEAN_ENTRIES = 2**16
 
+#: A recurrent layer's loop must have this many steps, and its input this many entries, to be worth Python's time.
+FEWEST_SCAN_STEPS, FEWEST_SCAN_ENTRIES = 3, 2**17
+#: From these sizes, running the loop twice with cheap slices still takes less time than stock's one pass.
+FEWEST_RECOMPUTED_SCAN_STEPS, FEWEST_RECOMPUTED_SCAN_ENTRIES = 8, 2**20
+
 #: A batch's padding must make up this many entries of a layer's input to be worth skipping.
 FEWEST_PADDED_ENTRIES = 2**15
 #: One more call of attention takes about as long as this many scores do, forward and backward.
 SCORES_PER_CALL = 2**21
+#: One more call of a recurrent layer's loop takes as long, in launches, as a row of this hidden size does on the GPU.
+WIDTH_PER_MIXER_CALL = 1024
 #: A batch with more positions than this spends little of its time on launches and on reading weights, and runs alone.
 LARGEST_BATCH_TO_MERGE = 1024

@@ -9,34 +9,40 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
-from packaging.version import Version
 from torch import nn
 
-from mpsfix.models import class_lists
+from mpsfix.models import class_lists, fingerprints
 from mpsfix.models.class_lists import CheckedBackbone, ClassLists
+from mpsfix.patching import probes
 
 _STOPS = re.compile(r"position|window|seq.*len|context_len|n_ctx|model_max_len|chunk_(size|len)")
 _WINDOWS = re.compile(r"window(_size)?$|local_attention$|local_radius$|attention_chunk_size$")
 _ROTARY_THAT_RESCALES = ("dynamic", "longrope", "su")
 
 
-def installed_lists() -> ClassLists:
-    return _lists_for(sys.modules["transformers"].__version__)
+def lists_for(backbone_class: type) -> ClassLists:
+    """Returns what the sweep has found for this class's code. A class from outside transformers gets empty lists."""
+    if not backbone_class.__module__.startswith("transformers.models."):
+        return ClassLists()
+    return _lists_for_module(backbone_class.__module__)
 
 
 @functools.cache
-def _lists_for(version: str) -> ClassLists:
-    return class_lists.for_release(Version(version).release[:2])
+def _lists_for_module(name: str) -> ClassLists:
+    """A module with the code of a swept release gets that release's lists, whatever the version number."""
+    version = probes.version_of("transformers")
+    if version in class_lists.swept_releases() or name not in sys.modules:
+        return class_lists.for_release(version)
+    fingerprint = fingerprints.of_module(sys.modules[name])
+    return class_lists.for_code(name.rpartition(".")[2], fingerprint) or class_lists.for_release(version)
 
 
 def checked_backbones() -> Mapping[str, CheckedBackbone]:
-    return installed_lists().padding
+    return class_lists.for_release(probes.version_of("transformers")).padding
 
 
 def checked_entry(backbone: nn.Module) -> CheckedBackbone | None:
-    """Returns what the sweep has found for this class. A class of the same name from elsewhere gets None."""
-    is_stock = type(backbone).__module__.startswith("transformers.models.")
-    return checked_backbones().get(type(backbone).__name__) if is_stock else None
+    return lists_for(type(backbone)).padding.get(type(backbone).__name__)
 
 
 def find_backbones(model: nn.Module, known: Container[str]) -> list[nn.Module]:

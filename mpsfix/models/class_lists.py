@@ -10,6 +10,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).with_name("checked")
 NOT_TESTED = "mpsfix has not been tested on this model class"
+_OF_WORDS = ("unpadding", "lean", "code")
 
 Version = tuple[int, ...]
 WordsByName = Mapping[str, frozenset[str]]
@@ -36,14 +37,16 @@ class ClassLists:
     padding: Mapping[str, CheckedBackbone] = field(default_factory=dict)
     #: For each backbone whose padding can be skipped, this names the heads that passed and the modules that it held.
     unpadding: WordsByName = field(default_factory=dict)
-    #: For each class or function, such as "llama.LlamaMLP", this names its lean form.
+    #: For each fingerprint of a norm, an MLP or a rotary function, this names its lean form.
     lean: WordsByName = field(default_factory=dict)
+    #: For each module that defines a listed backbone, such as "modeling_llama", this holds its fingerprint.
+    code: WordsByName = field(default_factory=dict)
 
 
 @functools.cache
 def for_release(version: Version) -> ClassLists:
     """A release between two swept ones gets what holds in both, and a later release what holds in the newest."""
-    swept = sorted(tuple(map(int, path.stem.partition("-")[2].split("."))) for path in FOLDER.glob("*.json"))
+    swept = swept_releases()
     if not (earlier := [one for one in swept if one <= version]):
         return ClassLists()
     before = _read(earlier[-1])
@@ -54,8 +57,23 @@ def for_release(version: Version) -> ClassLists:
     return ClassLists(
         {name: _backbone_in_both(before.padding[name], after.padding[name]) for name in names},
         _words_in_both(before.unpadding, after.unpadding),
-        _words_in_both(before.lean, after.lean),
     )
+
+
+def swept_releases() -> list[Version]:
+    return sorted(tuple(map(int, path.stem.partition("-")[2].split("."))) for path in FOLDER.glob("*.json"))
+
+
+def for_code(module: str, fingerprint: str | None) -> ClassLists | None:
+    """Returns the lists of the newest swept release in which this module of transformers has the same code."""
+    newest_first = map(_read, reversed(swept_releases()))
+    return next((lists for lists in newest_first if fingerprint in lists.code.get(module, ())), None)
+
+
+def lean_form_of(fingerprint: str | None) -> str | None:
+    """Code that has a lean form in one release has it in any other, and in any class."""
+    newest_first = map(_read, reversed(swept_releases()))
+    return next((min(lists.lean[fingerprint]) for lists in newest_first if fingerprint in lists.lean), None)
 
 
 def path_for(version: Version) -> Path:
@@ -70,8 +88,7 @@ def write(version: Version, lists: ClassLists) -> None:
     }
     sections: dict[str, Mapping[str, object]] = {
         "padding": backbones,
-        "unpadding": {name: _joined(words) for name, words in lists.unpadding.items() if words},
-        "lean": {name: _joined(words) for name, words in lists.lean.items() if words},
+        **{key: {name: _joined(words) for name, words in getattr(lists, key).items() if words} for key in _OF_WORDS},
     }
     texts = (
         f'"{rewrite}": {{\n' + ",\n".join(f'"{name}": {json.dumps(section[name])}' for name in sorted(section)) + "\n}"
@@ -79,16 +96,17 @@ def write(version: Version, lists: ClassLists) -> None:
     )
     path_for(version).write_text("{\n" + ",\n".join(texts) + "\n}\n")
     for_release.cache_clear()
+    _read.cache_clear()
 
 
+@functools.cache
 def _read(version: Version) -> ClassLists:
     stored = json.loads(path_for(version).read_bytes())
     backbones = {
         name: CheckedBackbone(causal, _split(modules), _split(features), tuple(map(tuple, unsafe)))
         for name, (causal, features, modules, unsafe) in stored["padding"].items()
     }
-    unpadding, lean = ({name: _split(text) for name, text in stored[key].items()} for key in ("unpadding", "lean"))
-    return ClassLists(backbones, unpadding, lean)
+    return ClassLists(backbones, *({name: _split(text) for name, text in stored[key].items()} for key in _OF_WORDS))
 
 
 def _joined(words: frozenset[str]) -> str:

@@ -24,6 +24,8 @@ REACHED = "reached"
 EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 # A backbone only passes these inputs on, to a loss or to kernels for CUDA.
 _UNREAD_INPUTS = ("num_items_in_batch", "labels", "shift_labels", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_MADE_FROM_TOKENS = ("inputs_embeds", "per_layer_inputs")
 # These layers treat each position independently of the others.
 _PLAIN_LAYERS = {
     "torch.nn.modules": "Linear Embedding LayerNorm RMSNorm Dropout Identity ModuleList ModuleDict ParameterList "
@@ -52,6 +54,17 @@ def features_of(backbone: nn.Module, inputs: Mapping[str, object]) -> set[str]:
     if "attention_mask" not in features:
         features.add(PACKED if "position_ids" in features else NO_MASK)
     return features
+
+
+def own_inputs(inputs: Mapping[str, object]) -> dict[str, object]:
+    """Leaves out what a multimodal model makes from the tokens for its backbone. The sweep checks the two together."""
+    return {name: value for name, value in inputs.items() if name not in _MADE_FROM_TOKENS}
+
+
+def why_not_only_text(backbone: nn.Module, inputs: Mapping[str, object]) -> str | None:
+    """`inputs` are those of the multimodal model that holds the backbone."""
+    others = features_of(backbone, inputs) - {*_TEXT_INPUTS, CACHE}
+    return f"mpsfix has not been tested on this model with {min(others)}" if others else None
 
 
 def module_names(classes: Iterable[type]) -> set[str]:

@@ -31,8 +31,9 @@ def patch_trainer(patcher: Patcher, module: ModuleType) -> None:
 def _compute_loss(call: Call) -> object:
     losses = call.instance.loss.values() if isinstance(call.instance.loss, dict) else [call.instance.loss]
     parts = [part for holder in (call.get("model"), *losses) for part in _down_to_models(holder)]
-    if not all(map(_reads_real_tokens, parts)):
-        return call.proceed()
+    if unchecked := [part for part in parts if not _reads_real_tokens(part)]:
+        with announced.within(unchecked_reader=f"this {type(unchecked[0]).__name__}"):
+            return call.proceed()
     with announced.within(pooled=frozenset(id(part[0].auto_model) for part in parts if _is_model(part))):
         return call.proceed()
 

@@ -51,6 +51,8 @@ class _Announcements(ThreadState):
     batch: Mapping[str, Any] | None = None
     #: The `id` of each model whose hidden states sentence-transformers is about to pool by their mask, and then drop.
     pooled: frozenset[int] = frozenset()
+    #: This names the class of a library's trainer or loss that may read the hidden states of padding.
+    unchecked_reader: str | None = None
 
 
 announced = _Announcements()
@@ -118,9 +120,8 @@ def _training_step(call: Call) -> object:
     own_loss = getattr(trainer, "compute_loss_func", None)
     own = [value for name, value in vars(trainer).items() if callable(getattr(type(trainer), name, None))]
     functions = *own, trainer.compute_loss, trainer.training_step, own_loss, trainer.label_smoother
-    with announced.within(
-        model_of_stock_step=call.get("model") if all(map(origin.is_library_code, functions)) else None
-    ):
+    model = call.get("model") if all(map(origin.is_library_code, functions)) else None
+    with announced.within(model_of_stock_step=model, unchecked_reader=f"the loss of this {type(trainer).__name__}"):
         return call.proceed()
 
 

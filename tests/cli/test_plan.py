@@ -121,7 +121,7 @@ def test_weights_and_huge_files_are_refused_unread(plan, file, size, expected):
 )
 def test_an_absurd_config_is_refused_with_the_limit(plan, config, expected, monkeypatch):
     if "modules" in expected:
-        monkeypatch.setattr("mpsfix.cli.estimate._MOST_MODULES", 1000)
+        monkeypatch.setattr("mpsfix.cli.planning.configs._MOST_MODULES", 1000)
     Path("config.json").write_text(json.dumps(config))
     (line,) = plan(".", status=2).splitlines()
     assert expected in line

@@ -71,11 +71,18 @@ class BackboneCall:
     def dtype_of_products(self) -> torch.dtype:
         return execution.dtype_of_products(next(self.backbone.parameters()))
 
-    def why_not_checked(self, length: int) -> str | None:
-        """Returns why the sweep's results do not cover this call at this length, or None if they do."""
+    def why_not_checked(self, length: int, inputs: Mapping[str, Any] | None = None) -> str | None:
+        """Returns why the sweep's results do not cover this call at this length, or None if they do.
+
+        `inputs` are those that count, if not all do.
+        """
         if self.checked is None:
             return NOT_TESTED
-        return self._why_model_differs or coverage.why_too_long(options_of(self.backbone), self.checked, length)
+        if inputs is None or inputs is self.inputs:
+            reason = self._why_model_differs
+        else:
+            reason = coverage.why_not_checked(self.survey, self.checked, inputs)
+        return reason or coverage.why_too_long(options_of(self.backbone), self.checked, length)
 
     @functools.cached_property
     def _why_model_differs(self) -> str | None:

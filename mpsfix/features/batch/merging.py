@@ -71,7 +71,7 @@ class Merging(RewriteFix, CheckpointFileFix):
 
     def outcome(self) -> Outcome:
         if not (calls := self.figures.get("merged_calls")):
-            return Outcome()
+            return Outcome(not_used=self.last_reason and f"merging accumulated batches, because {self.last_reason}")
         batches, spent = self.figures["batches_merged"], describe(self.figures["most_bytes_spent"])
         return Outcome(f"ran {batches:,} accumulated batches as {calls:,}, with up to {spent} of spare memory")
 

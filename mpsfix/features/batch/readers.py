@@ -32,14 +32,23 @@ def why_reader_is_unknown(step: Step) -> str | None:
     """Makes the first, quick test, which reads nothing from the device."""
     if _is_pooled(step) or _is_fused(step) or (step.logits_use is LogitsUse.DROPPED and announced.batch is not None):
         return None
+    if announced.unchecked_reader:
+        return f"mpsfix has not checked that {announced.unchecked_reader} ignores padding"
     return "only the built-in losses of Trainer, TRL and sentence-transformers are known to ignore padding"
+
+
+def multimodal_holder(model: nn.Module, backbone: nn.Module) -> nn.Module | None:
+    """Returns the model that stands between the head and a text backbone, and also holds the other modalities'."""
+    holder = origin.without_adapters(model)._modules.get("model")
+    return holder if holder is not None and holder._modules.get("language_model") is backbone else None
 
 
 def why_head_is_unchecked(step: Step, backbone: nn.Module, heads: frozenset[str]) -> str | None:
     """`heads` are the classes whose loss the sweep found unchanged."""
-    outside = (
-        [*all_modules(step.model, left_out=[id(backbone)]), backbone] if step.model is not backbone else [backbone]
-    )
+    # The holder's other parts, such as a vision tower, come before the backbone.
+    holder = multimodal_holder(step.model, backbone)
+    left_out = [id(backbone)] if holder is None else list(map(id, holder.children()))
+    outside = [*all_modules(step.model, left_out), backbone] if step.model is not backbone else [backbone]
     for part in outside:
         if not (coverage.is_plain(type(part)) or type(part).__module__.startswith(_WRAPPERS)):
             return f"a {type(part).__name__} reads its hidden states"
@@ -54,7 +63,7 @@ def why_head_is_unchecked(step: Step, backbone: nn.Module, heads: frozenset[str]
     head = origin.without_adapters(step.model)
     if head is backbone and _is_pooled(step):
         return None
-    is_checked = type(head).__name__ in heads and any(part is backbone for part in head.children())
+    is_checked = type(head).__name__ in heads and any(part in (backbone, holder) for part in head.children())
     return None if is_checked else f"mpsfix has not been tested on it inside {type(head).__name__}"
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from mpsfix.device import execution, mps, transfers
-from mpsfix.features.batch.groups import cheapest_groups
+from mpsfix.features.batch.grouped_mixers import MixerGroups
+from mpsfix.features.batch.groups import Group, for_attention, for_mixers
 from mpsfix.features.batch.moves import Indices, Move, TokenSlots, moves_from, tables_between
 
 
@@ -33,17 +34,14 @@ class TokenLayout:
         self.spans, self._device = spans, hidden.device
         self.shape = rows, length = hidden.shape[0], hidden.shape[1]
         lengths = [span.length for span in spans]
-        self.groups = cheapest_groups(lengths, heads, length, mps.release().keeps_attention_matrix)
+        self.groups = for_attention(lengths, heads, length, mps.release().keeps_attention_matrix)
         self._row = TokenSlots(tokens, np.arange(sum(lengths)))
-        #: This is the number of slots that each group has for one head. If no group has a spare slot, one is added
-        #: after the groups.
-        self.group_sizes = [len(group.rows) * group.length for group in self.groups]
-        self.group_sizes += [1] * (sum(self.group_sizes) == sum(lengths))
+        self.group_sizes = self._sizes_of(self.groups)
 
         slots = [np.arange(span.length) + (row * length + span.start) for row, span in enumerate(spans)]
         counts = list(dict.fromkeys(head_counts))
         tables = tables_between(TokenSlots(rows * length, np.concatenate(slots)), self._row)
-        tables += [table for count in counts for table in self._tables_for_groups(count)]
+        tables += [table for count in counts for table in self._tables_for(self.groups, count)]
         for group in self.groups:
             tables.append(
                 np.concatenate([np.arange(group.length) < lengths[row] for row in group.rows], dtype=np.int64)
@@ -57,18 +55,27 @@ class TokenLayout:
     def group_moves(self, heads: int) -> tuple[Move, Move]:
         """Returns the moves into the groups and back into the row, for tensors with one vector per token and head."""
         if heads not in self._group_moves:
-            self._group_moves[heads] = moves_from(self._send(self._tables_for_groups(heads)))
+            self._group_moves[heads] = moves_from(self._send(self._tables_for(self.groups, heads)))
         return self._group_moves[heads]
 
-    def _tables_for_groups(self, heads: int) -> list[Indices]:
+    def for_mixers(self, width: int) -> MixerGroups:
+        groups = for_mixers([span.length for span in self.spans], width, self.shape[1])
+        return MixerGroups(groups, self._sizes_of(groups), *moves_from(self._send(self._tables_for(groups, 1))))
+
+    def _sizes_of(self, groups: Sequence[Group]) -> list[int]:
+        """Counts each group's slots for one head. If no group has a spare slot, one is added after the groups."""
+        sizes = [len(group.rows) * group.length for group in groups]
+        return sizes + [1] * (sum(sizes) == len(self._row.slots))
+
+    def _tables_for(self, groups: Sequence[Group], heads: int) -> list[Indices]:
         head, slots, start = np.arange(heads), {}, 0
-        for group in self.groups:
+        for group in groups:
             for row in group.rows:
                 slots[row] = start + np.arange(self.spans[row].length)[:, None] + head * group.length
                 start += heads * group.length
         in_row = TokenSlots(heads * self._row.size, np.arange(heads * len(self._row.slots)))
         in_groups = np.concatenate([slots[row] for row in sorted(slots)]).ravel()
-        return tables_between(in_row, TokenSlots(heads * sum(self.group_sizes), in_groups))
+        return tables_between(in_row, TokenSlots(heads * sum(self._sizes_of(groups)), in_groups))
 
     def _send(self, tables: Iterable[Indices]) -> list[Tensor]:
         with execution.without_modes():  # A layer that is being recorded takes the tables as inputs.

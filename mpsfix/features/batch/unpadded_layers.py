@@ -5,7 +5,8 @@ The rest of the model sees the batch as it is: embeddings, positions, mask creat
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,10 @@ from torch import Tensor, nn
 
 from mpsfix import tree
 from mpsfix.features.batch.grouped_attention import GroupedMask
+from mpsfix.features.batch.grouped_mixers import MixerGroups
 from mpsfix.features.batch.token_layout import Span, TokenLayout
+from mpsfix.features.decisions import Decisions
+from mpsfix.models import mixers
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -33,7 +37,13 @@ class UnpaddedLayers:
     """Packs and unpacks the layers of one backbone call. Padding positions come back with meaningless values."""
 
     def __init__(
-        self, spans: Sequence[Span], tokens: int, heads: int, head_counts: Sequence[int] = (), every_layer: bool = True
+        self,
+        spans: Sequence[Span],
+        tokens: int,
+        heads: int,
+        head_counts: Sequence[int] = (),
+        every_layer: bool = True,
+        is_hybrid: bool = False,
     ) -> None:
         """`tokens` is the length of the one row, which has the real tokens and at least one spare slot.
 
@@ -44,6 +54,8 @@ class UnpaddedLayers:
         self.layers_run = 0
         self._heads, self._head_counts, self._every_layer = heads, head_counts, every_layer
         self._layout: TokenLayout | None = None
+        self._is_hybrid = is_hybrid
+        self._mixer_groups: MixerGroups | None = None
         #: This caches the packed forms of what all layers share, such as positions and masks, by identity and version.
         self._shared: dict[tuple[int, int], tuple[Tensor, object]] = {}
         #: This caches the packed form of the latest layer's result, which the next layer is likely to get.
@@ -58,8 +70,10 @@ class UnpaddedLayers:
             return None
         if self._layout is None:  # The batch may be longer than the collator's, if mpsfix has padded the call.
             self._layout = TokenLayout(self.spans, self.tokens, self._heads, self._head_counts, hidden)
+            self._mixer_groups = self._layout.for_mixers(hidden.shape[2]) if self._is_hybrid else None
         layout = self._layout
-        if hidden.shape[:2] != layout.shape or not any(_is_mask(one, layout) for one in (*args, *kwargs.values())):
+        has_mask = any(_is_mask(one, layout) for one in (*args, *kwargs.values()))
+        if hidden.shape[:2] != layout.shape or not (has_mask or (self._is_hybrid and mixers.calls_expected(layer))):
             return None
 
         def packed(value: object) -> object:
@@ -73,6 +87,23 @@ class UnpaddedLayers:
         self._latest.clear()
         self.layers_run += 1
         return arguments
+
+    @contextlib.contextmanager
+    def running(self, layer: nn.Module, decisions: Decisions) -> Iterator[None]:
+        """Is entered around a layer whose arguments were packed, and tells its mixers where the examples are.
+
+        It raises if a mixer has gone unseen, since the examples would then have run into each other.
+        """
+        if (groups := self._mixer_groups) is None:
+            yield
+            return
+        decisions.mixer_groups, groups.calls = groups, 0
+        try:
+            yield
+        finally:
+            decisions.mixer_groups = None
+        if groups.calls < mixers.calls_expected(layer):
+            raise RuntimeError(f"a {type(layer).__name__} mixes positions with a function that mpsfix does not know")
 
     def unpack(self, output: object) -> object:
         """Puts the results of a layer whose arguments were packed back into the batch."""

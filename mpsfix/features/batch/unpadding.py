@@ -17,7 +17,7 @@ from mpsfix.features.batch.unpadded_layers import UnpaddedLayers, spans_of
 from mpsfix.features.rewrite import RewriteFix
 from mpsfix.features.state import Step, thread
 from mpsfix.models import coverage, embedding_trainer
-from mpsfix.models.backbone import installed_lists, weights_per_position
+from mpsfix.models.backbone import lists_for, weights_per_position
 from mpsfix.models.class_lists import NOT_TESTED
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
@@ -25,17 +25,25 @@ from mpsfix.patching.status import Outcome, percent
 
 #: Moving the tokens costs launches and copies. It pays once the padding is this share of a batch's positions.
 SMALLEST_SHARE = 0.1
+#: A hybrid layer moves its tokens around its convolution and its recurrence too.
+SMALLEST_HYBRID_SHARE = 0.2
+#: The user is told of padding that is not skipped, if it is this share of a batch and this many positions.
+_SHARE_WORTH_A_WORD, _FEWEST_MISSED_POSITIONS = 0.25, 256
+#: Reading a mask only for that waits for the GPU, so it is done for this many batches of a run.
+_BATCHES_TO_EXAMINE = 4
 _FLOPS_PER_WEIGHT = 6
 
 
 class Unpadding(RewriteFix):
-    """It remembers nothing of earlier batches, so a resumed run does as the unbroken one does."""
+    """It decides nothing by earlier batches, so a resumed run does as the unbroken one does."""
 
     patches_depend_on = ("pad",)
 
     def set_up(self) -> None:
         super().set_up()
         self._weights: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._missed: str | None = None
+        self._batches_examined = 0
 
     def check_needed(self) -> None:
         if self.settings.pad == "off":
@@ -58,7 +66,11 @@ class Unpadding(RewriteFix):
     def outcome(self) -> Outcome:
         if skipped := self.figures.get("positions_skipped"):
             return Outcome(f"skipped padding ({percent(skipped, self.figures['positions'])} of tokens)")
-        return Outcome()
+        return Outcome(not_used=self._missed)
+
+    def begin_run(self) -> None:
+        super().begin_run()
+        self._missed, self._batches_examined = None, 0
 
     def plan(self, batch: BackboneCall, is_merged: bool = False) -> UnpaddedLayers | None:
         """Returns None where the layers are to run on the whole batch.
@@ -66,48 +78,64 @@ class Unpadding(RewriteFix):
         Merged batches get a plan however little padding they have, since merging needs the same conditions.
         """
         backbone: Any = batch.backbone
-        step, mask = batch.step, batch.inputs.get("attention_mask")
-        if step is None or step.is_compiled or self.settings.pad == "off":
+        if (step := batch.step) is None or step.is_compiled or self.settings.pad == "off":
             return None
-        if batch.checked is None or (classes := installed_lists().unpadding.get(type(backbone).__name__)) is None:
-            self._leave_padded(type(backbone), NOT_TESTED)
+        if (
+            batch.checked is None
+            or (classes := lists_for(type(backbone)).unpadding.get(type(backbone).__name__)) is None
+        ):
+            self._leave_padded(step, type(backbone), NOT_TESTED)
             return None
-        width = backbone.config.hidden_size
+        # A multimodal model may give its backbone masks that it has made from the batch's.
+        is_inside_multimodal = readers.multimodal_holder(step.model, backbone) is not None
+        mask, width = (
+            (step if is_inside_multimodal else batch).inputs.get("attention_mask"),
+            backbone.config.hidden_size,
+        )
         if type(mask) is not Tensor or mask.dim() != 2 or mask.numel() * width < thresholds.FEWEST_PADDED_ENTRIES:
             return None
         # Without gradients no activations are kept, so unpadding pays only under TRL's fused head.
         if not (torch.is_grad_enabled() or step.inputs.get("fused_lm_head")):
             return None
         if reason := guards.why_calls_are_watched() or readers.why_reader_is_unknown(step):
-            self._leave_padded(type(backbone), reason)
+            self._leave_padded(step, type(backbone), reason)
             return None
 
-        real = batch.on_cpu(mask) != 0
+        real, is_hybrid = batch.on_cpu(mask) != 0, nn.Conv1d in batch.survey.classes
         tokens = self._length_of_row(backbone, int(real.sum()))
-        least_padding = max(SMALLEST_SHARE * real.numel(), thresholds.FEWEST_PADDED_ENTRIES / width)
-        if real.numel() - tokens < least_padding and not is_merged:
+        share = SMALLEST_HYBRID_SHARE if is_hybrid else SMALLEST_SHARE
+        if (
+            real.numel() - tokens < max(share * real.numel(), thresholds.FEWEST_PADDED_ENTRIES / width)
+            and not is_merged
+        ):
             return None
         if (spans := spans_of(real)) is None:
-            self._leave_padded(type(backbone), "a sequence's attention mask is empty, or has gaps")
+            self._leave_padded(step, type(backbone), "a sequence's attention mask is empty, or has gaps", real)
             return None
-        if reason := self._why_not(batch, step, real, classes):
-            self._leave_padded(type(backbone), reason)
+        reason = (
+            _why_inputs_differ(batch, step, mask, is_inside_multimodal)
+            or self._why_not(batch, step, real, classes, is_inside_multimodal)
+            or (_why_mixers_differ(batch, real) if is_hybrid else None)
+        )
+        if reason:
+            self._leave_padded(step, type(backbone), reason, real)
             return None
         heads = backbone.config.num_attention_heads
         key_heads = getattr(backbone.config, "num_key_value_heads", None) or heads
-        return UnpaddedLayers(
-            spans, tokens, heads, (heads, key_heads), every_layer=bool(step.inputs.get("fused_lm_head"))
-        )
+        every_layer = bool(step.inputs.get("fused_lm_head"))
+        return UnpaddedLayers(spans, tokens, heads, (heads, key_heads), every_layer, is_hybrid)
 
     def record(self, batch: BackboneCall, unpadded: UnpaddedLayers | None) -> None:
         if unpadded and unpadded.layers_run:
-            name, positions = type(batch.backbone).__name__, batch.inputs["attention_mask"].numel()
+            name, positions = type(batch.backbone).__name__, batch.shape.rows * batch.shape.length
             self.note(name, f"{name}: its padding is skipped")
             self.figures.add("positions", positions)
             self.figures.add("positions_skipped", positions - unpadded.tokens)
 
-    def report_unchecked(self, backbone_class: type) -> None:
-        self._leave_padded(backbone_class, NOT_TESTED)
+    def report_unchecked(self, step: Step, backbone_class: type) -> None:
+        """Beside a checked backbone, an unchecked one is usually a vision tower, which gets no padding."""
+        is_only_kind = not any(step.description.backbone_classes.values())
+        self._leave_padded(step if is_only_kind else None, backbone_class, NOT_TESTED)
 
     def _length_of_row(self, backbone: nn.Module, real_tokens: int) -> int:
         """The one row has the real tokens and a spare slot. It is rounded up, since each new length compiles."""
@@ -116,15 +144,16 @@ class Unpadding(RewriteFix):
         widest_step = ladder.widest_step(_FLOPS_PER_WEIGHT * weights, mps.release().graphs_per_length)
         return ladder.round_up(real_tokens + 1, step=widest_step)
 
-    def _why_not(self, batch: BackboneCall, step: Step, real: Tensor, classes: frozenset[str]) -> str | None:
+    def _why_not(
+        self, batch: BackboneCall, step: Step, real: Tensor, classes: frozenset[str], is_inside_multimodal: bool
+    ) -> str | None:
         """`classes` names the heads under which this backbone passed the sweep, and the modules that it held then."""
-        if batch.inputs["attention_mask"] is not step.inputs.get("attention_mask"):
-            return "the model changes the batch's attention mask"
+        inputs = coverage.own_inputs(batch.inputs) if is_inside_multimodal else batch.inputs
         if reason := (
             readers.why_head_is_unchecked(step, batch.backbone, classes)
             or readers.why_padding_is_read(step, batch, real)
-            or coverage.why_not_unpaddable(batch.survey, batch.inputs)
-            or batch.why_not_checked(real.shape[1])
+            or coverage.why_not_unpaddable(batch.survey, inputs)
+            or batch.why_not_checked(real.shape[1], inputs)
         ):
             return reason
         # An unchecked module may mix positions, as a convolution does. Padding on the right would not change its
@@ -134,8 +163,33 @@ class Unpadding(RewriteFix):
         training = batch.backbone.training or torch.is_grad_enabled()
         return self.why_self_check_fails("unpadding", batch.dtype_of_products, training)
 
-    def _leave_padded(self, backbone_class: type, reason: str) -> None:
+    def _leave_padded(self, step: Step | None, backbone_class: type, reason: str, real: Tensor | None = None) -> None:
+        """`real` is the batch's mask, if that has been read. Otherwise only a run's first few batches are read."""
         self.stand_aside(f"{backbone_class.__name__}: padding is not skipped", reason)
+        if self._missed or step is None or not (step.model.training and torch.is_grad_enabled()):
+            return
+        mask = step.inputs.get("attention_mask") if real is None else real
+        if type(mask) is not Tensor or mask.dim() != 2 or len(mask) < 2 or mask.numel() < _FEWEST_MISSED_POSITIONS:
+            return
+        if real is None:
+            if self._batches_examined >= _BATCHES_TO_EXAMINE or guards.why_calls_are_watched():
+                return
+            self._batches_examined += 1
+        padding = int((mask.cpu() == 0).sum())
+        if padding >= max(_SHARE_WORTH_A_WORD * mask.numel(), _FEWEST_MISSED_POSITIONS):
+            self._missed = f"skipping padding ({percent(padding, mask.numel())} of a batch), because {reason}"
+
+
+def _why_inputs_differ(batch: BackboneCall, step: Step, mask: Tensor, is_inside_multimodal: bool) -> str | None:
+    if mask is not step.inputs.get("attention_mask") or mask.shape != batch.shape[:2]:
+        return "the model changes the batch's attention mask"
+    return coverage.why_not_only_text(batch.backbone, step.inputs) if is_inside_multimodal else None
+
+
+def _why_mixers_differ(batch: BackboneCall, real: Tensor) -> str | None:
+    if coverage.CACHE in coverage.features_of(batch.backbone, batch.inputs):
+        return "its recurrent layers fill a cache (set use_cache=False)"
+    return None if real[:, 0].all() else "the batch is padded on the left, which its recurrent layers would see"
 
 
 def _can_ignore_mask(call: Call) -> object:

@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from mpsfix.device import execution
+from mpsfix.device import execution, mps
 from mpsfix.features import guards
 from mpsfix.features.fit import plan
 from mpsfix.features.fit.fix import RunningLayer
@@ -37,6 +37,8 @@ class CheckpointSkipping(Fix):
         #: These two hold for the running call.
         self._why_not: str | None = None
         self._gradient_bytes = 0
+        #: This holds the most that a layer of each kind has kept in the running call, without its checkpoint.
+        self._spent_by_kind: dict[tuple[type, ...], int] = {}
 
     @patch("transformers.trainer")
     def follow_checkpoints(self, module: ModuleType) -> None:
@@ -64,9 +66,13 @@ class CheckpointSkipping(Fix):
             return False
         kept = max(record.largest_layer, plan.expected_layer(sizes, earlier.sizes, earlier.largest_layer))
         loss = earlier.sizes.loss * sizes.layer_input // earlier.sizes.layer_input
-        return plan.can_skip_checkpoint(sizes, layer.live_before, kept, self._gradient_bytes + loss)
+        # A recurrent layer keeps less than its replay does. Once one has run, the others of its kind are known.
+        spent = self._spent_by_kind.get(_kind_of(module), kept)
+        return plan.can_skip_checkpoint(sizes, layer.live_before, kept, spent, self._gradient_bytes + loss)
 
-    def record(self, layer: RunningLayer) -> None:
+    def record(self, layer: RunningLayer, module: nn.Module) -> None:
+        kind, spent = _kind_of(module), mps.live_bytes() - layer.live_before
+        self._spent_by_kind[kind] = max(spent, self._spent_by_kind.get(kind, 0))
         self.figures.add("layers_skipped")
         self.figures.keep_largest("most_bytes_spent", layer.call_record.sizes.spent)
 
@@ -78,8 +84,13 @@ class CheckpointSkipping(Fix):
     def _begin_call(self, step: Step, record: CallRecord) -> None:
         if (earlier := self._running) and earlier.largest_layer and earlier.sizes.layer_input:
             self._measured = earlier
+        self._spent_by_kind = {}
         self._running, self._why_not = record, _why_replays_are_seen(step)
         self._gradient_bytes = 0 if self._why_not else _gradients_to_come(step)
+
+
+def _kind_of(layer: nn.Module) -> tuple[type, ...]:
+    return tuple(map(type, layer._modules.values()))
 
 
 def _is_planned(_: Call) -> bool:

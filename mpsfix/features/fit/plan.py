@@ -8,6 +8,8 @@ from mpsfix.sizes import MIB
 
 #: At its peak, a loss on whole logits holds the logits, their log-softmax and a gradient of each, in float32.
 BYTES_PER_LOGIT = 16
+#: transformers' own loss has freed the logits by then, and holds the other three.
+BYTES_PER_LABELLED_LOGIT = 12
 #: Beside its gradients, a layer's backward pass holds up to this much in temporaries such as attention's blocks.
 _LARGEST_WORKSPACE = 128 * MIB
 _FEW_LOGITS = 40 * 2**20
@@ -108,13 +110,15 @@ def expected_layer(sizes: Sizes, earlier: Sizes, kept_earlier: int) -> int:
     return int(kept_earlier * sizes.layer_input / earlier.layer_input * max(1, sizes.length / earlier.length))
 
 
-def can_skip_checkpoint(sizes: Sizes, live: int, kept: int, later: int) -> bool:
-    """Whether spare memory holds a layer that keeps `kept` bytes. `later` is for the gradients and the loss.
+def can_skip_checkpoint(sizes: Sizes, live: int, kept: int, spent: int, later: int) -> bool:
+    """Whether spare memory holds a layer that keeps `spent` bytes. `later` is for the gradients and the loss.
+
+    `kept` is the most that any layer keeps, as in a replay.
 
     Memory is spare only if a whole allowance stays free, for what no earlier step has shown.
     """
     allowance = spare_allowance(sizes.ceiling)
-    if sizes.waiting + sizes.spent + kept > allowance:
+    if sizes.waiting + sizes.spent + spent > allowance:
         return False
     inputs = max(0, sizes.layers - sizes.layers_done) * sizes.layer_input
     replay = 2 * kept + min(kept, _LARGEST_WORKSPACE)

@@ -17,7 +17,7 @@ from mpsfix.features import data_attribute
 from mpsfix.features.decisions import Decisions
 from mpsfix.features.lean.gate import Activation
 from mpsfix.features.lean.late_copies import LateCopy
-from mpsfix.features.lean.lora import Dropout, LoraOptions, lora
+from mpsfix.features.lean.lora import Dropout, LoraOptions, lora, lora_in_replay
 from mpsfix.features.state import thread
 from mpsfix.models import origin
 from mpsfix.patching.fix import Fix
@@ -28,6 +28,8 @@ _KNOWN_NAMES = (
     "disable_adapters dtype forward is_autocast_enabled keys lora_A lora_B lora_dropout lora_variant merged pop "
     "scaling to torch unmerge weight"
 )
+UNKNOWN_PEFT = "mpsfix does not support the LoRA layer of this PEFT version"
+_NOT_ONE_PLAIN_LORA = "the adapter is a variant of LoRA, such as DoRA, or several adapters are active"
 _FOUR_BITS = ("bitsandbytes.nn.modules", "Linear4bit")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 #: An adapter whose norm is above this share of the base weight's stays in float32.
@@ -103,6 +105,12 @@ class LoraForm:
         #: The `forward` that `lean` has given to each of PEFT's classes.
         self.forwards: dict[type, object] = {}
 
+    def why_unknown(self, model: nn.Module) -> str | None:
+        """Returns why none of the model's LoRA layers will ever come to `run`."""
+        if self.forwards or not any("lora_A" in module._modules for module in model.modules()):
+            return None
+        return UNKNOWN_PEFT
+
     def why_not(self, layer: Any, decisions: Decisions) -> str | None:
         if self.forwards.get(type(layer)) is not type(layer).forward:
             return "it is a subclass, or its forward is replaced"
@@ -123,6 +131,8 @@ class LoraForm:
         if len(tensors) != 1 or not (layer.training or torch.is_grad_enabled()):
             return None
         if (adapter := active_adapter(layer, given := tensors[0], decisions)) is None:
+            if layer.__dict__.get("lora_variant") or len(layer.active_adapters) > 1:
+                self._fix.stand_aside("some LoRA layers run unchanged", _NOT_ONE_PLAIN_LORA)
             return None
         hidden, copy, is_linear = given, None, type(adapter.base) is nn.Linear
         if adapter.autocast not in (None, given.dtype):
@@ -135,7 +145,14 @@ class LoraForm:
                 copy = LateCopy(given)  # Stock's base layer saves the input too, so only `.data` could write to it.
         # A 4-bit layer returns the dtype of its input, so it must not get autocast's cast.
         base = adapter.frozen_base() or adapter.base(hidden if is_linear else given)
-        return lora(*adapter.arguments(hidden, base, copy))
+        # A layer that narrows its input is likely to be the last of its block.
+        may_end_replay = decisions.replays_from is not None and isinstance(base, tuple) and _narrows(*base)
+        run = lora_in_replay if may_end_replay and execution.saved_tensors_are_hooked() else lora
+        return run(*adapter.arguments(hidden, base, copy))
+
+
+def _narrows(weight: Tensor, _: Tensor | None) -> bool:
+    return weight.shape[1] > 2 * weight.shape[0]
 
 
 def active_adapter(layer: Any, hidden: Tensor, decisions: Decisions) -> Adapter | None:

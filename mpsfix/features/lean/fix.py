@@ -19,7 +19,6 @@ from mpsfix.features.lean import adapters, forms
 from mpsfix.features.lean.adapters import ADAPTER_SIZES, DTYPES, AdapterSize, LoraForm
 from mpsfix.features.rewrite import RewriteFix
 from mpsfix.features.state import Step, thread
-from mpsfix.models.backbone import installed_lists
 from mpsfix.patching.fix import NotNeeded, or_stock, patch
 from mpsfix.patching.status import Outcome
 
@@ -57,7 +56,7 @@ class Lean(RewriteFix):
     def replace_lora(self, module: ModuleType) -> None:
         layer_class = getattr(module, "Linear4bit" if module.__name__.endswith("bnb") else "Linear", None)
         if layer_class is None or not adapters.is_known(layer_class):
-            raise NotNeeded("mpsfix does not support the LoRA layer of this PEFT version")
+            raise NotNeeded(adapters.UNKNOWN_PEFT)
         self._replace(layer_class, "forward", self._lora)
         self._lora.forwards[layer_class] = layer_class.forward
 
@@ -72,10 +71,13 @@ class Lean(RewriteFix):
 
     def outcome(self) -> Outcome:
         if "calls" not in self.figures:
-            return Outcome()
+            return Outcome(
+                not_used=self.last_reason and f"leaner LoRA, norm and MLP layers, because {self.last_reason}"
+            )
         return Outcome(
             "kept fewer activations in LoRA, norm or MLP layers",
             "recomputed some LoRA, norm or MLP activations",
+            self.last_reason and f"the leaner form of some layers, because {self.last_reason}",
         )
 
     def begin_step(self, step: Step, decisions: Decisions) -> None:
@@ -87,6 +89,8 @@ class Lean(RewriteFix):
             return
         if step.model not in self._models:
             self._replace_layers_of(step.model)
+            if reason := self._lora.why_unknown(step.model):
+                self.stand_aside("the LoRA layers run unchanged", reason)
             self._models.add(step.model)
         # The adapters that were asked about in the last step are measured now, so that the answer costs no wait.
         sizes = {
@@ -101,9 +105,8 @@ class Lean(RewriteFix):
 
     def _replace_layers_of(self, model: nn.Module) -> None:
         for home in filter(self.patcher.is_first_time, forms.homes_of(model)):
-            listed, by_name = installed_lists().lean, forms.by_name(self._lora)
             for place in forms.places_in(home):
-                if place.key in listed and forms.may_have(place, form := by_name[min(listed[place.key])]):
+                if form := forms.checked_form(place, self._lora):
                     self._replace(place.holder, place.name, form)
 
     def _replace(self, holder: object, name: str, form: Form) -> None:

@@ -20,7 +20,7 @@ from mpsfix.features.lean import norm, rotary
 from mpsfix.features.lean.adapters import LoraForm, active_adapter, has_faulty_products, is_weight
 from mpsfix.features.lean.gate import Activation, gated
 from mpsfix.features.lean.lora import lora
-from mpsfix.models import origin
+from mpsfix.models import class_lists, fingerprints, origin
 
 ROTARY = "apply_rotary_pos_emb"
 #: `gate.py` can compute these classes of activation. A GELU's own attributes may override its approximation.
@@ -165,8 +165,6 @@ def by_name(lora_form: LoraForm | None = None) -> dict[str, Norm | GatedMLP | Ro
 class Place(NamedTuple):
     """Where a function that may have a lean form is defined."""
 
-    #: This is the place's key in the sweep's list, such as "llama.LlamaMLP".
-    key: str
     holder: type | ModuleType
     name: str
 
@@ -174,14 +172,22 @@ class Place(NamedTuple):
     def function(self) -> Any:
         return vars(self.holder)[self.name]
 
+    @property
+    def functions(self) -> list[Any]:
+        """The function, and the helper that it may call."""
+        helpers = (getattr(self.holder, name, None) for name in ("_norm", "rotate_half"))
+        return [self.function, *(helper for helper in helpers if helper is not None)]
+
+    def fingerprint(self) -> str | None:
+        return fingerprints.of_functions(map(origin.written_function, self.functions))
+
 
 def places_in(home: ModuleType) -> Iterator[Place]:
-    family = home.__name__.rpartition(".modeling_")[2]
     if ROTARY in vars(home):
-        yield Place(f"{family}.{ROTARY}", home, ROTARY)
-    for name, value in list(vars(home).items()):
+        yield Place(home, ROTARY)
+    for value in list(vars(home).values()):
         if isinstance(value, type) and value.__module__ == home.__name__ and "forward" in vars(value):
-            yield Place(f"{family}.{name}", value, "forward")
+            yield Place(value, "forward")
 
 
 def homes_of(model: nn.Module) -> list[ModuleType]:
@@ -194,12 +200,19 @@ def may_have(place: Place, form: Norm | GatedMLP | Rotary) -> bool:
 
     Such code has no option that the sweep's numerical comparison could have missed.
     """
-    functions = [place.function, *(getattr(place.holder, name, None) for name in ("_norm", "rotate_half"))]
+    functions = place.functions
     if form.is_method != isinstance(place.holder, type) or not all(map(origin.is_library_code, functions)):
         return False
-    codes = [origin.written_function(function).__code__ for function in functions if function]
-    branches = any(step.opcode in dis.hasjrel + dis.hasjabs for code in codes for step in dis.get_instructions(code))
-    return not branches and all(set(code.co_names) <= set(form.names.split()) for code in codes)
+    codes: list[Any] = [getattr(origin.written_function(function), "__code__", None) for function in functions]
+    if not all(code and set(code.co_names) <= set(form.names.split()) for code in codes):
+        return False
+    return not any(step.opcode in dis.hasjrel + dis.hasjabs for code in codes for step in dis.get_instructions(code))
+
+
+def checked_form(place: Place, lora_form: LoraForm | None = None) -> Norm | GatedMLP | Rotary | None:
+    """Returns the form that the sweep has found for this code, in any class and on any release."""
+    possible = {name: form for name, form in by_name(lora_form).items() if may_have(place, form)}
+    return possible.get(class_lists.lean_form_of(place.fingerprint()) or "") if possible else None
 
 
 def _names_read(module: nn.Module, decisions: Decisions) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ a float32 copy of `x` and the dropout mask.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -46,6 +47,8 @@ class LoraOptions(NamedTuple):
     activation: Activation | None = None
     #: Whether the update is rounded to the base's dtype before it is added, as PEFT does over a 4-bit base.
     rounds_update: bool = False
+    #: If this is given, the result is left empty, and a function that computes it is added to this list.
+    postponed: list[Callable[[], Tensor]] | None = None
 
 
 def _add_update(output: Tensor, low: Tensor, second: Tensor, options: LoraOptions, owns_output: bool) -> Tensor:
@@ -65,6 +68,12 @@ def _add_update(output: Tensor, low: Tensor, second: Tensor, options: LoraOption
         update, factor = update.mul_(factor), 1
     update = cast(update, output.dtype) if options.rounds_update else update
     return cast(torch.add(output, update, alpha=factor), output.dtype)
+
+
+def _result(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, low: Tensor, second: Tensor, options: LoraOptions
+) -> Tensor:
+    return _add_update(_linear(hidden, weight, bias), low, second, options, owns_output=True)
 
 
 class _Lora(torch.autograd.Function):
@@ -94,18 +103,21 @@ class _Lora(torch.autograd.Function):
         dropped = tape.as_one_entry(options.dropout.apply, hidden) if options.dropout else hidden
         low = _linear(dropped if dropped.dtype is first.dtype else cast(dropped, first.dtype), first)
         del dropped
-        output = _linear(hidden, weight, bias) if weight is not None else base_output
-        del hidden
-        assert output is not None
         needs_weight = context.needs_input_grad[0] or context.needs_input_grad[1]
         context.save_for_backward(given, up, low, first, second, weight if needs_weight else None)
         context.options, context.copy = options, copy
+        if options.postponed is not None and weight is not None:
+            options.postponed.append(functools.partial(_result, hidden, weight, bias, low, second, options))
+            return execution.new_empty(hidden, (*hidden.shape[:-1], len(weight)))
+        output = _linear(hidden, weight, bias) if weight is not None else base_output
+        del hidden
+        assert output is not None
         return _add_update(output, low, second, options, owns_output=weight is not None)
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         given, up, low, first, second, weight = context.saved_tensors
-        scaling, _, dtype, dropout, activation, _ = context.options
+        scaling, _, dtype, dropout, activation, *_ = context.options
         needs_hidden, needs_up, needs_base, needs_first, needs_second = context.needs_input_grad[:5]
         factor = scaling / dropout.kept_share if dropout else scaling
         if context.copy:
@@ -163,3 +175,18 @@ def _input_gradient(
 
 #: It takes the arguments of `_Lora.forward` that follow the context.
 lora: Callable[..., Tensor] = execution.quick_apply(_Lora)
+
+
+def lora_in_replay(*arguments: Any) -> Tensor:
+    """Saves its tensors before it computes its result. It takes the arguments of `lora`, with a frozen linear layer.
+
+    torch ends a checkpoint's replay once the last tensor has been saved, so a layer's last product is never computed.
+    """
+    postponed: list[Callable[[], Tensor]] = []
+    try:
+        output = lora(*arguments[:-2], arguments[-2]._replace(postponed=postponed), arguments[-1])
+        with torch.no_grad():
+            output.copy_(postponed[0]())
+    finally:
+        postponed.clear()  # The function and the options refer to each other.
+    return output

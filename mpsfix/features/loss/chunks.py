@@ -17,6 +17,7 @@ from torch import Tensor
 
 from mpsfix.device import transfers
 from mpsfix.features import thresholds
+from mpsfix.features.fit import plan
 from mpsfix.features.fit.plan import BYTES_PER_LOGIT
 from mpsfix.features.loss.operands import PointwiseStep
 
@@ -62,6 +63,53 @@ def chunk_sizes(count: int, full: int, at_most: int) -> list[int]:
             sizes += [size] * (left // size)
             left %= size
     return sizes
+
+
+class SpareMemory(NamedTuple):
+    #: The loss may take this much in any case.
+    allowed: int
+    #: It may take up to this much, as far as stock's loss would.
+    room: int
+
+
+def spare_memory(ceiling: int, taken: int, vocabulary: int) -> SpareMemory | None:
+    """`taken` counts the live tensors, and the gradients that come before any of those is freed."""
+    room = ceiling - plan.spare_allowance(ceiling) - taken
+    allowed = 2 * 4 * full_chunk(vocabulary) * vocabulary + plan.allowance_for_tiles(ceiling)
+    return SpareMemory(allowed, room) if room >= allowed else None
+
+
+class LossSize(NamedTuple):
+    labelled: int
+    positions: int
+    vocabulary: int
+    logits_bytes: int
+    #: This is the size of a copy of the head that the loss keeps.
+    copied_bytes: int = 0
+    #: A chunk holds this many float32 tiles at a time.
+    tiles: int = 2
+
+
+class QuickChunks(NamedTuple):
+    sizes: tuple[int, ...]
+    keeps_tiles: bool
+    peak: int
+
+
+def quick_chunks(
+    spare: SpareMemory, size: LossSize, hidden: Tensor, is_trained: bool, may_keep_tiles: bool
+) -> QuickChunks:
+    """Spends memory on fewer reads of the head, and on not computing the logits again for the head's gradient."""
+    count, positions, vocabulary, logits_bytes, copied_bytes, tiles = size
+    # Stock holds the logits and their log-softmax, and in training also a gradient.
+    in_stock = (2 + is_trained) * logits_bytes - copied_bytes
+    available, row_bytes = max(spare.allowed, min(spare.room, in_stock)), 4 * vocabulary * tiles
+    least = min(count, full_chunk(vocabulary)) * row_bytes
+    kept = count * vocabulary * hidden.element_size() * 17 // 16  # The last chunk may be rounded up.
+    # Several losses may wait for one backward pass, so each keeps no more than stock's log-probabilities.
+    keeps_tiles = may_keep_tiles and kept + least <= available and kept + copied_bytes <= logits_bytes * 17 // 16
+    sizes = quick_chunk_sizes(count, positions, hidden, (available - kept * keeps_tiles) // row_bytes, keeps_tiles)
+    return QuickChunks(tuple(sizes), keeps_tiles, max(sizes) * row_bytes + kept * keeps_tiles)
 
 
 def quick_chunk_sizes(count: int, positions: int, hidden: Tensor, most_rows: int, keeps_tiles: bool) -> list[int]:
@@ -113,7 +161,7 @@ class Request:
     smoothing: float = 0.0
     #: Whether only the sum is wanted, so that every position has the same weight in the gradient.
     summed: bool = False
-    #: These name further results for each position: see `OF_LOGITS` and `OF_LOG_PROBS` in `tiles.py`.
+    #: These name further results for each position: see `OF_LOGITS` and `RowScan._record` in `tiles.py`.
     statistics: tuple[str, ...] = ()
     #: Whether to keep the digits of a loss near zero, at the cost of one more pass over each tile.
     precise: bool = False

@@ -14,20 +14,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, dtype, nn
 
+from mpsfix import tree
 from mpsfix.device import budget, mps
 from mpsfix.device.execution import address_of, is_transformed
-from mpsfix.features.fit import plan
-from mpsfix.features.loss import chunks, plain_tensors, program_code, tied_embedding, trainer, trl
-from mpsfix.features.loss.chunks import is_large, is_worth_chunks
+from mpsfix.features.loss import chunks, divergence, plain_tensors, program_code, tied_embedding, trainer, trl
+from mpsfix.features.loss.chunks import SpareMemory, is_large, is_worth_chunks
 from mpsfix.features.loss.head import linear, positions
-from mpsfix.features.loss.report import SMALL, CallReport, LossReport, SpareMemory, UsageHistory
+from mpsfix.features.loss.report import SMALL, CallReport, LossReport, UsageHistory
 from mpsfix.features.loss.source import Source
 from mpsfix.features.rewrite import RewriteFix
 from mpsfix.features.state import Step, thread
 from mpsfix.models import description, origin
 from mpsfix.models.trainer import LogitsUse
 from mpsfix.patching.call import Call
-from mpsfix.patching.fix import patch
+from mpsfix.patching.fix import NotNeeded, patch
 from mpsfix.patching.status import Figures, Outcome
 
 
@@ -50,6 +50,8 @@ class Loss(RewriteFix):
         reason, added_work = self._report.last_reason, "split the loss into more GPU calls"
         if self.figures.get("largest_logits_avoided"):
             return Outcome("computed the loss in chunks", added_work)
+        if "divergences_narrowed" in self.figures:
+            return Outcome("computed the distillation loss in smaller tiles", added_work)
         if "losses_in_chunks" in self.figures:
             built = f"built the full logits too, because {reason}" if reason else added_work
             return Outcome("computed the loss in chunks", built)
@@ -71,6 +73,21 @@ class Loss(RewriteFix):
     @patch("trl.kernels.chunked_logprob", diffs=("trl-tile-size",), optional=True)
     def patch_trl(self, module: ModuleType) -> None:
         trl.patch_fused_head(self.patcher, module, self._defer_fused_head, self._report_for_trl)
+
+    @patch("trl.kernels.chunked_divergence", optional=True)
+    def patch_distillation(self, module: ModuleType) -> None:
+        divergence.patch_divergence(self.patcher, module, functools.partial(self.figures.add, "divergences_narrowed"))
+
+    @patch("trl.trainer.sft_trainer", optional=True)
+    def patch_older_trl(self, module: ModuleType) -> None:
+        if not hasattr(module, "_chunked_cross_entropy_loss"):
+            raise NotNeeded("this TRL has no chunked loss of its own")
+        self.patcher.wrap(module, "_chunked_cross_entropy_loss", self._on_trls_own_chunks)
+
+    def _on_trls_own_chunks(self, call: Call) -> object:
+        if any(tensor.is_mps for tensor in tree.tensors((call.args, call.kwargs))):
+            self._report_for_trl("TRL before 1.15 computes its loss in chunks of its own")
+        return call.proceed()
 
     def run_embedding(self, step: Step, layer: nn.Embedding, ids: Tensor) -> Tensor | None:
         """Runs an embedding that is tied to a head whose logits the trainer will drop.
@@ -153,9 +170,7 @@ class Loss(RewriteFix):
     def _spare_memory(self, step: Step, vocabulary: int) -> SpareMemory | None:
         ceiling = budget.live_ceiling(self.settings.memory_limit)
         gradients = step.description.first_gradients() if torch.is_grad_enabled() else 0
-        room = ceiling - plan.spare_allowance(ceiling) - mps.live_bytes() - gradients
-        allowed = 2 * 4 * chunks.full_chunk(vocabulary) * vocabulary + plan.allowance_for_tiles(ceiling)
-        return SpareMemory(allowed, room) if room >= allowed else None
+        return chunks.spare_memory(ceiling, mps.live_bytes() + gradients, vocabulary)
 
     def _why_plain_logits(self) -> str | None:
         if place := self._program.place_that_needs_plain_tensors():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpsfix.device import execution
-from mpsfix.features.loss.chunks import Request, full_chunk, is_worth_chunks, quick_chunk_sizes
+from mpsfix.features.loss.chunks import LossSize, Request, is_worth_chunks, quick_chunks
 from mpsfix.features.loss.graph import leads_to_head, score
 from mpsfix.features.loss.notes import rows_of
 from mpsfix.features.loss.operands import HeadOperands
@@ -79,25 +79,17 @@ class Scorer:
         return results
 
     def _with_spare_memory(self, request: Request, logits_bytes: int, is_trained: bool) -> Request:
-        """Spends memory on fewer reads of the head, and on not computing the logits again for the head's gradient."""
-        if (spare := self.source.report.spare) is None or not (count := len(request.rows)):
+        source = self.source
+        if (spare := source.report.spare) is None or not (count := len(request.rows)):
             return request
-        vocabulary, itemsize = self.source.vocabulary, self.projection.hidden.element_size()
-        # Stock holds the logits and their log-softmax, and in training also a gradient.
-        in_stock = (2 + is_trained) * logits_bytes - self.source.copied_bytes
-        available = max(spare.allowed, min(spare.room, in_stock))
         # A chunk has two float32 tiles. Statistics take a third, and a soft cap's slope two more.
-        row_bytes = 4 * vocabulary * (2 + bool(request.statistics or request.precise) + 2 * request.has_tanh)
-        least = min(count, full_chunk(vocabulary)) * row_bytes
-        kept = count * vocabulary * itemsize * 17 // 16  # The last chunk may be rounded up.
-        # Several losses may wait for one backward pass, so each keeps no more than stock's log-probabilities.
-        is_affordable = kept + least <= available and kept + self.source.copied_bytes <= logits_bytes * 17 // 16
-        keeps_tiles = is_trained and self.source.shortcut.wanted.weight and is_affordable
-        most_rows = (available - kept * keeps_tiles) // row_bytes
-        sizes = quick_chunk_sizes(count, request.size, self.projection.hidden, most_rows, keeps_tiles)
+        tiles = 2 + bool(request.statistics or request.precise) + 2 * request.has_tanh
+        size = LossSize(count, request.size, source.vocabulary, logits_bytes, source.copied_bytes, tiles)
+        may_keep_tiles = is_trained and source.shortcut.wanted.weight
+        sizes, keeps_tiles, _ = quick_chunks(spare, size, self.projection.hidden, is_trained, may_keep_tiles)
         if keeps_tiles:  # That memory is no longer spare for another loss on these logits.
-            self.source.report.spare = None
-        return replace(request, quick_sizes=tuple(sizes), keeps_tiles=keeps_tiles)
+            source.report.spare = None
+        return replace(request, quick_sizes=sizes, keeps_tiles=keeps_tiles)
 
     def cross_entropy(
         self,

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from mpsfix.features.loss.chunks import SpareMemory
 from mpsfix.patching.status import Figures
 
 SMALL = "the logits are small"
@@ -62,13 +62,6 @@ class LossReport:
         if reason != SMALL:
             self.last_reason = reason
         self.note((model, "left alone", reason), f"{model}: some calls used the ordinary loss, because {reason}")
-
-
-class SpareMemory(NamedTuple):
-    #: The loss may take this much in any case.
-    allowed: int
-    #: It may take up to this much, as far as stock's loss would.
-    room: int
 
 
 @dataclass

@@ -94,14 +94,16 @@ class RowScan:
         if self.upstream is None:
             columns = self._measure_logits(tile, chunk)
             tile = tile.log_softmax(1)
-            log_prob = self._record(tile, chunk, columns)
+            log_prob, tile = self._record(tile, chunk, columns)
+            through_entropy = None
         else:
             tile = tile.log_softmax(1)
             log_prob = self.results["log_prob"][chunk.positions]
+            through_entropy = _through_entropy(tile, chunk, self.results, self.upstream)
+            tile.exp_()
         if not self.differentiates:
             return
-        through_entropy = _through_entropy(tile, chunk, self.results, self.upstream)
-        tile.exp_().scatter_(1, chunk.targets, _at_target(log_prob, self.request))
+        tile.scatter_(1, chunk.targets, _at_target(log_prob, self.request))
         of_loss = None if self.upstream is None else self.upstream.loss[chunk.positions]
         _finish(tile, self.request.smoothing / tile.shape[1], of_loss, through_entropy, slope)
         if self.gradients.weight is not None or self.gradients.bias is not None:
@@ -123,19 +125,26 @@ class RowScan:
             columns["normalizer"] = logits.gather(1, chunk.targets)
         return columns
 
-    def _record(self, log_probs: Tensor, chunk: Chunk, columns: Results) -> Tensor:
+    def _record(self, log_probs: Tensor, chunk: Chunk, columns: Results) -> tuple[Tensor, Tensor]:
+        """Overwrites `log_probs`. Returns the target's, and for a gradient the other words' probabilities."""
         log_prob = log_probs.gather(1, chunk.targets)
         if "normalizer" in columns:
             columns["normalizer"] -= log_prob
-        if self.request.precise:
-            log_prob = precise_log_prob(log_probs, chunk.targets, log_prob)
-        columns |= {name: of(log_probs) for name, of in OF_LOG_PROBS.items() if name in self.results}
-        columns["log_prob"] = log_prob
         if self.request.smoothing:
             columns["mean_log_prob"] = log_probs.mean(1, keepdim=True)
+        if "log_sum_sq_probs" in self.results:
+            columns["log_sum_sq_probs"] = log_probs.mul(2).exp_().sum(1, keepdim=True).log()
+        if "entropy" in self.results:
+            probs = log_probs.exp()
+            columns["entropy"] = -log_probs.mul_(probs).sum(1, keepdim=True)
+        else:
+            probs = log_probs.exp_() if self.differentiates or self.request.precise else log_probs
+        if self.request.precise:
+            log_prob = _precise_log_prob(probs, chunk.targets, log_prob)
+        columns["log_prob"] = log_prob
         for name, column in columns.items():
             self.results[name][chunk.positions] = column
-        return log_prob
+        return log_prob, probs
 
 
 def weigh_rows(gradient: Tensor, weight: Tensor, request: Request, results: Results, upstream: Upstream) -> None:
@@ -259,14 +268,8 @@ OF_LOGITS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "is_top1": lambda logits, targets: (logits.argmax(1, keepdim=True) == targets).float(),
 }
 
-#: These statistics are computed from the log-probabilities.
-OF_LOG_PROBS: dict[str, Callable[[Tensor], Tensor]] = {
-    "entropy": lambda log_probs: -log_probs.exp().mul_(log_probs).sum(1, keepdim=True),
-    "log_sum_sq_probs": lambda log_probs: log_probs.mul(2).exp_().sum(1, keepdim=True).log(),
-}
 
-
-def precise_log_prob(log_probs: Tensor, targets: Tensor, rounded: Tensor) -> Tensor:
+def _precise_log_prob(probs: Tensor, targets: Tensor, rounded: Tensor) -> Tensor:
     """Computes the target's log-probability from the other words', which stay precise when its own rounds to 1."""
-    others = log_probs.exp().scatter_(1, targets, torch.zeros_like(rounded)).sum(1, keepdim=True)
+    others = probs.scatter_(1, targets, torch.zeros_like(rounded)).sum(1, keepdim=True)
     return torch.where(others < 0.5, torch.log1p(-others), rounded)

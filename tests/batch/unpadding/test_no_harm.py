@@ -211,7 +211,7 @@ def test_batches_of_one_shape_do_not_fill_an_old_allocators_cache():
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=40), st.integers(1, 32))
 def test_groups_hold_each_row_once_and_never_cost_more_than_the_whole_batch(lengths, heads):
-    found = groups.cheapest_groups(lengths, heads, max(lengths))
+    found = groups.for_attention(lengths, heads, max(lengths))
     assert sorted(row for group in found for row in group.rows) == list(range(len(lengths)))
     assert all(lengths[row] <= group.length <= max(lengths) for group in found for row in group.rows)
     scores = heads * sum(len(group.rows) * group.length**2 for group in found)

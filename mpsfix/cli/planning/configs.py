@@ -11,17 +11,20 @@ import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import nn
 
 from mpsfix import sizes, tree
+from mpsfix.cli.planning import layers
+from mpsfix.cli.planning.estimate import Job
 from mpsfix.errors import SettingError, causes_of
-from mpsfix.models.dimensions import Dimensions, measure
+from mpsfix.models.dimensions import WeightCounts, count_weights
 
 _ACCEPTED = "Give a name on the Hugging Face Hub, such as Qwen/Qwen3-8B, or a folder that has a config.json."
+_ADAPTER_CONFIG = "adapter_config.json"
 #: Real configs are far within these limits. The largest ones hold the names of tens of thousands of labels.
 _LARGEST_CONFIG = 8 * sizes.MIB
 _MOST_LAYERS, _MOST_PARTS, _MOST_MODULES = 1000, 100_000, 100_000
@@ -31,11 +34,38 @@ _COUNTS_LAYERS = re.compile(r"(layers?|blocks?|depths?|attention_types)$")
 _COUNTS_PARTS = re.compile(r"(labels|experts?|heads?|groups|codebooks)$")
 
 
+class Adapter(NamedTuple):
+    base: str
+    rank: int | None
+
+
+def read_adapter(name: str) -> Adapter | None:
+    """Returns None unless the name is that of a PEFT adapter, in a folder or on the Hub."""
+    place = os.path.expanduser(name)
+    if os.path.isfile(place) or os.path.isfile(os.path.join(place, "config.json")):
+        return None
+    try:
+        file = transformers.utils.cached_file(place, _ADAPTER_CONFIG)
+    except (OSError, ValueError):  # `read_config` says what is wrong with the name.
+        return None
+    try:
+        _check_limits(name, file)
+        options = json.loads(Path(file).read_bytes())
+        base, rank = options["base_model_name_or_path"].strip(), options.get("r")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        if isinstance(error, SettingError):
+            raise
+        base = rank = None
+    if not base:
+        raise SettingError(f"The {_ADAPTER_CONFIG} of {name} does not name a base model. Give that model instead.")
+    return Adapter(base, rank if type(rank) is int and rank > 0 else None)
+
+
 def read_config(name: str) -> Any:
     """Loads the model's config. A model's remote code is never run."""
     place = os.path.expanduser(name)
     if os.path.isdir(place) and not os.path.isfile(os.path.join(place, "config.json")):
-        raise SettingError(f"The folder {name} has no config.json. {_ACCEPTED} For an adapter, give its base model.")
+        raise SettingError(f"The folder {name} has no config.json. {_ACCEPTED}")
     try:
         if (
             file := place if os.path.isfile(place) else transformers.utils.cached_file(place, "config.json")
@@ -87,24 +117,30 @@ def _first_line(error: BaseException) -> str:
     return textwrap.shorten(str(error).strip().split("\n\n")[0], 200) or type(error).__name__
 
 
-def dtype_of(config: Any) -> str:
-    """Returns the dtype in which transformers 5 loads the model. Older releases default to float32."""
+def dtype_of(config: Any) -> str | None:
+    """Returns the dtype in which transformers 5 loads the model, or None if the config names none that trains."""
     parts = (whole := config.to_dict()), whole.get("text_config") or {}
     named = next(filter(None, (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))), None)
-    return named if named in ("bfloat16", "float16") else "float32"
+    return named if named in ("bfloat16", "float16", "float32") else None
 
 
-def dimensions_of(config: Any, name: str) -> Dimensions:
-    model = _build(config, name)
-    if model.main_input_name == "input_ids":
-        with contextlib.suppress(NotImplementedError, AttributeError, TypeError, ValueError, ZeroDivisionError):
-            return measure(model)
-    accepted = "`mpsfix plan` is for text models with one embedding and a stack of layers"
-    raise SettingError(f"{name} is a {type(model).__name__}. {accepted}.")
+def measure(config: Any, name: str, job: Job, rows: int, attention: str | None) -> tuple[WeightCounts, layers.Layers]:
+    model = _build(config, name, attention).to(job.dtype)
+    refusal = f"{name} is a {type(model).__name__}. `mpsfix plan` is for text models with a stack of layers"
+    if model.main_input_name != "input_ids":
+        raise SettingError(f"{refusal}.")
+    try:
+        return count_weights(model), layers.measure(model, rows, job.tokens // rows, job.rank)
+    except Exception as error:
+        raise SettingError(f"{refusal}, and cannot run this one on tokens alone ({_first_line(error)}).") from None
 
 
-def _build(config: Any, name: str) -> Any:
+def _build(config: Any, name: str, attention: str | None) -> Any:
     config = copy.deepcopy(config)
+    for part in (config, getattr(config, "text_config", None) or config):
+        part.use_cache = False
+    if attention:
+        config._attn_implementation = attention
     named = (getattr(transformers, one, None) for one in config.architectures or ())
     try:
         with torch.device("meta"), _counting_modules():

@@ -1,0 +1,54 @@
+"""TRL's loss for distillation runs in narrower tiles. Without Triton it holds a dozen float32 copies of a tile."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+
+from torch import Tensor
+
+from mpsfix.models import origin
+from mpsfix.patching import probes
+from mpsfix.patching.call import Call
+from mpsfix.patching.fix import NotNeeded
+from mpsfix.patching.patcher import Patcher
+
+#: A smaller tile would take less time to compute than to launch.
+_FEWEST_ENTRIES = 2**21
+#: Each tile reads the hidden states again. With this many words for each of their entries, that adds little.
+_WORDS_PER_HIDDEN_ENTRY = 8
+_WIDTH = "VOCAB_CHUNK_SIZE"
+
+
+def patch_divergence(patcher: Patcher, module: ModuleType, on_narrowed: Callable[[], None]) -> None:
+    function = getattr(module, "ChunkedDivergenceFunction", None)
+    if function is None or not all(_WIDTH in one.__code__.co_names for one in (function.forward, function.backward)):
+        raise NotNeeded("mpsfix does not support the distillation loss of this TRL version")
+    patcher.wrap(function, "forward", functools.partial(_forward, module, on_narrowed))
+    patcher.wrap(function, "backward", _backward)
+
+
+def _forward(module: ModuleType, on_narrowed: Callable[[], None], call: Call) -> object:
+    student, teacher, head = map(call.get, ("student_hidden", "teacher_hidden", "student_weight"))
+    if all(isinstance(one, Tensor) and one.is_mps and one.numel() for one in (student, teacher, head)):
+        rows = min(len(student), module.TOKEN_CHUNK_SIZE)
+        least = max(_FEWEST_ENTRIES // rows, _WORDS_PER_HIDDEN_ENTRY * max(student.shape[-1], teacher.shape[-1]))
+        width = 1 << (least.bit_length() - 1)
+        if 2 * width <= min(len(head), getattr(module, _WIDTH)):
+            call.args[0].mpsfix_tile_width = width
+            _narrow(call, width)
+            on_narrowed()
+    return call.proceed()
+
+
+def _backward(call: Call) -> object:
+    if width := getattr(call.args[0], "mpsfix_tile_width", None):
+        _narrow(call, width)
+    return call.proceed()
+
+
+def _narrow(call: Call, width: int) -> None:
+    """TRL's own code runs, in a copy that sees another width. Its module stays as it is for other threads."""
+    if origin.is_library_code(call.function):
+        call.function = probes.with_globals(call.function, **{_WIDTH: width})
