@@ -69,6 +69,10 @@ def disable() -> None:
     _registry.disable()
 
 
+def is_enabled() -> bool:
+    return _registry.enabled
+
+
 def on_import() -> None:
     try:
         if settings.switched_off(os.environ):

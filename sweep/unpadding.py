@@ -72,7 +72,8 @@ def _check_head(head: str, change: Mapping[str, object]) -> _Verdict | None:
         survey = Survey(backbone)
         if nn.Conv1d in survey.classes:  # `unpadding` leaves a hybrid's call alone if it has a cache or left padding.
             calls = [call for call in calls if call.get("use_cache") is False]
-        reason = coverage.why_not_unpaddable(survey, calls[0]) or coverage.why_not_checked(survey, checked, calls[0])
+        inputs = {**calls[0], "input_ids": None} if multimodal_holder(model, backbone) else calls[0]
+        reason = coverage.why_not_unpaddable(survey, inputs) or coverage.why_not_checked(survey, checked, inputs)
         if reason or coverage.why_too_long(options_of(backbone), checked, max(_LENGTHS)):
             return None
         expected = [_evidence(model, backbone, call) for call in calls]

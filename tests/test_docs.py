@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 from mpsfix import settings
+from mpsfix.cli import libraries
 from mpsfix.cli.diffs import catalog
 from mpsfix.fixes import FIXES
 from mpsfix.patching.registry import class_of
@@ -62,3 +63,11 @@ def test_the_readmes_figures_are_those_of_the_benchmarks_page():
     figures = [row[1:] for row in rows(ROOT / "README.md") if all(cell[0].isdigit() for cell in row[1:])]
     assert len(figures) == 7
     assert [row for row in figures if not any(set(row) <= set(measured) for measured in rows(BENCHMARKS))] == []
+
+
+def test_the_supported_releases_are_those_of_the_manual_the_tests_and_the_weekly_workflow():
+    manual, project = ((ROOT / name).read_text() for name in ("docs/results.md", "pyproject.toml"))
+    upgraded = re.search(r"for name in (.+); do", (ROOT / ".github/workflows/newest.yml").read_text())[1].split()
+    for name, (oldest, newest, _) in libraries.SUPPORTED.items():
+        assert f"| {name} | {oldest} | {newest} |" in manual
+        assert name == "torch" or (f'"{name}=={newest}.' in project and name in upgraded)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import mpsfix
+from mpsfix import _activation
 from mpsfix.cli import doctor, patch, plan, report, run
 from mpsfix.cli.bench import command as bench
 from mpsfix.errors import MpsfixError
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str] | None) -> int:
+    was_enabled = _activation.is_enabled()
     mpsfix.disable()  # The import has activated mpsfix, but child processes must start from the user's own environment.
     parser = argparse.ArgumentParser(prog="mpsfix", description="Hugging Face fine-tuning on Apple Silicon.")
     parser.add_argument("--version", action="version", version=f"mpsfix {mpsfix.__version__}")
@@ -42,6 +44,8 @@ def _run(arguments: Sequence[str] | None) -> int:
             return run.execute(argparse.Namespace(script=words[1], arguments=words[2:]))
         options = parser.parse_args(words)
         status: int = _COMMANDS[options.command].execute(options)
+        if was_enabled and arguments is not None:  # A program has called this, and goes on.
+            mpsfix.enable()
     except MpsfixError as error:
         print(f"mpsfix: {error}", file=sys.stderr)
         return _BAD_INPUT

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mpsfix import settings, sizes
-from mpsfix.cli import machine
+from mpsfix.cli import libraries, machine
 from mpsfix.device import mps, watermarks
 from mpsfix.device.faults import FAULTS
 from mpsfix.errors import SettingError
@@ -21,7 +21,6 @@ from mpsfix.fixes import FIX_NAMES
 from mpsfix.patching.status import ACTIVE, FAILED, SKIPPED
 
 _SHOWN_VARIABLES = ("MPSFIX", "PYTORCH_MPS_", mps.FALLBACK, "ACCELERATE_USE_CPU", "ACCELERATE_TORCH_DEVICE", "MTL_")
-_OLDEST = {"torch": "2.1", "transformers": "4.30.2", "accelerate": "0.20.3"}
 _PASSED = "passed"
 _HARMFUL_WHEN_ON = {
     "ACCELERATE_USE_CPU": "keeps training on the CPU",
@@ -72,6 +71,7 @@ def _examine() -> dict[str, Any]:
             for rewrite, faults in checks.items()
         },
         "faults": unrepaired,
+        "unsupported": list(libraries.remarks(findings["versions"])),
         "problems": [machine.anonymous(problem) for problem in problems],
     }
 
@@ -114,13 +114,7 @@ def _starts_by_itself() -> bool:
 
 
 def _installation_problems(findings: Mapping[str, Any], import_error: str | None) -> Iterator[str]:
-    from packaging.version import Version
-
-    for name, oldest in _OLDEST.items():
-        if (version := findings["versions"][name]) is None:
-            yield f"{name} is not installed: pip install {name}"
-        elif Version(version).release < Version(oldest).release:
-            yield f"{name} {version} is older than mpsfix supports: install {oldest} or later."
+    yield from libraries.problems(findings["versions"])
     if import_error and findings["versions"]["transformers"]:
         yield f"transformers' Trainer cannot be imported: {import_error}"
     if findings["rosetta"]:
@@ -185,7 +179,12 @@ def _as_text(findings: Mapping[str, Any]) -> str:
     first, last = ("\n".join(f"{name:{width}}  {rows[name]}" for name in rows) for rows in (this_machine, details))
     problems = [textwrap.indent(problem, "- ") for problem in findings["problems"]]
     verdict = "\n".join(["Problems:", *problems]) if problems else "No problems found."
-    return "\n\n".join([first, verdict, *([_faults_as_text(findings["faults"])] if findings["faults"] else []), last])
+    unsupported = "".join(f"\n- {remark}" for remark in findings["unsupported"])
+    remarks = [
+        unsupported and f"Unsupported releases:{unsupported}",
+        findings["faults"] and _faults_as_text(findings["faults"]),
+    ]
+    return "\n\n".join([first, verdict, *filter(None, remarks), last])
 
 
 def _fixes_by_state(fixes: Mapping[str, Mapping[str, str]]) -> dict[str, str]:

@@ -17,11 +17,12 @@ from typing import Any
 
 import mpsfix
 from mpsfix import settings
+from mpsfix.cli import libraries
 from mpsfix.cli.bench import trials
 from mpsfix.device import budget, faults, mps, system
 from mpsfix.fixes import FIX_NAMES
 
-LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "sentence-transformers", "bitsandbytes", "wrapt")
+LIBRARIES = (*libraries.SUPPORTED, "wrapt")
 
 
 def describe() -> dict[str, Any]:

@@ -64,13 +64,10 @@ def execute(options: argparse.Namespace) -> int:
 
     allowed, ceiling, whose = _budget(ram)
     name, rank, notes = options.model.strip(), options.rank, []
-    if adapter := configs.read_adapter(name):
+    config, adapter = configs.read_model_or_adapter(name)
+    if adapter:
         notes.append(f"{name} is an adapter. These figures are for its base model, {adapter.base}.")
         name, rank = adapter.base, rank or adapter.rank
-    try:
-        config = configs.read_config(name)
-    except SettingError as error:
-        raise SettingError(f"{options.model.strip()} is an adapter for {name}. {error}") if adapter else error from None
     if mlx_checkpoints.is_quantized_by_mlx(config):
         notes.append(f"{name} is an MLX checkpoint. {mlx_checkpoints.ADVICE} These figures are for that original.")
     elif getattr(config, "quantization_config", None):

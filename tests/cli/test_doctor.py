@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from mpsfix.cli import libraries
 from mpsfix.device.faults import FAULTS
 from mpsfix.features import self_checks
 from mpsfix.fixes import FIX_NAMES
@@ -66,3 +67,10 @@ def test_a_reader_that_has_left_gives_no_traceback(words):
     with open(writer, "wb") as pipe:
         result = subprocess.run([sys.executable, "-m", "mpsfix", *words], stdout=pipe, stderr=subprocess.PIPE)
     assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, b"")
+
+
+def test_a_release_that_is_not_supported_is_named():
+    versions = dict.fromkeys(libraries.SUPPORTED) | {"torch": "2.0.1", "transformers": "6.0.0", "trl": "1.14.2"}
+    assert [line.split()[:2] for line in libraries.problems(versions)] == [["torch", "2.0.1"], ["accelerate", "is"]]
+    newer, older = libraries.remarks(versions)
+    assert newer.startswith("transformers 6.0.0 is newer") and older.startswith("trl 1.14.2 is older")

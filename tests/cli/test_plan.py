@@ -6,11 +6,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+import torch
 import transformers as T
 
+import hybrids
+import mpsfix
+import mpssim
 from mpsfix import cli
 from mpsfix.sizes import GIB
-from support import command
+from support import command, tokens
 
 QWEN3_8B = dict(vocab_size=151936, hidden_size=4096, intermediate_size=12288, num_hidden_layers=36)
 QWEN3_8B |= dict(num_attention_heads=32, num_key_value_heads=8, head_dim=128, dtype="bfloat16")
@@ -55,11 +59,53 @@ def test_the_default_budget_is_this_devices_or_the_limit(plan, monkeypatch):
     assert plan("qwen", "--json")["budget"] == 8 * GIB
 
 
-@pytest.mark.parametrize("family", ["GPT2", "Bert", "T5", "Mixtral", "Gemma3"])
+@pytest.mark.parametrize("family", ["GPT2", "Bert", "T5", "Mixtral", "Gemma3", "Gemma4", "Qwen3_5Text"])
 def test_other_families(plan, family):
     getattr(T, f"{family}Config")().save_pretrained("other")
     needs = plan("other", "--json")["methods"]
-    assert needs["full"]["least"] > needs["lora"]["least"] > needs["lora"]["weights"] > needs["qlora"]["weights"]
+    assert needs["full"]["least"] > needs["lora"]["least"] > needs["lora"]["weights"]
+    assert needs["lora"]["without_mpsfix"] > needs["lora"]["least"]
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("name", "attention"), [("qwen3.5", "sdpa"), ("granite", "sdpa"), ("lfm2", "eager")])
+def test_it_is_near_a_real_steps_peak(plan, name, attention):
+    def run():
+        model = hybrids.build(name, hidden_size=64, attn_implementation=attention, **sizes).to("mps").train()
+        model.config.save_pretrained("tiny")
+        ids, optimizer = tokens(2, 512).to("mps"), torch.optim.AdamW(model.parameters(), fused=True)
+        for _ in range(2):
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return mpssim.stats().peak_live
+
+    sizes = {"mamba_d_head": 32} if name == "granite" else {}
+    mpsfix.disable()
+    peak = run()
+    planned = plan("tiny", "--batch", "2", "--length", "512", "--attention", attention, "--json")["methods"]["full"]
+    assert planned["without_mpsfix"] == pytest.approx(peak, rel=0.15)
+
+
+def test_it_reads_an_adapter_through_its_base_model(plan, capsys):
+    Path("adapter").mkdir()
+    config = Path("adapter/adapter_config.json")
+    config.write_text(json.dumps({"base_model_name_or_path": "qwen", "r": 64}))
+    assert plan("adapter", "--json") == plan("qwen", "--rank", "64", "--json")
+    config.write_text(json.dumps({"base_model_name_or_path": "./gone"}))
+    assert "adapter is an adapter for ./gone" in plan("adapter", status=2)
+    config.write_text("[]")
+    assert "does not name a base model" in plan("adapter", status=2)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [({"dtype": None}, "float32 is assumed"), ({"quantization": {"bits": 4, "group_size": 64}}, "an MLX checkpoint")],
+)
+def test_it_says_what_it_has_assumed(change, expected, capsys):
+    T.Qwen3Config(**QWEN3_8B | change).save_pretrained("qwen")
+    assert cli.main(["plan", "qwen"]) == 0
+    assert expected in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -155,6 +201,6 @@ def test_from_a_hub_it_asks_only_for_the_config(tmp_path):
         results = [command("plan", f"lab/{name}", check=False, **hub) for name in ("open", "gated", "absent")]
         server.shutdown()
     assert "8,190,735,360 parameters" in results[0].stdout
-    assert {path.rpartition("/")[2] for path in asked if "/resolve/" in path} == {"config.json"}
+    assert {path.rpartition("/")[2] for path in asked if "/open/resolve/" in path} == {"config.json"}
     for result, expected in zip(results[1:], ("lab/gated is gated", "No model named lab/absent"), strict=True):
         assert result.returncode == 2 and expected in result.stderr and result.stderr.count("\n") == 1

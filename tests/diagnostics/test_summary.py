@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
@@ -143,3 +144,28 @@ def test_checkpointing_that_the_step_does_not_need_is_named(fits, said, monkeypa
     monkeypatch.setattr("mpsfix.device.budget.live_ceiling", lambda _: int(needed * (2 if fits else 0.95)))
     peak(True)
     assert bool(said("gradient_checkpointing=False")) == bool(said("a quarter of the layers' compute")) == fits
+
+
+@pytest.mark.parametrize("lengths", [(600, 100), (600, 590)], ids=["much padding", "little padding"])
+def test_the_first_step_says_what_is_not_applied_if_that_matters(lengths, said):
+    lines_after_steps = []
+
+    class Listening(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            lines_after_steps.append(said("not applied"))
+
+    mpsfix.enable()
+    model = support.language_model(hidden_size=32, attn_implementation="eager")
+    support.trainer(model, support.text_rows(lengths), with_trainer={"callbacks": [Listening()]}).train()
+    what = "skipping padding (42% of a batch), because its attention is eager, not sdpa."
+    first = [f"mpsfix: not applied to this run: {what}"] * (lengths[1] == 100)
+    assert lines_after_steps == [first, first]
+    assert said("not applied:") == [f"mpsfix: not applied: {what}"] * len(first)
+
+
+def test_it_names_a_variant_of_lora(said):
+    import peft
+
+    mpsfix.enable()
+    train(peft.get_peft_model(support.language_model(hidden_size=256), peft.LoraConfig(use_dora=True)))
+    assert "such as DoRA" in said("not applied to this run")[0]

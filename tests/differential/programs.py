@@ -8,6 +8,7 @@ import accelerate
 import torch
 import transformers as T
 
+import hybrids
 import support
 from differential.habits import HABITS, WORDS
 
@@ -22,6 +23,8 @@ MODELS = {
     "gemma2": lambda: T.Gemma2ForCausalLM(T.Gemma2Config(**DECODER, attn_logit_softcapping=None)),
     "gemma3": lambda: T.Gemma3ForCausalLM(T.Gemma3TextConfig(**DECODER, sliding_window=24)),
     "phi3": lambda: T.Phi3ForCausalLM(T.Phi3Config(**DECODER)),
+    "qwen3.5": lambda: hybrids.build("qwen3.5", vocab_size=WORDS),
+    "lfm2": lambda: hybrids.build("lfm2", vocab_size=WORDS),
     "gpt2": lambda: T.GPT2LMHeadModel(T.GPT2Config(**GPT2, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0)),
     "bert": lambda: T.BertForMaskedLM(T.BertConfig(**SIZES, **NO_DROPOUT)),
     "t5": lambda: T.T5ForConditionalGeneration(T.T5Config(**T5, dropout_rate=0, use_cache=False)),

@@ -57,3 +57,9 @@ def test_every_rewrite_is_forced_on():
 def test_accumulated_batches_are_merged_where_memory_is_spare(model):
     assert differences(Program(model, "full", "plain_trainer", "float32", "2.16", 30, (), 35, accumulation=3)) == []
     assert mpsfix.status()["merging"].figures["merged_calls"]
+
+
+@pytest.mark.parametrize("budget", [0, 30])
+def test_a_hybrid_gets_its_rewrites(budget):
+    assert differences(Program("qwen3.5", "lora", "plain_trainer", "float32", "2.16", budget, (), 35)) == []
+    assert mpsfix.status()["scans"].figures["calls"] and mpsfix.status()["unpadding"].figures["positions_skipped"]

@@ -46,7 +46,7 @@ def test_every_form_of_the_family_is_on_the_list_and_is_what_the_sweep_finds(fam
 
 
 def test_the_sweep_refuses_a_rotation_that_pairs_neighbours():
-    assert sorted(sweep.check("glm4")) == ["glm4.Glm4MLP", "glm4.Glm4RMSNorm"]
+    assert sorted(map(min, sweep.check("glm4").values())) == ["mlp_joined", "norm"]
 
 
 @pytest.mark.every_stack
@@ -210,3 +210,15 @@ def test_they_keep_and_move_less(tuning, kept, moved):
     stock, fixed = stock_and_fixed(run)
     assert fixed[0] < kept * stock[0] and fixed[1] < moved * stock[1]
     assert stock_and_fixed(run, skip="lean")[1] == stock
+
+
+@pytest.mark.simulated
+def test_a_checkpoints_replay_leaves_out_the_layers_last_product(without_self_checks):
+    def run():
+        model = with_lora(decoder("llama", torch.float32, intermediate_size=512))
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        return step(model), mpssim.stats().flops
+
+    (stock, stock_flops), (fixed, flops) = stock_and_fixed(run)
+    assert_same(fixed, stock, 1e-5)
+    assert flops < 0.95 * stock_flops

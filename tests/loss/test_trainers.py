@@ -262,3 +262,21 @@ def test_trls_head_takes_no_more_memory_for_a_short_batch(real_sizes, without_se
     mpsfix.enable()
     add_fused_lm_head(model := llama(vocab_size=50_000))
     assert peak(150) <= 1.1 * peak(300)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+def test_trls_distillation_loss_takes_less_memory(beta):
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    def run():
+        torch.manual_seed(0)
+        shapes = (256, 16), (20_000, 16), (256, 24), (20_000, 24)
+        student, head, teacher, teachers_head = (torch.randn(shape).to("mps") / 2 for shape in shapes)
+        trained = student.requires_grad_(), head.requires_grad_()
+        results = ChunkedDivergenceFunction.apply(*trained, None, teacher, teachers_head, None, beta)
+        return [*results, *torch.autograd.grad(results[0].sum(), trained)], mpssim.stats().peak_live
+
+    (stock, stock_peak), (fixed, peak) = support.stock_and_fixed(run)
+    torch.testing.assert_close(fixed, stock, rtol=1e-4, atol=1e-4)
+    assert peak < 0.6 * stock_peak

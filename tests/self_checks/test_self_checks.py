@@ -81,6 +81,17 @@ def long_attention(dtype):
     return [output, *torch.autograd.grad(output, query, output)]
 
 
+def recurrence(dtype):
+    from transformers.models.qwen3_next import modeling_qwen3_next
+
+    torch.manual_seed(0)
+    values = torch.randn(1, 256, 4, 128).to("mps", dtype).requires_grad_()
+    rates = torch.rand(1, 256, 4).to("mps", dtype)
+    rule = modeling_qwen3_next.torch_chunk_gated_delta_rule
+    output = rule(values, values, values, -rates, rates, use_qk_l2norm_in_kernel=True)[0]
+    return [output, *torch.autograd.grad(output, values, output)]
+
+
 def long_product(dtype):
     return [torch.ones(16, 32_767, dtype=dtype, device="mps") @ torch.ones(32_767, 16, dtype=dtype, device="mps")]
 
@@ -97,6 +108,7 @@ USES = {
     "merging": ("merging", "merged_calls", accumulated_step),
     "eight_bit_adam": ("optimizers", "eight_bit_adam_updates", eight_bit_step),
     "lean": ("lean", "calls", wide_step),
+    "scans": ("scans", "calls", recurrence),
     "products": ("products", "products_in_slices", long_product),
 }
 

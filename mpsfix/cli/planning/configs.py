@@ -39,29 +39,40 @@ class Adapter(NamedTuple):
     rank: int | None
 
 
-def read_adapter(name: str) -> Adapter | None:
+def read_model_or_adapter(name: str) -> tuple[Any, Adapter | None]:
+    """Returns a model's config. For an adapter that is its base model's."""
+    try:
+        return _read_config(name), None
+    except SettingError:
+        if (adapter := _read_adapter(name)) is None:
+            raise
+    try:
+        return _read_config(adapter.base), adapter
+    except SettingError as error:
+        raise SettingError(f"{name} is an adapter for {adapter.base}. {error}") from None
+
+
+def _read_adapter(name: str) -> Adapter | None:
     """Returns None unless the name is that of a PEFT adapter, in a folder or on the Hub."""
     place = os.path.expanduser(name)
     if os.path.isfile(place) or os.path.isfile(os.path.join(place, "config.json")):
         return None
     try:
         file = transformers.utils.cached_file(place, _ADAPTER_CONFIG)
-    except (OSError, ValueError):  # `read_config` says what is wrong with the name.
+    except (OSError, ValueError):
         return None
     try:
         _check_limits(name, file)
         options = json.loads(Path(file).read_bytes())
         base, rank = options["base_model_name_or_path"].strip(), options.get("r")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        if isinstance(error, SettingError):
-            raise
+    except (ValueError, KeyError, TypeError, AttributeError):
         base = rank = None
     if not base:
         raise SettingError(f"The {_ADAPTER_CONFIG} of {name} does not name a base model. Give that model instead.")
     return Adapter(base, rank if type(rank) is int and rank > 0 else None)
 
 
-def read_config(name: str) -> Any:
+def _read_config(name: str) -> Any:
     """Loads the model's config. A model's remote code is never run."""
     place = os.path.expanduser(name)
     if os.path.isdir(place) and not os.path.isfile(os.path.join(place, "config.json")):

@@ -143,13 +143,14 @@ def test_a_pooling_that_ignores_the_mask():
     def change(model):
         model[1].forward = lambda features: features | {"sentence_embedding": features["token_embeddings"].mean(1)}
 
-    assert_same(lambda: embedder("MultipleNegativesRankingLoss", change=change), "known to ignore")
+    assert_same(lambda: embedder("MultipleNegativesRankingLoss", change=change), "this SentenceTransformer")
 
 
-@pytest.mark.parametrize("family", ["llama", "bert", "gemma3_text", "llama4_text", "mamba"])
+@pytest.mark.parametrize("family", ["llama", "bert", "gemma3_text", "gemma3", "lfm2", "llama4_text", "mamba"])
 def test_the_list_is_what_the_sweep_finds(family):
-    found = sweep.check(family, tiny_models.families()[family])
-    assert found.items() <= class_lists.for_release(TRANSFORMERS[:2]).unpadding.items()
+    found = sweep.check(family, tiny_models.families(with_multimodal=True)[family])
+    listed = class_lists.for_release(TRANSFORMERS[:2]).unpadding
+    assert all(words <= listed[backbone] for backbone, words in found.items())
     assert bool(found) == (family not in ("llama4_text", "mamba"))
 
 
