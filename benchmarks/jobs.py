@@ -1,4 +1,4 @@
-"""The main benchmark: eight fine-tunes that people run, at full size, without and with mpsfix. Prints Markdown."""
+"""The main benchmark: jobs that people run, at full size, without and with mpsfix. Prints Markdown."""
 
 import argparse
 import json
@@ -24,7 +24,12 @@ JOBS = {
     "hybrid": "qwen3.5-0.8b --sft --batch 2 --lengths 300 1500",
     "full": "qwen3-0.6b --full --batch 2 --lengths 200 600",
     "classifier": "distilbert --full --dtype float32 --batch 16 --lengths 10 128",
+    "generate": "qwen3-0.6b --batch 1 --lengths 32 32 --generate 32",
+    "generate-base": "qwen3-0.6b --full --batch 1 --lengths 32 32 --generate 32",
+    "grpo": "qwen3-0.6b --grpo --batch 4 --lengths 40 40 --generate 32",
 }
+#: These jobs only train.
+FINE_TUNES = [name for name, arguments in JOBS.items() if "--generate" not in arguments]
 #: Each chip's TFLOP/s in float32 and in bfloat16, and its GB/s. See docs/development/simulated-device.md.
 CHIPS = {"M1 Pro": (4.0, 2.3, 176), "M4": (3.1, 2.9, 90), "M4 Max": (13.3, 12.8, 400), "M5 Pro": (7.0, 28.0, 270)}
 TRAFFIC_FACTOR = 1.5
@@ -210,9 +215,9 @@ def main():
     options = parser.parse_args()
     print(NOTICE, end="\n\n")
     if options.three_seeds:
-        print_seeds(options.jobs)
+        print_seeds([name for name in options.jobs if name in FINE_TUNES])
     elif options.macs:
-        print_macs(options.jobs, options.macs)
+        print_macs([name for name in options.jobs if name in FINE_TUNES], options.macs)
     elif options.ways:
         print_ways("readme", options)
     else:

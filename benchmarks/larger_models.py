@@ -57,6 +57,7 @@ ARCHITECTURES = {
     "Qwen3.5-0.8B": one_job.MODELS["qwen3.5-0.8b"],
     "Gemma4-E2B": ("gemma4_text", _GEMMA4),
     "GraniteMoE-1B": ("granitemoe", _EXPERTS | dict(tie_word_embeddings=True)),
+    "Qwen3-30B-A3B, 3 layers": ("qwen3_moe", dict(num_hidden_layers=3)),
 }
 TOKENS_OF_ARCHITECTURES = 1024
 LAYERS_OF_QWEN3 = {"0.6B": 28, "1.7B": 28, "4B": 36, "8B": 36, "14B": 40, "32B": 64}
@@ -87,7 +88,8 @@ def load(folder, method, attention=None):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=bits, device_map="auto")
         model = peft.prepare_model_for_kbit_training(model)
     if method.endswith("lora"):
-        adapter = peft.LoraConfig(r=16, target_modules="all-linear", lora_dropout=0.05, task_type="CAUSAL_LM")
+        dropout = 0 if model.config.model_type == "qwen3_moe" else 0.05  # PEFT has none for experts.
+        adapter = peft.LoraConfig(r=16, target_modules="all-linear", lora_dropout=dropout, task_type="CAUSAL_LM")
         model = peft.get_peft_model(model, adapter)
     return model
 

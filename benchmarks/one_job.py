@@ -1,4 +1,4 @@
-"""Runs one fine-tune at its real width and depth, and prints a line of JSON for one optimizer step.
+"""Runs one job at its real width and depth, and prints a line of JSON for one optimizer step.
 
 `jobs.py` starts it in the simulated device's dry mode, where losses mean nothing. Every step has the same shapes, so
 the step that is reported compiles nothing.
@@ -50,6 +50,8 @@ def parse_options():
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--sft", action="store_true", help="use TRL's SFTTrainer, with its checkpointing and autocast")
     parser.add_argument("--checkpointing", action="store_true", help="checkpoint every layer under Trainer")
+    parser.add_argument("--generate", type=int, metavar="N", help="a step generates N tokens, and does not train")
+    parser.add_argument("--grpo", action="store_true", help="use TRL's GRPOTrainer, which trains on what it generates")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--pause", action="store_true", help="stop after each step, until the signal SIGCONT comes")
@@ -62,7 +64,7 @@ def build_model(options):
     maker = transformers.AutoModelForSequenceClassification if is_classifier else transformers.AutoModelForCausalLM
     with torch.device("mps"):
         model = maker.from_config(transformers.AutoConfig.for_model(kind, **sizes), dtype=getattr(torch, options.dtype))
-    model.config.use_cache = False
+    model.config.use_cache = bool(options.generate)
     if options.full:
         return model
     import peft
@@ -118,6 +120,8 @@ def build_trainer(options, model, rows, folder):
     settings = dict(per_device_train_batch_size=options.batch, gradient_accumulation_steps=options.accumulate)
     settings |= dict(max_steps=options.steps, train_sampling_strategy="sequential", remove_unused_columns=False)
     settings |= dict(save_strategy="no", report_to=[], disable_tqdm=True)
+    if options.grpo:
+        return build_grpo_trainer(options, model, rows, folder, settings)
     if not options.sft:
         arguments = transformers.TrainingArguments(folder, activation_checkpointing=options.checkpointing, **settings)
         return transformers.Trainer(model, arguments, collate, rows)
@@ -130,6 +134,39 @@ def build_trainer(options, model, rows, folder):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
     arguments = trl.SFTConfig(folder, max_length=None, dataset_kwargs={"skip_prepare_dataset": True}, **settings)
     return trl.SFTTrainer(model, arguments, collate, datasets.Dataset.from_list(rows), processing_class=tokenizer)
+
+
+def build_grpo_trainer(options, model, rows, folder, settings):
+    """A step has one prompt, and a batch of completions."""
+    import datasets
+    import tokenizers
+    import trl
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(30000)}, "w3"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w1", eos_token="w2")
+    prompts = datasets.Dataset.from_list([{"prompt": " ".join(f"w{n}" for n in row["input_ids"])} for row in rows])
+    settings = settings | dict(num_generations=options.batch, max_completion_length=options.generate)
+    del settings["train_sampling_strategy"]
+    # A dry run has no probabilities to sample from.
+    decoding = {"min_new_tokens": options.generate, "do_sample": False}
+    arguments = trl.GRPOConfig(folder, generation_kwargs=decoding, **settings)
+
+    def reward(completions, **_):
+        return [float(index) for index in range(len(completions))]
+
+    return trl.GRPOTrainer(model, reward, arguments, prompts, processing_class=tokenizer)
+
+
+def generate(options, model, rows, readings):
+    prompts = collate_chats(rows[: options.batch])
+    inputs = {name: prompts[name].to("mps") for name in ("input_ids", "attention_mask")}
+    lengths = dict(min_new_tokens=options.generate, max_new_tokens=options.generate)
+    model.eval()
+    for step in range(options.steps):
+        readings.on_step_begin(None, transformers.TrainerState(global_step=step, max_steps=options.steps))
+        model.generate(**inputs, **lengths, do_sample=False, use_cache=True, pad_token_id=0)
+        readings.on_step_end()
 
 
 def unavoidable_flops(model, lengths, is_classifier):
@@ -167,10 +204,14 @@ def main():
     model, draw = build_model(options), random.Random(options.seed)
     lengths = [draw.randint(*options.lengths) for _ in range(options.batch * options.accumulate)]
     rows = [{"input_ids": [draw.randrange(3, 30000) for _ in range(length)]} for length in lengths] * options.steps
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = build_trainer(options, model, rows, folder)
-        trainer.add_callback(readings := Readings(options.pause))
-        trainer.train()
+    readings = Readings(options.pause)
+    if options.generate and not options.grpo:
+        generate(options, model, rows, readings)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = build_trainer(options, model, rows, folder)
+            trainer.add_callback(readings)
+            trainer.train()
     before, last = readings.counters[-2:]
     figures = {name: getattr(last, name) - getattr(before, name) for name in COUNTERS}
     figures |= dict(batches=options.accumulate, tensors_mib=last.peak_live // MIB, driver_mib=last.peak_reserved // MIB)

@@ -68,7 +68,7 @@ def execute(options: argparse.Namespace) -> int:
     if adapter:
         notes.append(f"{name} is an adapter. These figures are for its base model, {adapter.base}.")
         name, rank = adapter.base, rank or adapter.rank
-    if mlx_checkpoints.is_quantized_by_mlx(config):
+    if mlx_checkpoints.is_quantized_by_mlx(vars(config)):
         notes.append(f"{name} is an MLX checkpoint. {mlx_checkpoints.ADVICE} These figures are for that original.")
     elif getattr(config, "quantization_config", None):
         notes.append(f"{name} is stored quantized. These figures are for its unquantized original.")

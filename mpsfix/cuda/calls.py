@@ -14,6 +14,7 @@ from mpsfix.cuda.virtual_gpu import VirtualGpu, VirtualGpuOnCpu, VirtualGpuOnMps
 from mpsfix.patching.call import Call
 from mpsfix.patching.callers import Caller, direct_caller, find_caller, is_probing_for
 from mpsfix.patching.fix import patch
+from mpsfix.repairs.unloading import Unloading
 
 Answer = Callable[[VirtualGpu, Call], object]
 
@@ -123,6 +124,8 @@ class CudaCalls(CudaFix):
                 self._early_generator_call = None
         if not self._may_answer(name, caller):
             return call.proceed()
+        if name == "empty_cache" and not self.redirected:
+            self.peer(Unloading).on_cuda_empty_cache()
         # Reading a memory figure starts Metal, so it is done only where mpsfix or accelerate has started Metal already.
         in_use = self._has_answered or "accelerate.state" in sys.modules
         if not (self.redirected or (name in _MEMORY_FIGURES and in_use and self.is_on())):

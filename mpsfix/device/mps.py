@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import platform
 import re
 import sys
@@ -29,6 +30,7 @@ LONG_SUM = 32_767
 #: Every reading and reset of the peak ends up in these functions of torch._C.
 READ_STATISTICS, RESET_PEAK = "_accelerator_getDeviceStats", "_accelerator_resetPeakStats"
 _STATE_BYTES_BEFORE_OFFSET, _OFFSET_BYTES = 36, 8
+_releasing_everything = contextvars.ContextVar("releasing_everything", default=False)
 
 
 def _torch() -> ModuleType:
@@ -152,7 +154,16 @@ def release_buffers() -> None:
 
 def release_everything() -> None:
     """Frees cached buffers and, where this torch can, the compiled graphs."""
-    _mps().empty_cache()
+    token = _releasing_everything.set(True)
+    try:
+        _mps().empty_cache()
+    finally:
+        _releasing_everything.reset(token)
+
+
+def is_releasing_everything() -> bool:
+    """Tells a wrapper of torch.mps.empty_cache that the call is mpsfix's own, and must drop the graphs."""
+    return _releasing_everything.get()
 
 
 def release_functions() -> list[tuple[object, bool]]:

@@ -39,6 +39,8 @@ class Release:
     has_fused_adamw: bool
     #: Dropout is one kernel, which keeps a mask of bytes. In older releases the mask has the tensor's dtype.
     has_fused_dropout: bool
+    #: `rms_norm` is one kernel where no gradient is wanted.
+    has_fused_rms_norm: bool
     #: torch can say which hooks on saved tensors are in force.
     shows_saved_tensor_hooks: bool
     #: vmap can lose the class of a tensor subclass, and then crashes on one that has no memory.
@@ -70,6 +72,7 @@ def named(text: str) -> Release:
         has_autocast=version >= (2, 5),
         has_fused_adamw=version >= (2, 5),
         has_fused_dropout=version >= (2, 15),
+        has_fused_rms_norm=version >= (2, 8),
         shows_saved_tensor_hooks=version >= (2, 8),
         vmap_loses_subclasses=version < (2, 3),
     )

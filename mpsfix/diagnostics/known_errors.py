@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from mpsfix import sizes
 from mpsfix.device import mps
-from mpsfix.models import error_notes
+from mpsfix.models import error_notes, mlx_checkpoints
+from mpsfix.patching import probes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, patch
 
@@ -119,7 +121,7 @@ class KnownErrors(Fix):
 
     def _from_pretrained(self, call: Call) -> object:
         automatic = isinstance(call.get("device_map"), str) and call.get("max_memory") is None
-        model: Any = error_notes.with_notes(call)
+        model: Any = error_notes.with_notes(call, functools.partial(_explain_mlx_checkpoint, call))
         if automatic and "disk" in (getattr(model, "hf_device_map", None) or {}).values():
             size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
             if size < mps.recommended_bytes():
@@ -128,3 +130,13 @@ class KnownErrors(Fix):
                     f"{_USE_THE_GPU}"
                 )
         return model
+
+
+def _explain_mlx_checkpoint(call: Call, _: BaseException) -> str | None:
+    def is_from_mlx() -> bool:
+        if hasattr(config := call.get("config"), "to_dict"):
+            return mlx_checkpoints.is_quantized_by_mlx(vars(config))
+        stored = call.instance.config_class.get_config_dict(call.argument_at(0), local_files_only=True)[0]
+        return mlx_checkpoints.is_quantized_by_mlx(stored)
+
+    return f"this is an MLX checkpoint. {mlx_checkpoints.ADVICE}" if probes.holds(is_from_mlx) else None

@@ -57,7 +57,7 @@ class Summary(Fix):
     def _after_optimizer_step(self, on_mps: bool) -> None:
         self._stock_peak.measure()
         if not self._trained_in and (unused := self._not_applied()):
-            log.say(f"not applied to this run: {unused}.", logging.INFO)
+            log.say(f"not applied to the first step: {unused}.", logging.INFO)
         self._trained_in = os.getpid()
         if not mps.has_device_allocator():
             self._peak = max(self._peak, mps.driver_bytes())

@@ -26,6 +26,7 @@ REWRITES = {
     "merging": "batch.check:check_merging",
     "lean": "lean.check:check",
     "scans": "scans.check:check",
+    "decoding": "inference.check:check",
     "eight_bit_adam": "quantized.check:check",
     "products": "check_long_products:check",
 }

@@ -90,6 +90,8 @@ class _StepThread(ThreadState):
     decisions: Decisions | None = None
     #: This is set while Trainer runs one of the batches that it accumulates.
     window: Window | None = None
+    #: During `generate`, this takes a lean form, a LoRA layer or norm, and its input. None means the module's own code.
+    decode: Callable[[object, nn.Module, Tensor], Tensor | None] | None = None
     #: This is set during a checkpoint's replay.
     first_pass: FirstPass | None = None
     #: While attention is computed on copies, a group of rows at a time, this holds the batch's rows and length.

@@ -70,7 +70,7 @@ def for_code(module: str, fingerprint: str | None) -> ClassLists | None:
     return next((lists for lists in newest_first if fingerprint in lists.code.get(module, ())), None)
 
 
-def lean_form_of(fingerprint: str | None) -> str | None:
+def lean_form_of(fingerprint: str) -> str | None:
     """Code that has a lean form in one release has it in any other, and in any class."""
     newest_first = map(_read, reversed(swept_releases()))
     return next((min(lists.lean[fingerprint]) for lists in newest_first if fingerprint in lists.lean), None)

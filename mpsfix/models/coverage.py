@@ -146,8 +146,10 @@ def why_masks_would_differ(
     if cache_slides and CACHE in features_of(backbone, inputs):
         return "its sliding-window cache would keep the padding in place of real tokens"
     for name in ("attention_mask", "encoder_attention_mask"):
-        if not isinstance(mask := inputs.get(name), Tensor):
+        if (mask := inputs.get(name)) is None:
             continue
+        if not isinstance(mask, Tensor):  # A multimodal model gives its backbone a mask for each kind of layer.
+            return f"its {name} is a {type(mask).__name__}"
         if mask.ndim != 2:
             return f"its {name} has {mask.ndim} dimensions"
         visible = on_cpu(mask) != 0

@@ -53,6 +53,9 @@ class Description:
         self.has_work = bool(self.layer_calls or self.head_widths or origin.has_adapter(outside))
         self._is_lazy = any(torch.nn.parameter.is_lazy(one) for one in memory_needs.own_weights(model.modules()))
         self.has_work &= not self._is_lazy
+        text = getattr(getattr(base, "config", None), "text_config", None)
+        #: This is 0 where the config does not say.
+        self.hidden_size: int = configured(base, "hidden_size") or getattr(text, "hidden_size", 0)
         self._attention_heads = configured(model, "num_attention_heads") or 16
         places = {id(one): (weakref.ref(part), name) for part in with_weights for name, one in part._parameters.items()}
         #: Weights are tracked by module and name, since torch cannot swap a tensor that has a weak reference.

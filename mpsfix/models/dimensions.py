@@ -33,9 +33,16 @@ class WeightCounts:
         return self.vocabulary * self.width
 
 
-def count_weights(model: Any) -> WeightCounts:
+def fused_experts(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    """Returns the weights that each hold one matrix of every expert."""
+    return {name: weight for name, weight in module.named_parameters() if weight.dim() == 3 and "experts" in name}
+
+
+def count_weights(model: Any, lora_has_experts: bool) -> WeightCounts:
     linear, head = memory_needs.linear_weights(model), model.get_output_embeddings()
-    experts = [weight for name, weight in model.named_parameters() if weight.dim() == 3 and "experts" in name]
+    experts = fused_experts(model)
+    # The matrices of a gate and of its other half are stored as one, which gets twice the rank.
+    sides_of_experts = sum(len(one) * sum(one.shape[1:]) * (1 + ("gate_up" in name)) for name, one in experts.items())
     return WeightCounts(
         sum(weight.numel() for weight in model.parameters()),
         sum(weight.numel() for weight in memory_needs.embedding_weights(model)),
@@ -43,8 +50,8 @@ def count_weights(model: Any) -> WeightCounts:
         is_tied=head is not None and _table_of(head) is _table_of(model.get_input_embeddings()),
         linear=sum(weight.numel() for weight in linear),
         largest_linear=max(weight.numel() for weight in linear),
-        linear_sides=sum(sum(weight.shape) for weight in linear),
-        experts=sum(weight.numel() for weight in experts),
+        linear_sides=sum(sum(weight.shape) for weight in linear) + sides_of_experts * lora_has_experts,
+        experts=sum(weight.numel() for weight in experts.values()),
     )
 
 

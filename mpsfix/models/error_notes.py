@@ -28,11 +28,12 @@ def explain_errors(fix: Fix, explain: Explain) -> None:
     calls.MODEL_ERROR.listen(fix, explain)
 
 
-def with_notes(call: Call) -> object:
-    """A wrapper for any further function whose errors should get advice."""
+def with_notes(call: Call, first: Explain = lambda _: None) -> object:
+    """A wrapper for any further function whose errors should get advice. Any advice from `first` takes precedence."""
     try:
         return call.proceed()
     except Exception as error:
+        log.add_note(error, first(error))
         _add_notes(error)
         raise
 

@@ -44,6 +44,17 @@ def test_dropout_is_one_kernel_with_a_mask_of_bytes_from_2_15(release, launches,
     assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
 
 
+@pytest.mark.parametrize(("release", "is_trained"), [("2.4", False), ("2.12", False), ("2.16", True)])
+def test_rms_norm_is_one_kernel_from_2_8_where_no_gradient_is_wanted(release, is_trained):
+    mpssim.reset(release)
+    x, weight = torch.randn(4, 64), torch.randn(64)
+    on_device = x.to("mps"), (64,), weight.to("mps").requires_grad_(is_trained)
+    before = mpssim.stats().launches
+    output = functional.rms_norm(*on_device)
+    assert (mpssim.stats().launches - before == 1) == (release == "2.12")
+    torch.testing.assert_close(output.cpu(), functional.rms_norm(x, (64,), weight))
+
+
 @pytest.mark.parametrize(("release", "rewrites_all"), [("2.12", True), ("2.13", False)])
 def test_a_graph_of_scatter_rewrites_the_whole_tensor(release, rewrites_all):
     mpssim.reset(release)

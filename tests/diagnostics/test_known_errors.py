@@ -1,4 +1,5 @@
 import importlib
+import json
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -76,3 +77,21 @@ def test_a_model_that_fits_goes_to_disk_because_little_memory_is_free(free, monk
     except (ValueError, SafetensorError) as error:
         (advice,) = error.__notes__
     assert 'device_map="mps"' in advice
+
+
+@pytest.mark.parametrize("loader", ["AutoModelForCausalLM", "LlamaForCausalLM"])
+def test_an_mlx_checkpoint_is_named(loader):
+    quantization = {"group_size": 64, "bits": 4}
+    support.language_model().save_pretrained("mlx")
+    config = json.loads(Path("mlx/config.json").read_text())
+    Path("mlx/config.json").write_text(
+        json.dumps(config | dict.fromkeys(["quantization", "quantization_config"], quantization))
+    )
+
+    def notes():
+        with pytest.raises(ValueError, match="quant_method") as raised:
+            getattr(transformers, loader).from_pretrained("mlx")
+        return "".join(getattr(raised.value, "__notes__", ()))
+
+    stock, fixed = support.stock_and_fixed(notes)
+    assert not stock and "MLX checkpoint" in fixed and "base_model" in fixed

@@ -155,10 +155,10 @@ def test_the_first_step_says_what_is_not_applied_if_that_matters(lengths, said):
             lines_after_steps.append(said("not applied"))
 
     mpsfix.enable()
-    model = support.language_model(hidden_size=32, attn_implementation="eager")
+    model = support.language_model(hidden_size=128, attn_implementation="eager")
     support.trainer(model, support.text_rows(lengths), with_trainer={"callbacks": [Listening()]}).train()
     what = "skipping padding (42% of a batch), because its attention is eager, not sdpa."
-    first = [f"mpsfix: not applied to this run: {what}"] * (lengths[1] == 100)
+    first = [f"mpsfix: not applied to the first step: {what}"] * (lengths[1] == 100)
     assert lines_after_steps == [first, first]
     assert said("not applied:") == [f"mpsfix: not applied: {what}"] * len(first)
 
@@ -168,4 +168,4 @@ def test_it_names_a_variant_of_lora(said):
 
     mpsfix.enable()
     train(peft.get_peft_model(support.language_model(hidden_size=256), peft.LoraConfig(use_dora=True)))
-    assert "such as DoRA" in said("not applied to this run")[0]
+    assert "such as DoRA" in said("not applied to the first step")[0]

@@ -2,6 +2,7 @@
 
 import importlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,13 +30,18 @@ def delta_rule(family, length=200, **options):
     return inputs, lambda *given: getattr(home, name)(*given, use_qk_l2norm_in_kernel=True, **options)
 
 
+@pytest.fixture
+def as_inside_a_model(monkeypatch):
+    monkeypatch.setattr(fix, "thread", SimpleNamespace(step=SimpleNamespace(runs_only_library_code=True)))
+
+
 def figure(name):
     return mpsfix.status()["scans"].figures.get(name, 0)
 
 
 @pytest.mark.parametrize("way", ["plain", "autocast", "checkpoint", "reentrant", "final state", "second derivative"])
 @pytest.mark.parametrize("family", RULES)
-def test_the_output_has_stocks_bits_and_the_gradients_agree(family, way, lower_thresholds):
+def test_the_output_has_stocks_bits_and_the_gradients_agree(family, way, lower_thresholds, as_inside_a_model):
     def run():
         inputs, rule = delta_rule(family, output_final_state=way == "final state")
         with torch.autocast("mps", torch.bfloat16, enabled=way == "autocast"):
@@ -66,11 +72,24 @@ def test_a_models_step(name, use_cache, lower_thresholds):
 
     lower_thresholds("scans")
     torch.testing.assert_close(*support.stock_and_fixed(run), rtol=1e-4, atol=1e-5)
-    assert figure("calls")
+    assert figure("calls_recomputed")
+
+
+def test_a_program_that_calls_the_rule_itself_may_write_to_its_inputs(lower_thresholds):
+    def run():
+        inputs, rule = delta_rule("qwen3_5")
+        output = rule(*inputs)[0]
+        inputs[2].data.zero_()
+        return torch.autograd.grad(output.sum(), inputs)
+
+    lower_thresholds("scans")
+    torch.testing.assert_close(*support.stock_and_fixed(run), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.simulated
-def test_the_traffic_for_each_token_no_longer_grows_and_less_is_kept(lower_thresholds, without_self_checks):
+def test_the_traffic_for_each_token_no_longer_grows_and_less_is_kept(
+    lower_thresholds, without_self_checks, as_inside_a_model
+):
     def cost(length):
         inputs, rule = delta_rule("qwen3_5", length)
         before = mpssim.stats()

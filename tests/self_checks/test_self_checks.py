@@ -92,6 +92,15 @@ def recurrence(dtype):
     return [output, *torch.autograd.grad(output, values, output)]
 
 
+def generation(dtype):
+    import peft
+
+    config = peft.LoraConfig(target_modules="all-linear", lora_alpha=0.1, init_lora_weights=False)
+    model = peft.get_peft_model(support.language_model().to("mps", dtype), config).eval()
+    options = dict(max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+    return list(model.generate(input_ids=support.tokens(1, 4).to("mps"), **options).logits)
+
+
 def long_product(dtype):
     return [torch.ones(16, 32_767, dtype=dtype, device="mps") @ torch.ones(32_767, 16, dtype=dtype, device="mps")]
 
@@ -109,6 +118,7 @@ USES = {
     "eight_bit_adam": ("optimizers", "eight_bit_adam_updates", eight_bit_step),
     "lean": ("lean", "calls", wide_step),
     "scans": ("scans", "calls", recurrence),
+    "decoding": ("decoding", "lora_layers", generation),
     "products": ("products", "products_in_slices", long_product),
 }
 

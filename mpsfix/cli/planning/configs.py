@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ import transformers
 from torch import nn
 
 from mpsfix import sizes, tree
-from mpsfix.cli.planning import layers
+from mpsfix.cli.planning import layers, stand_ins
 from mpsfix.cli.planning.estimate import Job
 from mpsfix.errors import SettingError, causes_of
 from mpsfix.models.dimensions import WeightCounts, count_weights
@@ -136,14 +137,23 @@ def dtype_of(config: Any) -> str | None:
 
 
 def measure(config: Any, name: str, job: Job, rows: int, attention: str | None) -> tuple[WeightCounts, layers.Layers]:
-    model = _build(config, name, attention).to(job.dtype)
+    model = _build(config, name, attention).to("meta", job.dtype)
     refusal = f"{name} is a {type(model).__name__}. `mpsfix plan` is for text models with a stack of layers"
     if model.main_input_name != "input_ids":
         raise SettingError(f"{refusal}.")
     try:
-        return count_weights(model), layers.measure(model, rows, job.tokens // rows, job.rank)
+        adapts_experts = _peft_adapts_experts(config)
+        return count_weights(model, adapts_experts), layers.measure(
+            model, rows, job.tokens // rows, stand_ins.Lora(job.rank, adapts_experts)
+        )
     except Exception as error:
         raise SettingError(f"{refusal}, and cannot run this one on tokens alone ({_first_line(error)}).") from None
+
+
+def _peft_adapts_experts(config: Any) -> bool:
+    """For families whose experts were linear layers before transformers 5, PEFT's "all-linear" still includes them."""
+    patterns = getattr(sys.modules.get("transformers.conversion_mapping"), "_MODEL_TO_CONVERSION_PATTERN", {})
+    return patterns.get(config.model_type, config.model_type) in ("mixtral", "qwen2_moe")
 
 
 def _build(config: Any, name: str, attention: str | None) -> Any:

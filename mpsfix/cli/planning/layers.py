@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from mpsfix import tree
 from mpsfix.cli.planning import stand_ins
-from mpsfix.cli.planning.stand_ins import Way
+from mpsfix.cli.planning.stand_ins import Lora, Way
 from mpsfix.cli.planning.without_data import WithoutData
 from mpsfix.models.description import find_layers
 from mpsfix.patching import wrapped
@@ -38,18 +39,18 @@ class LayerNeeds(NamedTuple):
 Layers = Mapping[Way, list[LayerNeeds]]
 
 
-def measure(model: nn.Module, rows: int, length: int, rank: int) -> Layers:
+def measure(model: nn.Module, rows: int, length: int, adapter: Lora) -> Layers:
     """Returns an entry for each call of a layer, in each way of training. `model` is on the meta device."""
     *longer, shortest = sorted({min(length, limit) for limit in (_LONGEST, *_SHORTER_LENGTHS)}, reverse=True)
     for tried in longer:
         with contextlib.suppress(Exception):
-            return _Measurement(rows, length, tried, rank).of(model)
-    return _Measurement(rows, length, shortest, rank).of(model)
+            return _Measurement(rows, length, tried, adapter).of(model)
+    return _Measurement(rows, length, shortest, adapter).of(model)
 
 
 class _Measurement:
-    def __init__(self, rows: int, length: int, measured_length: int, rank: int) -> None:
-        self._shape, self._rank = (min(rows, _MOST_ROWS), measured_length), rank
+    def __init__(self, rows: int, length: int, measured_length: int, adapter: Lora) -> None:
+        self._shape, self._adapter = (min(rows, _MOST_ROWS), measured_length), adapter
         self._scale = rows * length / (self._shape[0] * measured_length)
         self._mode = WithoutData()
         self._by_kind: dict[Hashable, tuple[dict[Way, LayerNeeds], object]] = {}
@@ -62,6 +63,8 @@ class _Measurement:
                 undo.callback(wrapped.replace(layer, "forward", functools.partial(self._on_call, layer)))
             ids = torch.full(self._shape, 5)
             inputs = {"decoder_input_ids": ids} if getattr(model.config, "is_encoder_decoder", False) else {}
+            if "token_type_ids" in inspect.signature(model.forward).parameters:  # Some multimodal models insist.
+                inputs["token_type_ids"] = torch.zeros_like(ids)
             model.train().forward(input_ids=ids, **inputs)
         if not self._calls:
             raise ValueError("it has no stack of layers")
@@ -80,10 +83,10 @@ class _Measurement:
     def _needs(self, layer: nn.Module, way: Way, hidden: Tensor, args: Any, kwargs: Any) -> LayerNeeds:
         mode = self._mode
         before = mode.peak = mode.live
-        with torch.enable_grad(), stand_ins.training(layer, way, self._rank), contextlib.ExitStack() as undo:
-            trained = [weight for weight in layer.parameters() if weight.requires_grad]
+        with torch.enable_grad(), stand_ins.training(layer, way, self._adapter), contextlib.ExitStack() as undo:
+            trained = [weight for weight in layer.parameters() if weight.requires_grad and weight.is_leaf]
             for weight in trained:
-                undo.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
+                undo.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))  # type: ignore[no-untyped-call]
             # The input is a copy, which lives on only if the layer keeps it.
             start = hidden.detach().requires_grad_()
             args, kwargs = _with_input(args, kwargs, hidden, start.clone())
@@ -91,7 +94,8 @@ class _Measurement:
             del args, kwargs
             assert output is not None
             kept = mode.live - before - output.untyped_storage().nbytes()
-            output.backward(torch.empty_like(output), inputs=[start, *trained])  # type: ignore[no-untyped-call]
+            copies = [weight for weight in layer.parameters() if not weight.is_leaf]
+            output.backward(torch.empty_like(output), inputs=[start, *trained, *copies])  # type: ignore[no-untyped-call]
         sizes = hidden.numel() * hidden.element_size(), max(0, kept), mode.peak - before
         return LayerNeeds(*(int(size * self._scale) for size in sizes))
 
@@ -109,7 +113,7 @@ def _drop_gradient(weight: Tensor) -> None:
     weight.grad = None
 
 
-def _kind_of(layer: nn.Module) -> Hashable:
+def _kind_of(layer: nn.Module) -> tuple[object, ...]:
     """Layers of one kind have the same classes, shapes of weights, and settings other than numbers."""
     return tuple(
         (

@@ -22,6 +22,7 @@ from mpsfix.features.scans.fix import POSITIONS_PER_STEP, is_worth_recomputing
 from mpsfix.features.scans.recomputed import keeping_only_inputs
 from mpsfix.features.scans.slicing import with_cheap_slices
 from mpsfix.models import mixers
+from mpsfix.models.dimensions import fused_experts
 from mpsfix.patching import wrapped
 
 #: The LoRA is taken to have dropout, as most have. The rate makes no difference to memory.
@@ -33,13 +34,24 @@ class Way(NamedTuple):
     has_mpsfix: bool
 
 
+class Lora(NamedTuple):
+    rank: int
+    has_experts: bool
+
+
 @contextlib.contextmanager
-def training(layer: nn.Module, way: Way, rank: int) -> Iterator[None]:
+def training(layer: nn.Module, way: Way, adapter: Lora) -> Iterator[None]:
     layer.requires_grad_(not way.has_lora)
     with contextlib.ExitStack() as undo:
         for module in layer.modules():
-            if forward := _forward_of(module, way, rank):
+            if forward := _forward_of(module, way, adapter.rank):
                 undo.callback(wrapped.replace(module, "forward", forward))
+        for name, weight in fused_experts(layer).items() if way.has_lora and adapter.has_experts else ():
+            # PEFT adds the update to a copy of the experts, which is kept for backward and gets a gradient.
+            holder, _, attribute = name.rpartition(".")
+            weights = layer.get_submodule(holder)._parameters
+            weights[attribute] = weight + torch.empty((), device="meta", requires_grad=True)  # type: ignore[assignment]
+            undo.callback(weights.__setitem__, attribute, weight)
         for home in forms.homes_of(layer) if way.has_mpsfix else ():
             for place in (place for place in mixers.places_in(home) if place.name in POSITIONS_PER_STEP):
                 scan = functools.partial(_scan, place, vars(home)[place.name])
@@ -48,11 +60,11 @@ def training(layer: nn.Module, way: Way, rank: int) -> Iterator[None]:
         yield
 
 
-def _forward_of(module: nn.Module, way: Way, rank: int) -> Callable[..., Tensor] | None:
+def _forward_of(module: Any, way: Way, rank: int) -> Callable[..., Tensor] | None:
     if way.has_lora and (type(module) is nn.Linear or type(module).__name__ == "Conv1D"):
         is_lean = way.has_mpsfix and type(module) is nn.Linear
         return functools.partial(_lean_lora if is_lean else _pefts_lora, module, rank)
-    form = _lean_form_of(type(module)) if way.has_mpsfix else None
+    form = _lean_form_of(module.__class__) if way.has_mpsfix else None
     if isinstance(form, forms.Norm) and getattr(module._parameters.get("weight"), "ndim", 0) == 1:
         return functools.partial(form.compute, module, Decisions())
     if isinstance(form, forms.GatedMLP) and type(module.down_proj) is nn.Linear:
@@ -105,7 +117,7 @@ def _scan(place: mixers.Place, original: Callable[..., object], /, *args: object
 
 class _AttentionOnMps(TorchFunctionMode):
     def __init__(self, has_mpsfix: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._has_mpsfix = has_mpsfix
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:

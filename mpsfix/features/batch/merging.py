@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mpsfix.device import execution, transfers
 from mpsfix.features import guards, thresholds
+from mpsfix.features.batch import readers
 from mpsfix.features.batch.backbone_call import BackboneCall
 from mpsfix.features.batch.merged_batches import BACKBONE_INPUTS, Batch, MergedOutput, joined
 from mpsfix.features.batch.window import Window
@@ -201,6 +202,8 @@ def _has_own_inputs(window: Window, batch: BackboneCall) -> bool:
 
 
 def _why_batches_differ(window: Window, batch: BackboneCall) -> str | None:
+    if batch.step and readers.multimodal_holder(batch.step.model, batch.backbone):
+        return "mpsfix does not do that inside a multimodal model"
     if not (window.is_plain() and _has_own_inputs(window, batch)):
         return "the model's layers get other inputs than a batch's tokens, attention mask and token types"
     # A layer that needs no gradient would run with all the padding, in memory that is not measured.
@@ -228,7 +231,7 @@ def _why_calls_are_seen(window: Window, step: Step, batch: BackboneCall) -> str 
         return "a callback has an on_substep_end"
     functions = trainer.accelerator.backward, *(getattr(trainer, name, None) for name in _BETWEEN_BATCHES)
     if not (all(map(origin.is_library_code, functions)) and batch.survey and step.is_private):
-        return "your own code runs in the model, in its loss, or between batches"
+        return "your own code, or code that mpsfix has not checked, runs in the model, in its loss, or between batches"
     if any(map(_has_gradient_hooks, step.model.parameters())):
         return "a weight has a hook on its gradient"
     if execution.saved_tensors_are_hooked():

@@ -114,8 +114,8 @@ class Unpadding(RewriteFix):
             return None
         reason = (
             _why_inputs_differ(batch, step, mask, is_inside_multimodal)
+            or (_why_mixers_differ(batch, real, is_inside_multimodal) if is_hybrid else None)
             or self._why_not(batch, step, real, classes, is_inside_multimodal)
-            or (_why_mixers_differ(batch, real) if is_hybrid else None)
         )
         if reason:
             self._leave_padded(step, type(backbone), reason, real)
@@ -176,7 +176,8 @@ class Unpadding(RewriteFix):
                 return
             self._batches_examined += 1
         padding = int((mask.cpu() == 0).sum())
-        if padding >= max(_SHARE_WORTH_A_WORD * mask.numel(), _FEWEST_MISSED_POSITIONS):
+        too_few = thresholds.FEWEST_PADDED_ENTRIES / max(1, step.description.hidden_size)
+        if padding >= max(_SHARE_WORTH_A_WORD * mask.numel(), _FEWEST_MISSED_POSITIONS, too_few):
             self._missed = f"skipping padding ({percent(padding, mask.numel())} of a batch), because {reason}"
 
 
@@ -186,9 +187,9 @@ def _why_inputs_differ(batch: BackboneCall, step: Step, mask: Tensor, is_inside_
     return coverage.why_not_only_text(batch.backbone, step.inputs) if is_inside_multimodal else None
 
 
-def _why_mixers_differ(batch: BackboneCall, real: Tensor) -> str | None:
+def _why_mixers_differ(batch: BackboneCall, real: Tensor, is_inside_multimodal: bool) -> str | None:
     if coverage.CACHE in coverage.features_of(batch.backbone, batch.inputs):
-        return "its recurrent layers fill a cache (set use_cache=False)"
+        return f"its recurrent layers fill a cache (set model.config{'.text_config' * is_inside_multimodal}.use_cache = False)"
     return None if real[:, 0].all() else "the batch is padded on the left, which its recurrent layers would see"
 
 

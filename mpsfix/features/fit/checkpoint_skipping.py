@@ -109,7 +109,7 @@ def _why_checkpoint_matters(module: nn.Module) -> str | None:
 
 def _why_replays_are_seen(step: Step) -> str | None:
     if not step.is_private:  # A replay calls hooks again, and uses the weights as they are by then.
-        return "your own code runs in the model, or between its forward and backward pass"
+        return "your own code, or code that mpsfix has not checked, runs in the model or before its backward pass"
     with_buffers = (module for survey in step.surveys.values() for module in survey.modules if module._buffers)
     if any(isinstance(one, _NormBase) or type(one).__module__.startswith("torch.") for one in with_buffers):
         return "a replay would update a layer's running statistics a second time"

@@ -238,7 +238,7 @@ class Fit(RewriteFix):
             self.figures.keep_largest("most_bytes_short", short)
         if call_record.recomputed:
             allowed = budget_in_words(self.settings.memory_limit)
-            begun = f"recomputing some layers in the backward pass, for batches that would not fit in {allowed}"
+            begun = f"recomputing some layers in the backward pass, for batches that might not fit in {allowed}"
             self.note("begun", begun)
             log.once("fit", f"{begun}. The gradients are the same.", logging.INFO)
 

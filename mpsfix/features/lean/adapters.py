@@ -155,8 +155,13 @@ def _narrows(weight: Tensor, _: Tensor | None) -> bool:
     return weight.shape[1] > 2 * weight.shape[0]
 
 
-def active_adapter(layer: Any, hidden: Tensor, decisions: Decisions) -> Adapter | None:
-    """Returns None unless the layer would add exactly one plain LoRA to its base's result, and `lora` keeps less."""
+def active_adapter(
+    layer: Any, hidden: Tensor, decisions: Decisions, generating: nn.Module | None = None
+) -> Adapter | None:
+    """Returns None unless the layer would add exactly one plain LoRA to its base's result, and `lora` keeps less.
+
+    `generating` is the model, where the layer is called in its `generate` and so keeps nothing.
+    """
     modules, names = layer._modules, layer.active_adapters
     firsts = modules["lora_A"]._modules
     if len(names) > 1:
@@ -175,10 +180,10 @@ def active_adapter(layer: Any, hidden: Tensor, decisions: Decisions) -> Adapter 
     dtype = _dtype_of_products(layer, hidden.dtype, first.dtype, autocast)
     if rate is None or dtype is None or has_faulty_products(hidden, second.shape[0]):
         return None
-    if dtype is not first.dtype and not (autocast or _is_small_beside_base(layer, name, decisions)):
+    if dtype is not first.dtype and not (autocast or _is_small_beside_base(layer, name, decisions, generating)):
         dtype = first.dtype
     # The casts of its matrices must stay smaller than the float32 input that stock keeps.
-    if dtype is not first.dtype and first.numel() + second.numel() > hidden.numel():
+    if generating is None and dtype is not first.dtype and first.numel() + second.numel() > hidden.numel():
         return None
     return Adapter(base, first, second, scaling, rate, dtype, autocast)
 
@@ -240,14 +245,15 @@ class AdapterSize:
             self.read = PendingRead((of_adapter <= of_base).long())
 
 
-def _is_small_beside_base(layer: nn.Module, name: str, decisions: Decisions) -> bool:
+def _is_small_beside_base(layer: nn.Module, name: str, decisions: Decisions, model: nn.Module | None) -> bool:
     """Whether the adapter is small, judged by the model's first layer that has it.
 
     Usually the answer has already been copied to the CPU together with the batch.
     """
     sizes: dict[str, AdapterSize] = decisions.answers[ADAPTER_SIZES]
     if (size := sizes.get(name)) is None:
-        modules = thread.step.model.modules() if thread.step else ()
+        model = thread.step.model if model is None and thread.step else model
+        modules = () if model is None else model.modules()
         first = next((one for one in modules if type(one) is type(layer) and can_be_measured(one, name)), layer)
         size = sizes[name] = AdapterSize(first, name)
     if size.is_small is None:

@@ -42,7 +42,7 @@ class Form(Protocol):
 class Lean(RewriteFix):
     def set_up(self) -> None:
         super().set_up()
-        self._lora = LoraForm(self)
+        self.lora_form = LoraForm(self)
         #: For each model, this holds the adapters' sizes from its latest step.
         self._adapter_sizes: weakref.WeakKeyDictionary[nn.Module, dict[str, AdapterSize]] = weakref.WeakKeyDictionary()
 
@@ -50,6 +50,7 @@ class Lean(RewriteFix):
     def wait_for_a_step(self, _: ModuleType) -> None:
         """A model's classes are replaced at its first step."""
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._generating_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     @patch("peft.tuners.lora.layer", diffs=("peft-autocast-input-cast",), optional=True)
     @patch("peft.tuners.lora.bnb", optional=True)
@@ -57,8 +58,8 @@ class Lean(RewriteFix):
         layer_class = getattr(module, "Linear4bit" if module.__name__.endswith("bnb") else "Linear", None)
         if layer_class is None or not adapters.is_known(layer_class):
             raise NotNeeded(adapters.UNKNOWN_PEFT)
-        self._replace(layer_class, "forward", self._lora)
-        self._lora.forwards[layer_class] = layer_class.forward
+        self._replace(layer_class, "forward", self.lora_form)
+        self.lora_form.forwards[layer_class] = layer_class.forward
 
     def turn_off(self, error: Exception) -> None:
         if thread.decisions is not None:
@@ -89,7 +90,7 @@ class Lean(RewriteFix):
             return
         if step.model not in self._models:
             self._replace_layers_of(step.model)
-            if reason := self._lora.why_unknown(step.model):
+            if reason := self.lora_form.why_unknown(step.model):
                 self.stand_aside("the LoRA layers run unchanged", reason)
             self._models.add(step.model)
         # The adapters that were asked about in the last step are measured now, so that the answer costs no wait.
@@ -103,11 +104,18 @@ class Lean(RewriteFix):
         self._adapter_sizes[step.model] = decisions.answers[ADAPTER_SIZES] = sizes
         decisions.runs_lean = True
 
-    def _replace_layers_of(self, model: nn.Module) -> None:
-        for home in filter(self.patcher.is_first_time, forms.homes_of(model)):
-            for place in forms.places_in(home):
-                if form := forms.checked_form(place, self._lora):
-                    self._replace(place.holder, place.name, form)
+    def replace_norms_of(self, model: nn.Module) -> None:
+        """`generate` has no use for the other forms, whose replacements would only cost it time."""
+        if model not in self._generating_models:
+            self._replace_layers_of(model, kinds=(forms.Norm,))
+            self._generating_models.add(model)
+
+    def _replace_layers_of(self, model: nn.Module, kinds: tuple[type, ...] = forms.KINDS) -> None:
+        for home in forms.homes_of(model):
+            if missing := [kind for kind in kinds if self.patcher.is_first_time((home, kind))]:
+                for place in forms.places_in(home):
+                    if (form := forms.checked_form(place, self.lora_form, missing)) is not None:
+                        self._replace(place.holder, place.name, form)
 
     def _replace(self, holder: object, name: str, form: Form) -> None:
         if isinstance(vars(holder)[name], nn.Module):  # `kernels` makes a function a module, and pickles it by name.
@@ -115,11 +123,12 @@ class Lean(RewriteFix):
         self.patcher.replace(holder, name, self._with_form(vars(holder)[name], isinstance(holder, type), form))
 
     def _with_form(self, original: Callable[..., Any], is_method: bool, form: Form) -> Callable[..., object]:
-        """Returns the replacement of a function. Outside a training step, that only calls the original.
+        """Returns the replacement of a function. Outside a training step and `generate`, it calls the original.
 
         TorchScript compiles the original's source, and looks `torch` up in this module.
         """
         first, fixes, figures = int(is_method), [self], self.figures
+        decodes = isinstance(form, LoraForm | forms.Norm)
 
         def after_failure(holder: object, decisions: Decisions, *tensors: Tensor) -> object:
             decisions.ran_lean.setdefault(id(holder), [])[-1:] = [False]
@@ -127,8 +136,14 @@ class Lean(RewriteFix):
 
         @functools.wraps(original)
         def function(*args: Any, **kwargs: Any) -> object:
-            if is_dynamo_tracing() or (decisions := thread.decisions) is None or not decisions.runs_lean:
+            result: object
+            if is_dynamo_tracing():
                 return original(*args, **kwargs)
+            if (decisions := thread.decisions) is None or not decisions.runs_lean:
+                decode = thread.decode if decodes and len(args) == 2 and not kwargs else None
+                return (
+                    original(*args, **kwargs) if decode is None or (result := decode(form, *args)) is None else result
+                )
             holder, tensors = args[0] if first else original, args[first:]
             if kwargs or not _are_large(tensors):
                 return original(*args, **kwargs)

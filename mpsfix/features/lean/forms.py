@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
@@ -55,8 +55,10 @@ class Norm:
     def compute(self, module: Any, decisions: Decisions, hidden: Tensor) -> Tensor:
         weight = module._parameters["weight"]
         gain = self.offset + weight.float() if self.offset else weight
-        epsilon = module.variance_epsilon if "variance_epsilon" in _names_read(module, decisions) else module.eps
-        return norm.rms_norm(hidden, gain, epsilon, self.rounds_before_gain)
+        return norm.rms_norm(hidden, gain, self.epsilon(module, decisions), self.rounds_before_gain)
+
+    def epsilon(self, module: Any, decisions: Decisions) -> float:
+        return module.variance_epsilon if "variance_epsilon" in _names_read(module, decisions) else module.eps  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,9 @@ class Rotary:
         return rotary.rotate(lambda *pair: function(*pair, cos, sin), query, key, cos[:, None], sin[:, None])
 
 
+KINDS = Norm, GatedMLP, Rotary
+
+
 def by_name(lora_form: LoraForm | None = None) -> dict[str, Norm | GatedMLP | Rotary]:
     """Returns each form by the name that it has in the sweep's list."""
     return {
@@ -209,10 +214,14 @@ def may_have(place: Place, form: Norm | GatedMLP | Rotary) -> bool:
     return not any(step.opcode in dis.hasjrel + dis.hasjabs for code in codes for step in dis.get_instructions(code))
 
 
-def checked_form(place: Place, lora_form: LoraForm | None = None) -> Norm | GatedMLP | Rotary | None:
+def checked_form(
+    place: Place, lora_form: LoraForm | None = None, kinds: Container[type] = KINDS
+) -> Norm | GatedMLP | Rotary | None:
     """Returns the form that the sweep has found for this code, in any class and on any release."""
-    possible = {name: form for name, form in by_name(lora_form).items() if may_have(place, form)}
-    return possible.get(class_lists.lean_form_of(place.fingerprint()) or "") if possible else None
+    possible = {
+        name: form for name, form in by_name(lora_form).items() if type(form) in kinds and may_have(place, form)
+    }
+    return possible.get(class_lists.lean_form_of(place.fingerprint() or "") or "") if possible else None
 
 
 def _names_read(module: nn.Module, decisions: Decisions) -> tuple[str, ...]:

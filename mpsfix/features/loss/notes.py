@@ -39,6 +39,10 @@ COMPOSITES = {
 }
 
 
+#: In inference mode these arrive whole too, and always return a new tensor or a number.
+READING_COMPOSITES = {aten.softmax, aten.item, aten.argsort, aten.concat, aten.take_along_dim, aten.subtract}
+
+
 class Note(NamedTuple):
     """A new buffer, and the arguments that will compute it."""
 
@@ -121,7 +125,10 @@ def _add(logits: Tensor, rows: Tensor, addend: Tensor) -> Note | None:
 
 
 def _index(logits: Tensor, rows: Tensor, indices: Sequence[object]) -> Note | None:
-    """Notes `logits[mask]`, for a mask over positions."""
+    """Notes `logits[mask]` for a mask over positions, and `logits[rows, positions]`."""
+    if 0 < len(indices) <= rows.dim() and all(type(one) is Tensor and one.dtype == torch.int64 for one in indices):
+        copies = [one.clone() for one in indices if isinstance(one, Tensor)]
+        return Note(rows[tuple(one.cpu() for one in copies)], (), logits.dtype, (copies,))
     mask = indices[0]
     if len(indices) != 1 or type(mask) is not Tensor or mask.dtype != torch.bool:
         return None

@@ -40,6 +40,8 @@ class LazyBuffer:
     content: Callable[[], Tensor] | Tensor
     #: Whether a log-softmax follows the steps.
     normalized: bool = False
+    #: These are the few rows that have last been read by themselves, and their values.
+    latest: tuple[Tensor, Tensor] | None = None
 
     def view(self, layout: ViewLayout) -> Tensor:
         assert isinstance(self.content, Tensor)
@@ -173,6 +175,7 @@ class Source:
                 while self._buffers:
                     buffer = self._buffers[0]()
                     if buffer is not None and not isinstance(buffer.content, Tensor):
+                        buffer.latest = None
                         buffer.content = buffer.content().contiguous()
                     # The buffer is removed only now, so that a build that ran out of memory can be retried.
                     del self._buffers[0]

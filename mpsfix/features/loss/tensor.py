@@ -14,7 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.utils.weak import TensorWeakRef
 
 from mpsfix import tree
-from mpsfix.features.loss import notes, reductions
+from mpsfix.features.loss import few_rows, notes, reductions
 from mpsfix.features.loss.graph import Head, Shortcut
 from mpsfix.features.loss.losses import Scorer
 from mpsfix.features.loss.operands import HeadOperands
@@ -84,6 +84,8 @@ class LazyLogits(Tensor):
                     with scorer.source.report.run_report.contained():
                         if (loss := _LOSSES[func](scorer, *args, **kwargs)) is not None:
                             return loss
+            elif name == "tolist" and (few := args[0]._few_rows_or_self()) is not args[0]:
+                return few.tolist()
             elif name in _NEED_A_PLAIN_TENSOR and isinstance(args[0], cls):
                 built = plain(args[0], name)
                 if args[0].is_leaf:
@@ -116,6 +118,8 @@ class LazyLogits(Tensor):
                     noted = first._note(func, args[1:], kwargs)
                 if noted is not None:
                     return noted
+            if _only_reads(func):
+                args, kwargs = _with_lazy_changed((args, kwargs), LazyLogits._few_rows_or_self)
             for tensor in _lazy_among(args, kwargs):
                 tensor._fill(func.overloadpacket.__name__)
             with torch._C._DisableTorchDispatch():
@@ -156,6 +160,13 @@ class LazyLogits(Tensor):
             return source.compute(result, result.rows.to(self.device)).view(size) if is_cheap else None
         return LazyLogits(source, source.add(result), _contiguous(size), note.dtype, self.device)
 
+    def _few_rows_or_self(self) -> Tensor:
+        with self._source.lock:
+            if self._buffer is None:
+                return self
+            values = few_rows.values_of(self._source, self._buffer, ViewLayout.of(self))
+        return self if values is None else values
+
     def _twin(self) -> Tensor:
         """Detaches built logits into another `LazyLogits`, since `nn.Parameter` needs the type to stay."""
         self._fill("detach")
@@ -176,6 +187,14 @@ class LazyLogits(Tensor):
                 size, stride, offset = ViewLayout.of(self)
                 self.data = self.new_empty(0).set_(self._buffer.content.untyped_storage(), offset, size, stride)
             self._buffer = None
+
+
+def _only_reads(operator: Any) -> bool:
+    """Whether it neither writes to an argument nor returns one. A composite operator may do so without saying it."""
+    if any(argument.alias_info for argument in operator._schema.arguments):
+        return False
+    is_composite = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return not is_composite or operator.overloadpacket in notes.READING_COMPOSITES
 
 
 def _lazy_among(*values: object) -> list[LazyLogits]:

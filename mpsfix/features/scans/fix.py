@@ -12,9 +12,11 @@ from torch import Tensor
 
 from mpsfix.device import execution
 from mpsfix.features import guards, thresholds
+from mpsfix.features.fit import recomputation
 from mpsfix.features.rewrite import RewriteFix
 from mpsfix.features.scans.recomputed import keeping_only_inputs
 from mpsfix.features.scans.slicing import with_cheap_slices
+from mpsfix.features.state import thread
 from mpsfix.models import mixers
 from mpsfix.models.mixers import MIXERS
 from mpsfix.patching.call import Call
@@ -65,10 +67,11 @@ class Scans(RewriteFix):
         if len(arguments) < len(args) + len(kwargs) or not self.attempt(self._takes, place.name, arguments):
             return stock()
         self.figures.add("calls")
-        # Under a checkpoint, or where the program offloads its activations, a further pass would save nothing.
-        is_kept = not (execution.saved_tensors_are_hooked() or execution.in_backward())
-        if is_kept and is_worth_recomputing(place.name, arguments):
+        if is_worth_recomputing(place.name, arguments) and _may_keep_only_inputs():
             self.figures.add("calls_recomputed")
+            # The other tensors may be weights, which stock does not save and the program may therefore change.
+            others = {name: one for name, one in arguments.items() if name not in MIXERS[place.name].sequences}
+            arguments |= {name: one.clone() for name, one in others.items() if isinstance(one, Tensor)}
             return or_stock(functools.partial(keeping_only_inputs, original, arguments), stock, [self])
         return or_stock(functools.partial(with_cheap_slices, original, *args, **kwargs), stock, [self])
 
@@ -83,6 +86,14 @@ class Scans(RewriteFix):
         if reason := guards.why_calls_are_watched() or self.why_self_check_fails("scans", tensors[0].dtype):
             self.stand_aside("some recurrent layers run unchanged", reason)
         return not reason
+
+
+def _may_keep_only_inputs() -> bool:
+    """Stock saves only copies of the inputs, so none of the program's code may be able to write to them."""
+    # Under a checkpoint, or where the program offloads its activations, a further pass would save nothing.
+    if execution.in_backward() or (execution.saved_tensors_are_hooked() and not recomputation.is_recording()):
+        return False
+    return thread.step is not None and thread.step.runs_only_library_code
 
 
 def is_worth_recomputing(name: str, arguments: dict[str, Any]) -> bool:

@@ -35,7 +35,7 @@ def with_cheap_slices(function: Callable[..., Any], /, *args: object, **kwargs: 
 
 class _CheapSlices(TorchFunctionMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._read: dict[int, _Slices] = {}
         #: These slices wait to be written, until the tensor is complete or is used.
         self.written: dict[int, _Slices] = {}
@@ -61,7 +61,7 @@ class _CheapSlices(TorchFunctionMode):
             slices = self._read[id(whole)] = _Slices(whole, axis, whole._version, whole.unbind(axis))
         if slices is None or (slices.axis, slices.version) != (axis, whole._version):
             return None
-        part = slices.parts[index[axis]]
+        part: Tensor = slices.parts[index[axis]]
         return part[(*index[:axis], *rest)] if (rest := index[axis + 1 :]) else part
 
     def _defers_write(self, whole: Tensor, index: Any, value: object) -> bool:
@@ -82,7 +82,7 @@ class _CheapSlices(TorchFunctionMode):
             whole.copy_(torch.stack(list(parts), axis))
         else:
             for position, part in enumerate(parts):
-                whole[(*[_WHOLE] * axis, position)] = part
+                whole.select(axis, position).copy_(part)
 
 
 def _axis_of(index: object) -> int | None:

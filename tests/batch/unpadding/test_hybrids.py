@@ -56,3 +56,20 @@ def test_a_mixer_that_goes_unseen_gives_stocks_results(monkeypatch):
     stock, fixed = support.stock_and_fixed(lambda: results(trainer_of(hybrids.build("qwen3.5"))), strict=False)
     torch.testing.assert_close(fixed, stock, rtol=1e-4, atol=1e-5)
     assert not skipped() and "does not know" in mpsfix.status()["unpadding"].reason
+
+
+def test_a_multimodal_models_masks_are_not_padded():
+    def run():
+        model = hybrids.build("gemma3").to("mps").train()
+        batches = (support.collate(support.text_rows([length, length - 2])) for length in (61, 50))
+        return [model(**support.on_mps(batch)).loss for batch in batches]
+
+    torch.testing.assert_close(*support.stock_and_fixed(run))
+    assert "its attention_mask is a dict" in support.notes("padding")
+
+
+def test_a_cache_is_named_with_its_remedy():
+    def run():
+        return results(trainer_of(hybrids.build("lfm2"), use_cache=True))
+
+    assert_same(run, "set model.config.use_cache = False")

@@ -1,0 +1,45 @@
+"""Inference that reads few positions of the logits computes only those."""
+
+import pytest
+import torch
+
+import mpssim
+import support
+
+pytestmark = pytest.mark.simulated
+ENDS = torch.tensor([255, 17, 100, -1])
+READERS = {
+    "two words of the last position": lambda logits: torch.stack([logits[:, -1, :][:, 5], logits[:, -1, 6]], 1),
+    "a list of words": lambda logits: logits[:, -1, [5, 9]],
+    "each row's own end": lambda logits: logits[torch.arange(4), ENDS][:, 5] * 2,
+    "a softmax": lambda logits: logits[:, -1].softmax(-1)[:, 3],
+    "one number": lambda logits: torch.tensor(logits[2, 7, 11].item()),
+    "a list": lambda logits: torch.tensor(logits[:, -2:, 10:13].transpose(0, 2).tolist()),
+    "a difference": lambda logits: logits[:, -1, 1] - logits[:, -1, 2],
+}
+
+
+def read(reader, mode):
+    model = support.language_model(vocab_size=32_000).to("mps").eval()
+    with mode():
+        return reader(model(support.tokens(4, 256).to("mps")).logits).cpu(), mpssim.stats().peak_live
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("reader", READERS)
+def test_the_other_positions_are_never_built(reader, mode, without_self_checks):
+    (expected, stock_peak), (found, peak) = support.stock_and_fixed(lambda: read(READERS[reader], mode))
+    torch.testing.assert_close(found, expected)
+    assert peak < stock_peak / 10
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_after_such_a_read_reaches_every_view(mode):
+    def reader(logits):
+        last = logits[:, -1]
+        before = last[:, 5] + 0
+        logits[:, -1, 5] = 7
+        last.add_(1)
+        return torch.stack([before, last[:, 5], logits[:, -1, 5]])
+
+    torch.testing.assert_close(*support.stock_and_fixed(lambda: read(reader, mode)[0]))
