@@ -13,23 +13,10 @@ from pathlib import Path
 import psutil
 
 import mpssim
+from mpsfix.cli.bench.jobs import JOBS, PREDICTIONS
 
-#: The arguments of `one_job.py`.
-JOBS = {
-    "readme": "smollm2-135m --batch 4 --lengths 70 700",
-    "notebook": "qwen3-0.6b --sft --batch 2 --accumulate 4 --lengths 60 300",
-    "short": "gemma3-270m --batch 1 --accumulate 8 --lengths 40 200",
-    "single": "qwen3-1.7b --batch 1 --accumulate 4 --lengths 100 500",
-    "long": "qwen3-0.6b --batch 1 --lengths 4096 4096",
-    "hybrid": "qwen3.5-0.8b --sft --batch 2 --lengths 300 1500",
-    "full": "qwen3-0.6b --full --batch 2 --lengths 200 600",
-    "classifier": "distilbert --full --dtype float32 --batch 16 --lengths 10 128",
-    "generate": "qwen3-0.6b --batch 1 --lengths 32 32 --generate 32",
-    "generate-base": "qwen3-0.6b --full --batch 1 --lengths 32 32 --generate 32",
-    "grpo": "qwen3-0.6b --grpo --batch 4 --lengths 40 40 --generate 32",
-}
 #: These jobs only train.
-FINE_TUNES = [name for name, arguments in JOBS.items() if "--generate" not in arguments]
+FINE_TUNES = [name for name, job in JOBS.items() if not job.new_tokens]
 #: Each chip's TFLOP/s in float32 and in bfloat16, and its GB/s. See docs/development/simulated-device.md.
 CHIPS = {"M1 Pro": (4.0, 2.3, 176), "M4": (3.1, 2.9, 90), "M4 Max": (13.3, 12.8, 400), "M5 Pro": (7.0, 28.0, 270)}
 TRAFFIC_FACTOR = 1.5
@@ -113,7 +100,7 @@ def print_jobs(names, options):
     counts = {"Flops": "flops", "Bytes moved": "bytes_moved", "Launches": "launches", "Python calls": "python_calls"}
     print_heading("Job", "Stock's tensors, MiB", "mpsfix's tensors, MiB", *counts, "CPU time", "More waits per batch")
     for name in names:
-        stock, fixed = measure(f"{JOBS[name]} --seed {options.seed}", options.pairs)
+        stock, fixed = measure(f"{name} --seed {options.seed}", options.pairs)
         print_row(
             f"`{name}`",
             *(f"{run['tensors_mib']:,}" for run in (stock, fixed)),
@@ -122,16 +109,26 @@ def print_jobs(names, options):
             f"{(fixed['waits'] - stock['waits']) / stock['batches']:.2g}",
             *time_cells(fixed, stock),
         )
+        if options.store:
+            store(name, stock, fixed)
         if options.keep:
             with options.keep.open("a") as file:
                 print(json.dumps({"job": name, "stock": stock, "mpsfix": fixed}), file=file)
+
+
+def store(name, stock, fixed):
+    """`mpsfix bench` prints these figures beside the ones that it measures."""
+    ratios = {chip: round(step_ms(fixed, stock, chip) / step_ms(stock, stock, chip), 2) for chip in CHIPS}
+    stored = json.loads(PREDICTIONS.read_text())
+    stored[name] = {"peak_mib": max(stock["tensors_mib"], fixed["tensors_mib"]), "ratios": ratios}
+    PREDICTIONS.write_text(json.dumps(stored, indent=2) + "\n")
 
 
 def print_seeds(names):
     """Each job's worst time on three sets of rows, and how far that is from the products that it cannot avoid."""
     print_heading("Job", *(f"Unavoidable products, {chip}" for chip in CHIPS))
     for name in names:
-        pairs = [measure(f"{JOBS[name]} --seed {seed} --steps 6", 1) for seed in range(3)]
+        pairs = [measure(f"{name} --seed {seed} --steps 6", 1) for seed in range(3)]
         worst, floors = [], []
         for chip, (float32, bfloat16, _) in CHIPS.items():
             stock, fixed = max(
@@ -150,10 +147,10 @@ def print_macs(names, release):
     print_row(*["---"] * (len(columns) + 2))
     for name in names:
         variables = dict(MPSSIM_TORCH=release, PYTORCH_MPS_HIGH_WATERMARK_RATIO="0")
-        stock, largest = measure(f"{JOBS[name]} --steps 5", 1, both=variables)
+        stock, largest = measure(f"{name} --steps 5", 1, both=variables)
         runs = {}
         for ram in RAM_GB[:-1]:
-            process = start(f"{JOBS[name]} --steps 3", True, MPSSIM_RECOMMENDED_GIB=f"{ram * 2 / 3}", **variables)
+            process = start(f"{name} --steps 3", True, MPSSIM_RECOMMENDED_GIB=f"{ram * 2 / 3}", **variables)
             run_in_turns([process])
             runs[ram] = figures_of(process)
         runs[RAM_GB[-1]] = largest
@@ -176,7 +173,7 @@ def print_ways(name, options):
         "with mpsfix": {},
         "with mpsfix, limited to 768 MiB": dict(MPSFIX_MEMORY_LIMIT="768MB"),
     }
-    pairs = {label: measure(f"{JOBS[name]} --seed {options.seed}", options.pairs, **way) for label, way in ways.items()}
+    pairs = {label: measure(f"{name} --seed {options.seed}", options.pairs, **way) for label, way in ways.items()}
     stock = pairs["with mpsfix"][0]
     runs = {"without mpsfix": stock} | {label: run for label, (_, run) in pairs.items()}
     print_heading("Run", "Tensors, MiB", "Driver, MiB", "CPU time")
@@ -208,6 +205,7 @@ def main():
     parser.add_argument("--pairs", type=int, default=1, help="the CPU time is the median of this many paired runs")
     parser.add_argument("--seed", type=int, default=0, help="it chooses the lengths of the rows")
     parser.add_argument("--keep", type=Path, help="add each job's raw figures to this file, as a line of JSON")
+    parser.add_argument("--store", action="store_true", help="write each job's figures into the package, for `bench`")
     parser.add_argument("--ways", action="store_true", help="compare `readme` with checkpointing, TRL and a limit")
     parser.add_argument("--three-seeds", action="store_true", help="give each job's worst time, and its products'")
     parser.add_argument("--macs", metavar="TORCH", help="check the promise about memory on three Macs, as this torch")

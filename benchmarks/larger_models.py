@@ -18,6 +18,7 @@ import mpsfix
 import mpssim
 import one_job
 from mpsfix import cli
+from mpsfix.cli.bench.jobs import MODELS
 from mpsfix.features import self_checks
 from mpsfix.sizes import GIB, MIB
 
@@ -53,8 +54,8 @@ _EXPERTS = dict(vocab_size=49155, hidden_size=1024, intermediate_size=512, num_h
 _EXPERTS |= dict(num_attention_heads=16, num_key_value_heads=8, num_local_experts=32, num_experts_per_tok=8)
 #: These run at full size in the dry mode, in bfloat16.
 ARCHITECTURES = {
-    "Qwen3-0.6B": one_job.MODELS["qwen3-0.6b"],
-    "Qwen3.5-0.8B": one_job.MODELS["qwen3.5-0.8b"],
+    "Qwen3-0.6B": MODELS["qwen3-0.6b"],
+    "Qwen3.5-0.8B": MODELS["qwen3.5-0.8b"],
     "Gemma4-E2B": ("gemma4_text", _GEMMA4),
     "GraniteMoE-1B": ("granitemoe", _EXPERTS | dict(tie_word_embeddings=True)),
     "Qwen3-30B-A3B, 3 layers": ("qwen3_moe", dict(num_hidden_layers=3)),
@@ -146,7 +147,9 @@ def compare_with_plan(runs):
 def compare_architectures(names):
     self_checks.run = one_job.with_real_values(self_checks.run)
     ways = ("Simulated, MiB", "Planned, MiB", "Error")
-    print_heading("Model", "Method", "Attention", *ways, *(f"Without mpsfix: {way.lower()}" for way in ways[::2]))
+    print_heading(
+        "Model", "Method", "Attention", *ways, *(f"Without mpsfix: {way}" for way in ("simulated, MiB", "error"))
+    )
     for name in names:
         kind, sizes = ARCHITECTURES[name]
         for method, attention in (("lora", "sdpa"), ("lora", "eager"), ("full", "sdpa")):

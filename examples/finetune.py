@@ -22,12 +22,7 @@ BATCH_SIZE, LONGEST, HELD_OUT = 4, 128, 16
 
 def paragraphs_of(file):
     """Blank lines part the paragraphs; in a file with few of them, each line is one."""
-    if file is None:
-        text = "\n\n".join(topics.values())
-    else:
-        data = file.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    text = "\n".join(text.splitlines())
+    text = "\n\n".join(topics.values()) if file is None else file.read_text("utf-8-sig")
     parts = re.split(r"\n\s*\n", text)
     parts = parts if len(parts) > HELD_OUT else text.splitlines()
     return list(dict.fromkeys(" ".join(part.split()) for part in parts if len(part.split()) > 3))

@@ -11,12 +11,12 @@ import pytest
 
 import mpssim
 
-SIMULATED = sys.platform != "darwin"
+SIMULATED = mpssim.IS_AVAILABLE
 
 for name in [name for name in os.environ if name.startswith("MPSFIX")]:
     del os.environ[name]
 os.environ.update(MPSFIX_STRICT="1", HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
-if SIMULATED and str(mpssim.SITE) not in os.environ.get("PYTHONPATH", ""):
+if sys.platform != "darwin" and str(mpssim.SITE) not in os.environ.get("PYTHONPATH", ""):
     os.environ["PYTHONPATH"] = str(mpssim.SITE)
     runpy.run_path(str(mpssim.SITE / "sitecustomize.py"))
 
@@ -33,6 +33,20 @@ def pytest_sessionstart():
         torch.ones(1, device="mps")
     except RuntimeError as error:  # some hosted Macs report a device that cannot allocate
         pytest.exit(f"These tests need a working MPS device: {error}", returncode=1)
+    if not SIMULATED and sys.platform != "darwin":
+        add_in_any_order(torch)
+
+
+def add_in_any_order(torch):
+    """Metal adds the gradients of an embedding's repeated rows atomically, so their order changes from run to run."""
+    stock, generator = torch.library.get_kernel("aten::embedding_dense_backward", "MPS"), torch.Generator()
+
+    def shuffled(keys, grad, ids, *options):
+        order = torch.randperm(ids.numel(), generator=generator, device="cpu")
+        return stock.call_boxed(keys, grad.reshape(-1, grad.shape[-1])[order], ids.flatten()[order], *options)
+
+    add_in_any_order.library = torch.library.Library("aten", "IMPL")
+    add_in_any_order.library.impl("embedding_dense_backward", shuffled, "MPS", with_keyset=True, allow_override=True)
 
 
 def pytest_collection_finish():
@@ -62,7 +76,9 @@ def stock(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The tests compare types with Tensor, so only the files that a test writes count as the program's own code.
     monkeypatch.setattr("mpsfix.features.loss.program_code._is_own", lambda _, file: file.startswith(str(tmp_path)))
-    if SIMULATED:  # Inductor fails on this device, and after that Python frees a call's arguments later than usual.
+    if (
+        sys.platform != "darwin"
+    ):  # Inductor fails on this device, and after that Python frees a call's arguments later than usual.
         monkeypatch.setattr("mpsfix.features.quantized.bitsandbytes.can_compile", lambda: False)
     support.start_afresh()
     if SIMULATED and mpssim.stats().live == 0:

@@ -20,7 +20,8 @@ import mpssim
 from mpsfix.fixes import FIXES
 
 ROOT = Path(__file__).parent.parent
-SIMULATED = sys.platform != "darwin"
+#: The first says whether a test can use the simulated device's counters. They differ under `scripts/test --as-a-mac`.
+SIMULATED, ON_A_MAC = mpssim.IS_AVAILABLE, sys.platform == "darwin"
 MIB = 2**20
 TRANSFORMERS, ACCELERATE = Version(transformers.__version__).release, Version(accelerate.__version__).release
 USE_CPU = {"use_cpu": True} if TRANSFORMERS >= (4, 32) else {"no_cuda": True}

@@ -5,6 +5,7 @@ import re
 
 from mpsfix import settings
 from mpsfix.cli import libraries
+from mpsfix.cli.bench import jobs
 from mpsfix.cli.diffs import catalog
 from mpsfix.fixes import FIXES
 from mpsfix.patching.registry import class_of
@@ -71,3 +72,11 @@ def test_the_supported_releases_are_those_of_the_manual_the_tests_and_the_weekly
     for name, (oldest, newest, _) in libraries.SUPPORTED.items():
         assert f"| {name} | {oldest} | {newest} |" in manual
         assert name == "torch" or (f'"{name}=={newest}.' in project and name in upgraded)
+
+
+def test_the_predictions_that_bench_prints_are_those_of_the_benchmarks_page():
+    page = BENCHMARKS.read_text()
+    assert jobs.predictions().keys() == jobs.JOBS.keys()
+    for name, (_, ratios) in jobs.predictions().items():
+        cells = " | ".join(f"{ratio:.2f}x" for ratio in ratios.values())
+        assert re.search(rf"^\| `{name}` .* {cells} \|$", page, re.MULTILINE), name

@@ -1,6 +1,9 @@
 import os
 import re
 import sys
+from pathlib import Path
+
+import pytest
 
 from support import ROOT, run
 
@@ -30,10 +33,12 @@ def test_the_loss_falls_and_the_memory_figures_are_printed():
     assert "model.safetensors" in os.listdir("tuned")
 
 
-def test_a_missing_file_is_named():
-    result = run(*EXAMPLE, "absent.txt", check=False)
+@pytest.mark.parametrize("name", ["absent.txt", "utf-16.txt"])
+def test_a_file_that_cannot_be_read_is_named(name):
+    Path("utf-16.txt").write_text("one two three four\n\nfive six seven eight", "utf-16")
+    result = run(*EXAMPLE, name, check=False)
     assert result.returncode == 2
-    assert "absent.txt must be a UTF-8 text file" in result.stderr
+    assert f"{name} must be a UTF-8 text file" in result.stderr
 
 
 def test_the_diffusion_lora_learns_and_is_saved():

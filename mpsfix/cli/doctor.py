@@ -14,7 +14,7 @@ from typing import Any
 
 from mpsfix import settings, sizes
 from mpsfix.cli import libraries, machine
-from mpsfix.device import mps, watermarks
+from mpsfix.device import mps, system, watermarks
 from mpsfix.device.faults import FAULTS
 from mpsfix.errors import SettingError
 from mpsfix.fixes import FIX_NAMES
@@ -35,12 +35,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    findings = _examine()
-    print(json.dumps(findings, indent=2) if options.json else _as_text(findings))
+    findings = examine()
+    print(json.dumps(findings, indent=2) if options.json else as_text(findings))
     return int(bool(findings["problems"]))
 
 
-def _examine() -> dict[str, Any]:
+def examine() -> dict[str, Any]:
     variables = {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SHOWN_VARIABLES)}
     refusal = _refusal(variables)
     environment = {name: value for name, value in os.environ.items() if not (refusal and name.startswith("MPSFIX"))}
@@ -117,6 +117,8 @@ def _installation_problems(findings: Mapping[str, Any], import_error: str | None
     yield from libraries.problems(findings["versions"])
     if import_error and findings["versions"]["transformers"]:
         yield f"transformers' Trainer cannot be imported: {import_error}"
+    if too_new := libraries.why_torch_is_too_new(findings["versions"]["torch"], system.macos_version()):
+        yield too_new
     if findings["rosetta"]:
         yield "This Python is an Intel build running under Rosetta. Install an arm64 Python."
     if not findings["mps"]["works"] and findings["versions"]["torch"]:
@@ -124,7 +126,7 @@ def _installation_problems(findings: Mapping[str, Any], import_error: str | None
     if not findings["startup"]:
         yield (
             "MPSFIX=1 has no effect, because Python does not run mpsfix_startup.pth. Reinstall mpsfix; on a Mac, "
-            "first try `chflags -R nohidden` on the environment's folder. `import mpsfix` and `mpsfix run` still work."
+            "first try `chflags -R nohidden` on the environment's folder. Unless mpsfix is an editable install, `import mpsfix` and `mpsfix run` still work."
         )
 
 
@@ -159,7 +161,7 @@ def _variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
             )
 
 
-def _as_text(findings: Mapping[str, Any]) -> str:
+def as_text(findings: Mapping[str, Any]) -> str:
     """Puts the machine and its problems first, and then the details for a bug report."""
     device, budget = findings["mps"], findings["budget"]
     this_machine = {

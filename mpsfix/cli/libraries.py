@@ -37,6 +37,12 @@ def problems(versions: Mapping[str, str | None]) -> Iterator[str]:
             yield f"{name} {version} is older than mpsfix supports: install {supported.oldest} or later."
 
 
+def why_torch_is_too_new(torch: str | None, macos: tuple[int, ...] | None) -> str | None:
+    if torch is None or macos is None or macos >= (15,) or _is_older(torch, "2.15"):
+        return None
+    return f"torch {torch} needs macOS 15 to use the GPU. Update macOS, or run: pip install 'torch<2.15'"
+
+
 def remarks(versions: Mapping[str, str | None]) -> Iterator[str]:
     """Programs still work with these releases, so they do not count as problems."""
     for name, (oldest, newest, older_loses) in SUPPORTED.items():

@@ -74,9 +74,10 @@ class ProcessGroup(CudaFix):
         self.patcher.wrap(ddp, "join_hook", _refuse_join, ask_device=False)
         self.patcher.replace(ddp, "forward", _forward_of_ddp(ddp.forward))
 
-    @patch("torch.distributed.run", optional=True)
+    @patch("torch.distributed.run", diffs=("torch-standalone-address",), optional=True)
     def patch_torchrun(self, module: ModuleType) -> None:
         self.patcher.wrap(module, "determine_local_world_size", _one_process_for_the_gpu)
+        self.patcher.wrap(module, "config_from_args", _on_the_loopback_address)
 
     def _start_group(self, call: Call) -> object:
         self._patch_collectives(sys.modules["torch.distributed.distributed_c10d"])
@@ -258,3 +259,11 @@ def _with_inputs_moved(call: Call) -> object:
 
 def _one_process_for_the_gpu(call: Call) -> object:
     return 1 if call.get("nproc_per_node") == "gpu" else call.proceed()
+
+
+def _on_the_loopback_address(call: Call) -> object:
+    """torchrun would take the Mac's own name for its address, and many Macs cannot resolve that."""
+    options = call.get("args")
+    if options.rdzv_endpoint.startswith("localhost:") and options.nnodes in ("1", "1:1") and not options.local_addr:
+        options.local_addr = "127.0.0.1"
+    return call.proceed()

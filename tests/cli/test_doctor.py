@@ -12,14 +12,14 @@ from mpsfix.cli import libraries
 from mpsfix.device.faults import FAULTS
 from mpsfix.features import self_checks
 from mpsfix.fixes import FIX_NAMES
-from support import SIMULATED, command
+from support import ON_A_MAC, command
 
 
 def test_a_healthy_machine_needs_nothing():
     findings = json.loads(command("doctor", "--json").stdout)
     assert findings["problems"] == []
     assert {fault["name"] for fault in findings["faults"]} <= {fault.name for fault in FAULTS if not fault.fix}
-    assert (findings["mps"]["works"], findings["mps"]["simulated"], findings["startup"]) == (True, SIMULATED, True)
+    assert (findings["mps"]["works"], findings["mps"]["simulated"], findings["startup"]) == (True, not ON_A_MAC, True)
     assert findings["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert findings["budget"] == int(0.9 * torch.mps.recommended_max_memory())
     assert list(findings["fixes"]) == list(FIX_NAMES)
@@ -74,3 +74,8 @@ def test_a_release_that_is_not_supported_is_named():
     assert [line.split()[:2] for line in libraries.problems(versions)] == [["torch", "2.0.1"], ["accelerate", "is"]]
     newer, older = libraries.remarks(versions)
     assert newer.startswith("transformers 6.0.0 is newer") and older.startswith("trl 1.14.2 is older")
+
+
+def test_macos_14_needs_a_torch_before_2_15():
+    cases = ("2.15.0", (14, 7)), ("2.14.1", (14, 7)), ("2.16.0", (15, 0)), ("2.16.0", None)
+    assert [bool(libraries.why_torch_is_too_new(*case)) for case in cases] == [True, False, False, False]

@@ -174,6 +174,18 @@ def test_torchrun():
     assert printed == "mps module.weight module.bias\n"
 
 
+def test_a_standalone_torchrun_does_not_use_the_macs_name(monkeypatch):
+    from torch.distributed import run
+
+    def address():
+        launches = []
+        monkeypatch.setattr(run, "elastic_launch", lambda config, **_: lambda *_: launches.append(config))
+        run.run(run.parse_args(["--standalone", "train.py"]))
+        return launches[0].local_addr
+
+    assert support.stock_and_fixed(address) == (None, "127.0.0.1")
+
+
 @pytest.mark.parametrize(
     "options", [{"strategy": "ddp"}, {"accelerator": "cuda"}, {"accelerator": "cuda", "strategy": "ddp"}]
 )

@@ -26,6 +26,15 @@ ALLOCATORS = ("2.12", "2.13", "2.14")
 CHIPS = ("M1", "M4", "M5")
 _hidden: dict[str, Any] = {}  # what torch.mps has, and the imitated release lacks
 _listeners: list[Callable[[], None]] = []  # called when `reset` has changed the release or the chip
+#: Under MPSSIM_AS_A_MAC=1 the device is there, but tests can no more read or change it than they could a Mac's.
+IS_AVAILABLE = sys.platform != "darwin" and os.environ.get("MPSSIM_AS_A_MAC") != "1"
+
+
+def _not_on_a_mac(function: Callable[..., Any]) -> Callable[..., Any]:
+    def refuse(*_: object, **__: object) -> None:
+        raise RuntimeError(f"a Mac has no mpssim.{function.__name__.lstrip('_')}: mark this test `simulated`")
+
+    return function if IS_AVAILABLE else refuse
 
 
 class Stats(NamedTuple):
@@ -52,6 +61,7 @@ class Stats(NamedTuple):
     waits: int
 
 
+@_not_on_a_mac
 def stats(allocator: str | None = None) -> Stats:
     """The figures so far.
 
@@ -63,22 +73,24 @@ def stats(allocator: str | None = None) -> Stats:
     return Stats(*values)
 
 
+@_not_on_a_mac
 def operators() -> set[str]:
     """The operators that have run, by the names that `make_wrong` takes."""
     return set(library().mpssim_operators().decode().split())
 
 
+@_not_on_a_mac
 def reset(allocator: str | None = None, chip: str | None = None) -> None:
     """Empty the caches and zero the figures, optionally as another release of torch or another chip."""
-    before = release(), library().mpssim_chip()
+    before = _release(), library().mpssim_chip()
     library().mpssim_reset(_place(allocator), before[1] if chip is None else _generation(chip))
     show_release(sys.modules.get("torch._C"))
-    if (release(), library().mpssim_chip()) != before:
+    if (_release(), library().mpssim_chip()) != before:
         for listener in list(_listeners):
             listener()
 
 
-def chip() -> str:
+def _chip() -> str:
     return f"M{library().mpssim_chip()}"
 
 
@@ -88,13 +100,16 @@ def _generation(name: str) -> int:
     return int(name[1:])
 
 
-def release() -> str:
+def _release() -> str:
     """The release of torch that the device behaves as."""
     return RELEASES[library().mpssim_release()]
 
 
+release, chip = _not_on_a_mac(_release), _not_on_a_mac(_chip)
+
+
 def _place(name: str | None) -> int:
-    name = release() if name is None else name
+    name = _release() if name is None else name
     if name not in RELEASES:
         raise ValueError(f"MPSSIM_TORCH: no simulated release {name!r}; use one of {', '.join(RELEASES)}")
     return RELEASES.index(name)
@@ -103,42 +118,48 @@ def _place(name: str | None) -> int:
 def show_release(core: Any) -> None:
     """Make torch's Python side that of the release. `core` is torch._C."""
     if core is not None:
-        core._mps_simulated_release, core._mps_simulated_chip = release(), f"Apple {chip()}"
+        core._mps_simulated_release, core._mps_simulated_chip = _release(), f"Apple {_chip()}"
         core._mps_simulated_listeners = _listeners
     mps = vars(sys.modules["torch.mps"]) if "torch.mps" in sys.modules else {}
-    source, target = (mps, _hidden) if release() == "2.4" else (_hidden, mps)
+    source, target = (mps, _hidden) if _release() == "2.4" else (_hidden, mps)
     if "recommended_max_memory" in source:
         target["recommended_max_memory"] = source.pop("recommended_max_memory")
 
 
+@_not_on_a_mac
 def set_dry(is_on: bool) -> None:
     """In a dry run, large operators are counted but not computed."""
     library().mpssim_set_dry(is_on)
 
 
+@_not_on_a_mac
 def simulation_ms() -> float:
     """The CPU time that the device's kernels have taken in dry runs since the last call."""
     return library().mpssim_device_microseconds() / 1000
 
 
+@_not_on_a_mac
 def metal_started() -> bool:
     """Whether anything in this process has asked for the GPU. `reset` does not undo that."""
     return bool(library().mpssim_metal_started())
 
 
+@_not_on_a_mac
 def fail_at_next_wait(out_of_memory: bool = False) -> None:
     """Make the next wait for the GPU raise, once, as it does when earlier work has failed."""
     first = "2.15" if out_of_memory else "2.12"
     if _place(None) < _place(first):
-        raise ValueError(f"torch {release()} raises no such error at a wait: use {first} or later")
+        raise ValueError(f"torch {_release()} raises no such error at a wait: use {first} or later")
     library().mpssim_fail_at_next_wait(bool(out_of_memory))
 
 
+@_not_on_a_mac
 def remove_op(name: str) -> None:
     """Make an operator such as "aten::cumsum" unimplemented on the device."""
     library().mpssim_remove_op(name.encode())
 
 
+@_not_on_a_mac
 def make_wrong(name: str) -> None:
     """Make an operator such as "scatter" give wrong results, in its in-place form too."""
     library().mpssim_make_wrong(name.encode())
@@ -153,15 +174,16 @@ def library() -> ctypes.CDLL:
     if spec is None or spec.origin is None:
         raise RuntimeError("mpssim needs torch")
     torch_dir = Path(spec.origin).resolve().parent
-    place = _place(os.environ.get("MPSSIM_TORCH", "").strip() or RELEASES[-1])
-    generation = _generation(os.environ.get("MPSSIM_CHIP", "").strip() or "M4")
+    variables = os.environ if IS_AVAILABLE else {}
+    place = _place(variables.get("MPSSIM_TORCH", "").strip() or RELEASES[-1])
+    generation = _generation(variables.get("MPSSIM_CHIP", "").strip() or "M4")
     device = ctypes.CDLL(str(_build(torch_dir)))
     device.mpssim_operators.restype = ctypes.c_char_p
     device.mpssim_install(place, generation)
-    if (dry := os.environ.get("MPSSIM_DRY", "").strip() or "0") not in ("0", "1"):
+    if (dry := variables.get("MPSSIM_DRY", "").strip() or "0") not in ("0", "1"):
         raise ValueError(f"MPSSIM_DRY: use 0 or 1, not {dry!r}")
     device.mpssim_set_dry(int(dry))
-    for name in os.environ.get("MPSSIM_WRONG", "").split():
+    for name in variables.get("MPSSIM_WRONG", "").split():
         device.mpssim_make_wrong(name.encode())
     return device
 

@@ -16,7 +16,8 @@ import transformers
 import wrapt
 
 from mpsfix import sizes
-from mpsfix.cli.bench import trials, workloads
+from mpsfix.cli.bench import job_runs, trials, workloads
+from mpsfix.cli.bench.jobs import JOBS
 from mpsfix.device import mps, system
 
 _SHARE_OF_RAM_TO_STOP_AT = 0.5
@@ -63,8 +64,10 @@ class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
         driver = 0 if self._trial.on_cpu else mps.driver_bytes()
         live = mps.peak_live_bytes() if driver and mps.has_device_allocator() else 0
         step = {"loss": float(logs["loss"]), "seconds": now - self._step_began, "driver": driver, "live": live}
+        step["grad_norm"] = float(logs.get("grad_norm") or 0)
         trials.report({**step, "footprint": system.footprint_bytes(), "positions": self.positions, **self._extra()})
         out_of_time = now - self._began > (self._trial.seconds or math.inf)
+        out_of_time &= state.global_step >= self._trial.fewest_steps
         in_danger = self._trial.guarded and near_swap(driver, self._swap_at_start)
         if (in_danger or out_of_time) and state.global_step < self._trial.steps:
             trials.report({"stopped": _NEAR_SWAP if in_danger else "out of time"})
@@ -73,6 +76,10 @@ class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 def _train(trial: trials.Trial, extra: Extra, folder: str) -> None:
+    if trial.job:
+        model, rows = job_runs.build(job := JOBS[trial.job], trial.steps, trial.seed)
+        job_runs.run(job, model, rows, folder, _Reporter(trial, extra), max_steps=trial.steps, logging_steps=1)
+        return
     workload = workloads.build(trial.workload, trial.steps, trial.seed)
     known = inspect.signature(transformers.TrainingArguments).parameters
     arguments = {"learning_rate": 1e-4, **workload.arguments}

@@ -28,9 +28,13 @@ class Trial:
     empty_cache_steps: int | None = None
     multiple_of: int = 1
     workload: str = "stories"
+    #: This names one of `jobs.JOBS`, which then takes the workload's place.
+    job: str | None = None
     steps: int = 200
     seed: int = 0
     seconds: float | None = None
+    #: The run takes this many steps, however long they last.
+    fewest_steps: int = 1
     #: Whether the run stops before the machine swaps.
     guarded: bool = False
     checkpointing: bool = False
@@ -141,8 +145,8 @@ def loss_difference(outcome: TrialResult, reference: TrialResult) -> float | Non
     return max((abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs), default=None)
 
 
-def time_ratio(outcome: TrialResult, reference: TrialResult) -> float | None:
-    """Compares the steps that both ran, since batches differ in length. The first is left out, as it starts up."""
-    pairs = list(zip(outcome.steps, reference.steps, strict=False))[1:]
+def time_ratio(outcome: TrialResult, reference: TrialResult, warm_up: int = 1) -> float | None:
+    """Compares the steps that both ran, since batches differ in length. The first are left out, as they start up."""
+    pairs = list(zip(outcome.steps, reference.steps, strict=False))[warm_up:]
     ours, theirs = (math.fsum(pair[side]["seconds"] for pair in pairs) for side in (0, 1))
     return ours / theirs if pairs else None

@@ -100,14 +100,14 @@ def summaries(steps: int, draw: random.Random) -> Workload:
 
 def lora(steps: int, draw: random.Random, layers: int = 30, length: int = 700) -> Workload:
     """Builds a typical LoRA run: in bfloat16, on every linear layer, with dropout, on rows of varying length."""
-    model = _with_lora(_small_llama(layers).bfloat16(), r=16, target_modules="all-linear", lora_dropout=0.05)
+    model = with_lora(_small_llama(layers).bfloat16(), r=16, target_modules="all-linear", lora_dropout=0.05)
     return _on_chats(model, steps, draw, batch=4, longest=length, shortest_share=0.1)
 
 
 def tuning(steps: int, draw: random.Random, layers: int = 30, length: int = 1000, lora: bool = True) -> Workload:
     """Builds a float32 run with little padding: a LoRA on queries and values, or a full fine-tune."""
     model = _small_llama(layers)
-    model = _with_lora(model, r=8, target_modules=["q_proj", "v_proj"]) if lora else model
+    model = with_lora(model, r=8, target_modules=["q_proj", "v_proj"]) if lora else model
     return _on_chats(model, steps, draw, batch=2, longest=length, shortest_share=0.5)
 
 
@@ -128,7 +128,7 @@ def _small_llama(layers: int) -> Any:
     return transformers.LlamaForCausalLM(config)
 
 
-def _with_lora(model: Any, **options: Any) -> Any:
+def with_lora(model: Any, **options: Any) -> Any:
     import peft
 
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))

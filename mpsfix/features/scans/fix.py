@@ -39,7 +39,7 @@ def _for_each_family(method: Callable[[Scans, ModuleType], None]) -> Callable[[S
 
 
 class Scans(RewriteFix):
-    @patch("transformers.modeling_utils", diffs=("transformers-delta-rule-slices",))
+    @patch("transformers.modeling_utils", diffs=("transformers-delta-rule-slices", "transformers-mamba-scan-slices"))
     def follow_checkpoints(self, _: ModuleType) -> None:
         self.use(guards.SAME_IN_REPLAYS)
 
