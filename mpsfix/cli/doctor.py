@@ -126,7 +126,8 @@ def _installation_problems(findings: Mapping[str, Any], import_error: str | None
     if not findings["startup"]:
         yield (
             "MPSFIX=1 has no effect, because Python does not run mpsfix_startup.pth. Reinstall mpsfix; on a Mac, "
-            "first try `chflags -R nohidden` on the environment's folder. Unless mpsfix is an editable install, `import mpsfix` and `mpsfix run` still work."
+            "first try `chflags -R nohidden` on the environment's folder. "
+            "Unless mpsfix is an editable install, `import mpsfix` and `mpsfix run` still work."
         )
 
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import dis
 import functools
 import sys
-from types import FrameType, ModuleType
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from mpsfix.cuda.base import CudaFix
 from mpsfix.device import mps
@@ -18,7 +18,8 @@ from mpsfix.patching.fix import patch
 
 _NAME = "OutOfMemoryError"
 _MATCHES_AN_ERROR = ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH")
-_BUILDS_A_HANDLERS_CLASSES = ("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")
+_BUILDS_A_HANDLERS_CLASSES = ("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG", "DUP_TOP")
+_CATCH_IT_ALREADY = {kind.__name__ for kind in RuntimeError.__mro__}
 
 
 class OutOfMemoryClass(CudaFix):
@@ -54,11 +55,39 @@ def _module_getattr(module: ModuleType, original: type[Exception]) -> Any:
         error = sys.exc_info()[1]
         if error is None or isinstance(error, original) or not mps.is_out_of_memory(error):
             return original
-        return type(error) if _is_in_an_except_clause(sys._getframe(1)) else in_handlers
+        frame = sys._getframe(1)
+        steps = list(dis.get_instructions(frame.f_code))
+        if (clause := _clause_from(steps, frame.f_lasti + 1)).next_offset is None:
+            return in_handlers
+        return original if _is_caught_later(steps, clause) else type(error)
 
     return __getattr__
 
 
-def _is_in_an_except_clause(frame: FrameType) -> bool:
-    later = (step.opname for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
-    return next((name for name in later if not name.startswith(_BUILDS_A_HANDLERS_CLASSES)), "") in _MATCHES_AN_ERROR
+class _Clause(NamedTuple):
+    """What the bytecode does from some offset, if it is read as the head of an `except` clause."""
+
+    names: set[object]
+    #: Python goes on here if the clause does not match. None means that the code tests no class.
+    next_offset: int | None
+    #: This is the first instruction that does not build the clause's classes.
+    ends_with: str
+
+
+def _clause_from(steps: list[dis.Instruction], offset: int) -> _Clause:
+    later, names = (step for step in steps if step.offset >= offset), set[object]()
+    while (step := next(later)).opname.startswith(_BUILDS_A_HANDLERS_CLASSES):
+        names.add(step.argval if isinstance(step.argval, str) else None)
+    if step.opname not in _MATCHES_AN_ERROR:
+        return _Clause(names, None, step.opname)
+    jump = step if "JUMP" in step.opname else next(one for one in later if "JUMP" in one.opname)
+    return _Clause(names, jump.argval, step.opname)
+
+
+def _is_caught_later(steps: list[dis.Instruction], clause: _Clause) -> bool:
+    """A later clause of the same `try` that catches the error without mpsfix must go on catching it."""
+    while clause.next_offset is not None:
+        clause = _clause_from(steps, clause.next_offset)
+        if clause.names & _CATCH_IT_ALREADY:
+            return True
+    return clause.ends_with != "RERAISE"  # Anything else is a bare `except:`.

@@ -132,7 +132,10 @@ class KnownErrors(Fix):
         return model
 
 
-def _explain_mlx_checkpoint(call: Call, _: BaseException) -> str | None:
+def _explain_mlx_checkpoint(call: Call, error: BaseException) -> str | None:
+    if isinstance(error, TypeError):  # The call's arguments are wrong, whatever the checkpoint is.
+        return None
+
     def is_from_mlx() -> bool:
         if hasattr(config := call.get("config"), "to_dict"):
             return mlx_checkpoints.is_quantized_by_mlx(vars(config))

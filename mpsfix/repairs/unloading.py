@@ -5,10 +5,13 @@ from __future__ import annotations
 import gc
 import operator
 import os
+import site
 import sys
+import sysconfig
 import threading
+import traceback
 import weakref
-from types import ModuleType
+from types import FrameType, ModuleType
 
 from torch import nn
 
@@ -46,7 +49,7 @@ class Unloading(Fix):
     def follow_models(self, _: ModuleType) -> None:
         for event in (calls.MODEL_CALL, other_models.OTHER_MODEL_CALL):
             event.listen(self, self._before_model_call)
-        self.patcher.on_undo(self._stop_waiting)
+        self.patcher.on_undo(self._remove_callback)
 
     @patch("torch.mps")
     def keep_compiled_code(self, module: ModuleType) -> None:
@@ -73,36 +76,38 @@ class Unloading(Fix):
         self._process = os.getpid()
         if not call.generating or not self._most_live:
             self._most_live = max(self._most_live, mps.live_bytes())
-        if self._collections_left:  # The next model will reuse the cache.
-            self._stop_waiting()
+        self._collections_left = 0  # This model will reuse the cache.
 
     def _on_deletion(self) -> None:
         """Python frees the weights only after this, so the release waits for the end of a garbage collection."""
         if self._is_only_user() and self.is_on() and not self._collections_left:
             self._live_before_deletion, self._collections_left = mps.live_bytes(), _MOST_COLLECTIONS
-            gc.callbacks.append(self._after_collection)
+            if self._after_collection not in gc.callbacks:
+                gc.callbacks.append(self._after_collection)
 
     def _after_collection(self, phase: str, _: object) -> None:
-        if phase == "stop" and self._is_only_user() and calls.is_outside_models() and not execution.in_backward():
+        is_waiting = phase == "stop" and self._collections_left > 0
+        if is_waiting and self._is_only_user() and calls.is_outside_models() and not execution.in_backward():
             self.attempt(self._release_if_freed)
 
     def _release_if_freed(self) -> None:
         self._collections_left -= 1
         has_freed = mps.live_bytes() <= self._live_before_deletion - _LEAST_FREED
         if (has_freed and self._release()) or self._collections_left <= 0:
-            self._stop_waiting()
+            self._collections_left = 0
 
-    def _stop_waiting(self) -> None:
+    def _remove_callback(self) -> None:
+        """It stays until now, since removing one during a collection makes Python skip the next in the list."""
         self._collections_left = 0
         if self._after_collection in gc.callbacks:
             gc.callbacks.remove(self._after_collection)
 
     def _is_only_user(self) -> bool:
-        """MPS may crash if one thread empties the cache while another runs a model, and a fork cannot use it at all."""
+        """MPS may crash if one thread empties the cache while another uses the GPU, and a fork cannot use it at all."""
         if self._process != os.getpid() or sys.is_finalizing():
             return False
-        others = self._threads - {threading.get_ident()}
-        return others.isdisjoint(thread.ident for thread in threading.enumerate())
+        others = {ident: frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident()}
+        return self._threads.isdisjoint(others) and not any(map(_runs_users_code, others.values()))
 
     def _release(self) -> bool:
         driver = mps.driver_bytes()
@@ -132,6 +137,12 @@ class Unloading(Fix):
             self._without_graphs = _memory_beside_tensors()
         else:
             self.figures.add("releases_that_kept_graphs")
+
+
+def _runs_users_code(frame: FrameType) -> bool:
+    """A notebook and a progress bar have threads of their own, which run only installed code and never use the GPU."""
+    installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), "<")
+    return any(not caller.f_code.co_filename.startswith(installed) for caller, _ in traceback.walk_stack(frame))
 
 
 def _memory_beside_tensors() -> tuple[int, int]:

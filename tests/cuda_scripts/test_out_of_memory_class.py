@@ -56,3 +56,19 @@ def test_the_class_is_still_torchs_own_to_raise_and_to_pickle():
     assert isinstance(pickle.loads(pickle.dumps(raised.value)), original)
     with pytest.raises(AttributeError, match="no_such_name"):
         torch.cuda.no_such_name  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("clause", "catcher"),
+    [("RuntimeError", "later"), ("(KeyError, Exception) as error", "later"), ("", "later"), ("KeyError", "cudas")],
+)
+def test_a_later_clause_that_caught_it_still_does(clause, catcher):
+    program = f"""
+try: run_out()
+except torch.cuda.OutOfMemoryError: caught = "cudas"
+except ValueError: pass
+except {clause}: caught = "later"
+"""
+    mpsfix.enable()
+    exec(program, names := dict(torch=torch, run_out=run_out))
+    assert names["caught"] == catcher

@@ -81,6 +81,10 @@ CHANGES = {
     "merges it": lambda model, layer: model.merge_adapter(),
     "scales it": lambda model, layer: layer.scale_layer(30),
     "writes to it": lambda model, layer: layer.lora_B["default"].weight.mul_(-20),
+    "replaces it": lambda model, layer: layer.lora_B["default"].load_state_dict(
+        {"weight": -20 * layer.lora_B["default"].weight}, assign=True
+    ),
+    "hooks its base": lambda model, layer: layer.base_layer.register_forward_hook(lambda _, __, output: -output),
     "writes to a norm": lambda model, layer: model.get_base_model().model.norm.weight.neg_(),
 }
 
@@ -110,3 +114,20 @@ def test_a_hook_on_an_adapter_is_still_called():
 
     assert support.stock_and_fixed(run) == ([1] * 12, [1] * 12)
     assert "has a hook" in support.notes("decoding")
+
+
+@pytest.mark.simulated
+def test_layers_that_hooks_move_off_the_gpu_do_not_stay_there():
+    def run():
+        model = model_of(r=256)
+        for layer in model.get_base_model().model.layers.cpu():
+            layer.register_forward_pre_hook(lambda layer, _: layer.to("mps") and None)
+            layer.register_forward_hook(lambda layer, *_: layer.cpu() and None)
+        live = []
+        generate(
+            model, logits_processor=[lambda _, scores: live.append(torch.mps.current_allocated_memory()) or scores]
+        )
+        return max(live)
+
+    stock, fixed = support.stock_and_fixed(run)
+    assert fixed < 1.1 * stock

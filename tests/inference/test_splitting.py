@@ -21,7 +21,7 @@ def prompt(left_padding=0, config=None, **options):
     return torch.stack(model.generate(ids, attention_mask=mask, **options).logits)
 
 
-def texts():
+def texts(extra=(), **options):
     from sentence_transformers import SentenceTransformer
     from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -30,7 +30,7 @@ def texts():
     T.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0").save_pretrained("embedder")
     support.classifier(intermediate_size=4096, num_hidden_layers=1).bert.save_pretrained("embedder")
     passages = [" ".join(f"w{word}" for word in support.tokens(300 + row).tolist()) for row in range(16)]
-    return SentenceTransformer("embedder", device="mps").encode(passages, convert_to_tensor=True)
+    return SentenceTransformer("embedder", device="mps").encode([*passages, *extra], convert_to_tensor=True, **options)
 
 
 @torch.no_grad()
@@ -77,4 +77,14 @@ DYNAMIC = dict(rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_the
 def test_a_prompt_stays_whole_where_parts_would_differ(options, reason, monkeypatch):
     monkeypatch.setattr("mpsfix.device.budget.live_ceiling", lambda _: 64 * MIB)
     torch.testing.assert_close(*support.stock_and_fixed(lambda: prompt(**options)), rtol=1e-4, atol=1e-4)
+    assert reason in support.notes("splitting")
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [(dict(extra=[""]), "blank"), (dict(processing_kwargs={"text": {"padding_side": "left"}}), "processing_kwargs")],
+)
+def test_texts_stay_together_where_parts_would_differ(options, reason, monkeypatch):
+    monkeypatch.setattr("mpsfix.device.budget.live_ceiling", lambda _: 64 * MIB)
+    torch.testing.assert_close(*support.stock_and_fixed(lambda: texts(**options)), rtol=1e-3, atol=1e-4)
     assert reason in support.notes("splitting")

@@ -14,7 +14,7 @@ READERS = {
     "each row's own end": lambda logits: logits[torch.arange(4), ENDS][:, 5] * 2,
     "a softmax": lambda logits: logits[:, -1].softmax(-1)[:, 3],
     "one number": lambda logits: torch.tensor(logits[2, 7, 11].item()),
-    "a list": lambda logits: torch.tensor(logits[:, -2:, 10:13].transpose(0, 2).tolist()),
+    "a list": lambda logits: torch.tensor(logits[:, -2:, 10:13].transpose(1, 2).tolist()),
     "a difference": lambda logits: logits[:, -1, 1] - logits[:, -1, 2],
 }
 
@@ -43,3 +43,28 @@ def test_a_write_after_such_a_read_reaches_every_view(mode):
         return torch.stack([before, last[:, 5], logits[:, -1, 5]])
 
     torch.testing.assert_close(*support.stock_and_fixed(lambda: read(reader, mode)[0]))
+
+
+def test_a_logit_has_one_value_however_it_is_read():
+    def reader(logits):
+        best = [logits[row, -1].max() for row in range(4)]
+        of_last = [(logits[:, -1] == one).sum() for one in best]
+        return torch.stack(of_last + [(logits.contiguous().view(-1) == one).sum() > 0 for one in best])
+
+    stock, fixed = support.stock_and_fixed(lambda: read(reader, torch.no_grad)[0])
+    assert stock.tolist() == fixed.tolist() == [1] * 8
+
+
+LAYOUTS = {
+    "transposed positions": lambda logits: logits[:, -4:, :10].transpose(0, 1).exp(),
+    "transposed indices": lambda logits: logits[torch.arange(4).view(2, 2).T, ENDS.view(2, 2).T],
+}
+
+
+@pytest.mark.parametrize("reader", LAYOUTS)
+def test_a_result_has_stocks_strides(reader):
+    def strides():
+        return read(lambda logits: torch.tensor(LAYOUTS[reader](logits).stride()), torch.no_grad)[0].tolist()
+
+    stock, fixed = support.stock_and_fixed(strides)
+    assert stock == fixed

@@ -49,15 +49,16 @@ def test_cudas_empty_cache_at_every_step_costs_nothing():
     assert mpssim.stats().empty_cache_calls == 0
 
 
-def test_nothing_is_released_while_another_thread_may_run_a_model():
+@pytest.mark.parametrize("work", [used_model, lambda: torch.ones(3).to("mps")], ids=["a model", "a batch"])
+def test_nothing_is_released_while_another_thread_may_use_the_gpu(work):
     mpsfix.enable()
     has_run, may_end = threading.Event(), threading.Event()
 
     def serve():
-        model = used_model()
+        result = work()
         has_run.set()
         may_end.wait()
-        return model
+        return result
 
     (server := threading.Thread(target=serve)).start()
     has_run.wait()

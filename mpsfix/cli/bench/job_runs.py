@@ -78,7 +78,7 @@ def _sft_trainer(job: Job, model: Any, rows: list[Row], folder: str, settings: d
 
 
 def _grpo_trainer(job: Job, model: Any, rows: list[Row], folder: str, settings: dict[str, Any]) -> Any:
-    """A step has one prompt, and a batch of completions. They are greedy, since a dry run has nothing to sample from."""
+    """A step has one prompt and a batch of completions. They are greedy, since a dry run cannot sample."""
     datasets, trl = map(importlib.import_module, ("datasets", "trl"))
     prompts = [{"prompt": " ".join(f"w{word}" for word in row["input_ids"])} for row in rows]
     settings |= dict(num_generations=job.batch, max_completion_length=job.new_tokens)

@@ -189,7 +189,8 @@ def _why_inputs_differ(batch: BackboneCall, step: Step, mask: Tensor, is_inside_
 
 def _why_mixers_differ(batch: BackboneCall, real: Tensor, is_inside_multimodal: bool) -> str | None:
     if coverage.CACHE in coverage.features_of(batch.backbone, batch.inputs):
-        return f"its recurrent layers fill a cache (set model.config{'.text_config' * is_inside_multimodal}.use_cache = False)"
+        config = "model.config.text_config" if is_inside_multimodal else "model.config"
+        return f"its recurrent layers fill a cache (set {config}.use_cache = False)"
     return None if real[:, 0].all() else "the batch is padded on the left, which its recurrent layers would see"
 
 

@@ -15,6 +15,7 @@ from mpsfix.features.rewrite import RewriteFix
 from mpsfix.features.state import thread
 from mpsfix.models import calls
 from mpsfix.models.calls import ModelCall
+from mpsfix.models.survey import Survey
 from mpsfix.patching.fix import patch
 
 
@@ -26,6 +27,10 @@ class Decoding(RewriteFix):
         calls.GENERATE.listen(self, self._before_generate)
 
     def _before_generate(self, call: ModelCall) -> contextlib.AbstractContextManager[object]:
+        # Such code may move each layer off the GPU after its call, and the prepared weights would stay there.
+        if not Survey(call.model).runs_only_library_code:
+            self.stand_aside("decoding is unchanged", "the model has a hook, or runs other code of your own")
+            return contextlib.nullcontext()
         lean = self.peer(Lean)
         lean.attempt(lean.replace_norms_of, call.model)
         lora_layers, norms = LoraLayers(self, lean.lora_form, call.model), Norms(self)

@@ -104,7 +104,12 @@ def _state_of(layer: Any, hidden: Tensor) -> tuple[object, ...]:
     """What a logits processor or a streamer might change between two tokens."""
     names = layer.__dict__
     settings = names["_active_adapter"], names["_disable_adapters"], len(names["merged_adapters"]), names["training"]
-    return *settings, *names["scaling"].values(), hidden.dtype, execution.autocast_dtype()
+    modules = names["_modules"]
+    base, matrices = modules["base_layer"], (*modules["lora_A"]._modules.values(), *modules["lora_B"]._modules.values())
+    # `_Prepared` keeps its own weights alive, so no new one can have their `id`.
+    parts = id(base), *(id(matrix._parameters.get("weight")) for matrix in matrices)
+    hooks = len(base._forward_hooks), len(base._forward_pre_hooks)
+    return *settings, *parts, *hooks, *names["scaling"].values(), hidden.dtype, execution.autocast_dtype()
 
 
 def _is_unwritten(prepared: _Prepared) -> bool:

@@ -1,4 +1,4 @@
-"""Inference that would pass the budget runs in parts, through the library's own option. A call that fits is unchanged."""
+"""Inference that would pass the budget runs in parts, through the library's own option."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ class Splitting(Fix):
             return call.proceed()
         if len(latents) * needs.bytes_per_image(decoder, latents) <= self._room():
             return call.proceed()
-        if reason := guards.why_calls_are_watched() or (Survey(decoder).altered and "its decoder has a hook"):
+        if reason := guards.why_calls_are_watched() or (_has_hooks_inside(autoencoder) and "it has a hook"):
             self.stand_aside("a batch of images is not split", reason)
             return call.proceed()
         self._tell("decodings", "decoding one image at a time")
@@ -123,6 +123,11 @@ class Splitting(Fix):
         self.figures.add(f"{kind}_split")
         self.note(kind, text := f"{what}, to fit {budget_in_words(self.settings.memory_limit)}")
         log.once(f"splitting {kind}", f"{text}. The results are the same.", logging.INFO)
+
+
+def _has_hooks_inside(autoencoder: nn.Module) -> bool:
+    """A hook on the autoencoder itself, such as accelerate's for offloading, still sees the whole batch."""
+    return any(module is not autoencoder for module in Survey(autoencoder).altered)
 
 
 def _power_of_two_within(count: int) -> int:
@@ -170,8 +175,11 @@ def _is_given(value: object) -> bool:
 
 
 def _why_batches_are_whole(model: Any, backbone: Any, call: Call, texts: list[object]) -> str | None:
-    if not all(type(text) is str for text in texts) or call.get("output_value", "") is None:
-        return "the call has other inputs than text, or asks for every output"
+    # A blank text may have no token, and a batch of only such texts raises an error.
+    if not all(type(text) is str and text.strip() for text in texts):
+        return "an input is blank, or is not text"
+    if call.get("output_value", "") is None or call.get("processing_kwargs"):
+        return "the call asks for every output, or has processing_kwargs"
     if not (Survey(model).runs_only_library_code and origin.is_library_code(model.preprocess)):
         return _OWN_CODE
     has_relative_positions = any("rope" in name for name, _ in options_of(backbone))

@@ -7,9 +7,6 @@ from torch import Tensor
 
 from mpsfix.features.loss.source import LazyBuffer, Source, ViewLayout
 
-#: A view may cover up to this share of the positions.
-_LARGEST_SHARE = 1 / 8
-
 
 def values_of(source: Source, buffer: LazyBuffer, layout: ViewLayout) -> Tensor | None:
     """Returns the view's values, to be read once and never written. Returns None if the logits must be built."""
@@ -24,8 +21,12 @@ def values_of(source: Source, buffer: LazyBuffer, layout: ViewLayout) -> Tensor 
     if last_word >= vocabulary or any(step % vocabulary for _, step, is_rows in axes if is_rows):
         return None
     row_axes = [(length, step // vocabulary) for length, step, is_rows in axes if is_rows]
-    rows = buffer.rows.as_strided([one[0] for one in row_axes], [one[1] for one in row_axes], offset // vocabulary)
-    if rows.numel() > _LARGEST_SHARE * len(projection.hidden) or (tile := _tile(source, buffer, rows)) is None:
+    row_strides = [step for _, step in row_axes]
+    # torch lays a result out as its input is, and the tile has its rows in the order of their axes.
+    if row_strides != sorted(row_strides, reverse=True):
+        return None
+    rows = buffer.rows.as_strided([length for length, _ in row_axes], row_strides, offset // vocabulary)
+    if (tile := _tile(source, buffer, rows)) is None:
         return None
     steps = iter(tile.view(*rows.shape, vocabulary).stride())
     return tile.as_strided(size, [next(steps) if is_rows else step for _, step, is_rows in axes], offset % vocabulary)
@@ -36,8 +37,8 @@ def _tile(source: Source, buffer: LazyBuffer, rows: Tensor) -> Tensor | None:
     flat = rows.flatten()
     if buffer.latest is None or not torch.equal(buffer.latest[0], flat):
         buffer.latest = None
-        if not source.may_compute(len(flat)):
-            return None
         with torch.inference_mode(source.inference), torch.no_grad():
-            buffer.latest = flat, source.compute(buffer, flat.to(source.device)).contiguous()
+            if (values := source.compute_few(buffer, flat)) is None:
+                return None
+            buffer.latest = flat, values.contiguous()
     return buffer.latest[1]

@@ -128,6 +128,8 @@ def _index(logits: Tensor, rows: Tensor, indices: Sequence[object]) -> Note | No
     """Notes `logits[mask]` for a mask over positions, and `logits[rows, positions]`."""
     if 0 < len(indices) <= rows.dim() and all(type(one) is Tensor and one.dtype == torch.int64 for one in indices):
         copies = [one.clone() for one in indices if isinstance(one, Tensor)]
+        if not all(one.is_contiguous() for one in copies):  # The result would take the layout of the indices.
+            return None
         return Note(rows[tuple(one.cpu() for one in copies)], (), logits.dtype, (copies,))
     mask = indices[0]
     if len(indices) != 1 or type(mask) is not Tensor or mask.dtype != torch.bool:

@@ -17,6 +17,8 @@ from mpsfix.features.loss.report import CallReport
 
 #: At most this many parts of the logits are computed separately, since each part reads the whole head.
 _MOST_SCANS = 8
+#: Up to this share of the positions may be read by themselves.
+_LARGEST_SHARE_READ = 1 / 16
 
 
 class ViewLayout(NamedTuple):
@@ -47,6 +49,11 @@ class LazyBuffer:
         assert isinstance(self.content, Tensor)
         return self.content.as_strided(*layout)
 
+    def values_from(self, product: Tensor) -> Tensor:
+        """Turns some rows of the head's product into this buffer's values. It may overwrite them."""
+        tile = apply_steps(self.steps, product)[0]
+        return tile.log_softmax(-1) if self.normalized else tile
+
 
 class BestWords:
     """The `argmax` of the rows that have been computed so far, so that a loss and an accuracy share one product."""
@@ -76,6 +83,8 @@ class Source:
         self._own_bytes = 0
         self._rows_computed = self._scans = 0
         self._best: BestWords | None = None
+        #: These rows, on the CPU, have been read by themselves, and this is their part of the product.
+        self._read: tuple[Tensor, Tensor] | None = None
 
     @property
     def holds_product_and_head(self) -> bool:
@@ -121,8 +130,37 @@ class Source:
         """Computes a buffer's values for some rows of the hidden states."""
         assert self.projection is not None
         with without_autocast():
-            tile = apply_steps(buffer.steps, self.projection.logits(rows))[0]
-            return tile.log_softmax(-1) if buffer.normalized else tile
+            return buffer.values_from(self.projection.logits(rows))
+
+    def compute_few(self, buffer: LazyBuffer, rows: Tensor) -> Tensor | None:
+        """Returns a buffer's values for rows that the program reads directly, or None if they are too many.
+
+        Products of different shapes round differently, and a program may compare two reads of one logit. So each row
+        is multiplied only once.
+        """
+        assert self.projection is not None
+        known, product = self._read or (rows[:0], None)
+        new = rows[~torch.isin(rows, known)].unique()
+        if max(len(rows), len(known) + len(new)) > _LARGEST_SHARE_READ * len(self.projection.hidden):
+            return None
+        with without_autocast():
+            if product is None or len(new):
+                if not self.may_compute(len(new)):
+                    return None
+                added = self.projection.logits(new.to(self.device))
+                known, product = torch.cat([known, new]), added if product is None else torch.cat([product, added])
+                self._read = known, product
+            ordered, order = known.sort()
+            return buffer.values_from(product[order[torch.searchsorted(ordered, rows.contiguous())].to(self.device)])
+
+    def _whole_product(self) -> Tensor:
+        """The rows that have been read keep the values that the program saw."""
+        assert self.projection is not None
+        product = self.projection.logits()
+        if self._read is not None:
+            product[self._read[0].to(self.device)] = self._read[1]
+            self._read = None
+        return product
 
     def best_words(self, buffer: LazyBuffer) -> BestWords | None:
         """Returns the shared `argmax`, or None if this buffer may rank words differently from the first that asked."""
@@ -140,7 +178,7 @@ class Source:
         assert self.projection is not None
         self.report.building(reason, any(self.shortcut.wanted))
         with without_autocast():
-            product = self.projection.logits()
+            product = self._whole_product()
         self.projection, self._own_bytes = replace(self.projection, product=product), product.nbytes
         # Only the operands' shapes are needed now, and the program may delete the model.
         if not any(self.shortcut.wanted):
@@ -183,8 +221,7 @@ class Source:
     def take_product(self) -> Tensor:
         """Computes the first buffer, which is the head's product, and releases the operands."""
         self._drop_needless_copy()
-        assert self.projection is not None
-        product, self.projection = self.projection.logits(), None
+        product, self.projection = self._whole_product(), None
         return product
 
     def _drop_needless_copy(self) -> None:

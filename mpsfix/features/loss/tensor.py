@@ -191,7 +191,7 @@ class LazyLogits(Tensor):
 
 def _only_reads(operator: Any) -> bool:
     """Whether it neither writes to an argument nor returns one. A composite operator may do so without saying it."""
-    if any(argument.alias_info for argument in operator._schema.arguments):
+    if any(argument.alias_info for argument in operator._schema.arguments) or "unsafe_" in operator._schema.name:
         return False
     is_composite = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     return not is_composite or operator.overloadpacket in notes.READING_COMPOSITES
