@@ -76,9 +76,8 @@ def stock(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The tests compare types with Tensor, so only the files that a test writes count as the program's own code.
     monkeypatch.setattr("mpsfix.features.loss.program_code._is_own", lambda _, file: file.startswith(str(tmp_path)))
-    if (
-        sys.platform != "darwin"
-    ):  # Inductor fails on this device, and after that Python frees a call's arguments later than usual.
+    # Inductor fails on the simulated device, and after that Python frees a call's arguments later than usual.
+    if sys.platform != "darwin":
         monkeypatch.setattr("mpsfix.features.quantized.bitsandbytes.can_compile", lambda: False)
     support.start_afresh()
     if SIMULATED and mpssim.stats().live == 0:

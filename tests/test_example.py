@@ -33,6 +33,16 @@ def test_the_loss_falls_and_the_memory_figures_are_printed():
     assert "model.safetensors" in os.listdir("tuned")
 
 
+@pytest.mark.simulated
+def test_the_readme_quotes_the_three_faults_and_their_cures(monkeypatch):
+    table = [line for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("| ")][2:5]
+    for column, switch in ((2, "0"), (3, "1")):
+        monkeypatch.setenv("MPSFIX", switch)
+        printed = run(sys.executable, ROOT / "examples/three_faults.py").stdout.splitlines()
+        for line, row in zip(printed, table, strict=True):
+            assert f"`{line.partition(': ')[2]}`" in row.split("|")[column]
+
+
 @pytest.mark.parametrize("name", ["absent.txt", "utf-16.txt"])
 def test_a_file_that_cannot_be_read_is_named(name):
     Path("utf-16.txt").write_text("one two three four\n\nfive six seven eight", "utf-16")
