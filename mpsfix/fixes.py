@@ -122,6 +122,13 @@ FIXES = (
 
 FIX_NAMES = tuple(fix.name for fix in FIXES if fix.is_listed)
 
+#: These families have a loop over positions. Older releases copy it into each layer, so it is wrapped at import.
+_FAMILIES_WITH_SCANS = (
+    *("bailing_hybrid", "falcon_mamba", "glm5_next", "jamba", "kimi_linear", "lara_mini", "mamba", "olmo_hybrid"),
+    *("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4", "qwen4_exp", "qwen4_moe", "zamba"),
+)
+MODULES_WITH_SCANS = tuple(f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES_WITH_SCANS)
+
 #: The modules that fixes patch, other than torch's. One of them may be what first imports torch, and so be half
 #: imported when the fixes load. mpsfix must be watching it by then, to learn when its import has ended.
 PATCHED_MODULES = (
@@ -140,5 +147,5 @@ PATCHED_MODULES = (
     "transformers.dynamic_module_utils", "transformers.feature_extraction_utils", "transformers.masking_utils",
     "transformers.modeling_utils", "transformers.pipelines.base", "transformers.tokenization_utils_base",
     "transformers.trainer", "transformers.training_args", "transformers.utils.generic",
-    "trl.kernels.chunked_divergence", "trl.kernels.chunked_logprob", "trl.trainer.sft_trainer",
+    "trl.kernels.chunked_divergence", "trl.kernels.chunked_logprob", "trl.trainer.sft_trainer", *MODULES_WITH_SCANS,
 )  # fmt: skip

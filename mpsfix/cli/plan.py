@@ -60,7 +60,7 @@ def execute(options: argparse.Namespace) -> int:
     import torch
 
     from mpsfix.cli.planning import configs
-    from mpsfix.cli.planning.estimate import Job, estimate
+    from mpsfix.cli.planning.estimate import PlannedRun, estimate
 
     allowed, ceiling, whose = _budget(ram)
     name, rank, notes = options.model.strip(), options.rank, []
@@ -75,7 +75,7 @@ def execute(options: argparse.Namespace) -> int:
     if not (dtype := options.dtype or configs.dtype_of(config)):
         dtype = "float32"
         notes.append(f"The config of {name} names no dtype, so float32 is assumed. --dtype bfloat16 changes that.")
-    job = Job(rows * length, getattr(torch, dtype), rank or _RANK)
+    job = PlannedRun(rows * length, getattr(torch, dtype), rank or _RANK)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model, layers = configs.measure(config, name, job, rows, options.attention)

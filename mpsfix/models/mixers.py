@@ -31,7 +31,7 @@ MIXERS = {
 }
 
 
-class Place(NamedTuple):
+class FunctionPlace(NamedTuple):
     """Where a mixer is to be wrapped."""
 
     home: ModuleType
@@ -47,12 +47,12 @@ class Place(NamedTuple):
         patcher.wrap(type(function), "forward", handler, parameters=self.parameters, **options)
 
 
-def places_in(home: ModuleType) -> Iterator[Place]:
+def places_in(home: ModuleType) -> Iterator[FunctionPlace]:
     for name, mixer in MIXERS.items():
         if (function := vars(home).get(name)) is None or not origin.is_library_code(function):
             continue
         if set(mixer.sequences) <= set(parameters := positional_parameters(origin.written_function(function))):
-            yield Place(home, name, parameters)
+            yield FunctionPlace(home, name, parameters)
 
 
 def calls_expected(layer: nn.Module) -> int:

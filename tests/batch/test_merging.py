@@ -141,9 +141,7 @@ def training_only_the_top():
 RESCALED = dict(rope_parameters=dict(rope_type="dynamic", factor=4.0, rope_theta=1e4), max_position_embeddings=32)
 LEFT_ALONE = {
     "a hook on its gradient": dict(model=clipping_each_batch),
-    "your own code runs": dict(
-        model=lambda: (model := model_of(), model.lm_head.register_forward_hook(lambda *_: None))[0]
-    ),
+    "your own code": dict(model=lambda: (model := model_of(), model.lm_head.register_forward_hook(lambda *_: None))[0]),
     "first layer is not trained": dict(model=training_only_the_top),
     "labels on its padding": dict(change=lambda batch: batch | {"labels": batch["input_ids"]}),
     "other inputs": dict(change=lambda batch: batch | {"position_ids": batch["attention_mask"].cumsum(1)}),

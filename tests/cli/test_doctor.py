@@ -32,7 +32,7 @@ def test_a_healthy_machine_needs_nothing():
 def test_a_failed_self_check_needs_the_user_and_the_unrepaired_faults_follow():
     result = command("doctor", check=False, MPSSIM_WRONG="expm1", MPSSIM_TORCH="2.13")
     assert result.returncode == 1
-    assert "30 of 33 pass" in result.stdout and re.search("memory budget +19.2 GiB", result.stdout)
+    assert "36 of 39 pass" in result.stdout and re.search("memory budget +19.2 GiB", result.stdout)
     assert "The self-check of loss fails" in result.stdout.split("\n\n")[1]
     faults = result.stdout.split("\n\n")[2]
     assert re.search(r"conv2d .*torch 2\.14 ends it.*/192212", faults)

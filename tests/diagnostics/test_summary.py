@@ -55,7 +55,7 @@ def test_a_second_run_does_not_repeat_the_first_ones_reasons(said):
     with FlopCounterMode(display=False):
         train(support.language_model(attention_dropout=0.1), lengths=(1024, 1024))
     train(support.language_model(**LARGE))
-    assert len(said("attention in blocks, because")) == 1
+    assert len(said("not applied: attention in blocks, because")) == 1
 
 
 def test_a_closed_stderr_ends_no_run(monkeypatch):
@@ -81,7 +81,7 @@ def test_a_rewrite_that_stood_aside_says_why(said):
     model = support.language_model(**LARGE)
     model.lm_head.register_forward_hook(lambda *_: None)
     train(model)
-    assert "hook" in account(said)[1]
+    assert "hook" in said("not applied: ")[0]
 
 
 def test_a_run_in_which_mpsfix_did_nothing_is_silent_even_after_one_that_was_not(said):

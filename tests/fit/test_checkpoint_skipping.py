@@ -86,7 +86,7 @@ def test_a_hook_in_a_layer_is_called_as_often_as_in_stock():
         return len(calls)
 
     assert stock_and_fixed(run) == (2 * STEPS, 2 * STEPS)
-    assert "your own code runs in the model" in support.notes("checkpoint_skipping")
+    assert "your own code" in support.notes("checkpoint_skipping")
 
 
 @pytest.mark.parametrize("options", [{"use_reentrant": True}, {"use_reentrant": False, "debug": True}])

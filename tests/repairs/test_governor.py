@@ -103,7 +103,7 @@ def in_generate():
         in_generate,
     ],
 )
-def test_memory_stays_near_what_the_longest_batch_needs(work):
+def test_memory_stays_near_what_the_longest_batch_needs(work, without_self_checks):
     mpssim.reset("2.13")
     (stock_result, stock), (result, fixed) = stock_and_fixed(lambda: (work(), mpssim.stats()), pad="off")
     assert result == stock_result

@@ -15,6 +15,7 @@ import mpssim
 import support
 from mpsfix.features.scans import fix
 from mpsfix.features.scans.slicing import with_cheap_slices
+from mpsfix.fixes import MODULES_WITH_SCANS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 RULES = {"qwen3_5": ("torch_chunk_gated_delta_rule", ()), "kimi_linear": ("chunk_kimi_delta_attention", (8,))}
@@ -144,4 +145,4 @@ def test_every_family_with_such_a_loop_is_listed():
     files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
     starts = [f"\ndef {name}(" for name in fix.POSITIONS_PER_STEP]
     found = {file.parent.name for file in files if any(map(file.read_text("utf-8").__contains__, starts))}
-    assert found == set(fix.FAMILIES)
+    assert found == {module.split(".")[2] for module in MODULES_WITH_SCANS}

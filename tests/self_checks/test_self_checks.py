@@ -96,9 +96,9 @@ def generation(dtype):
     import peft
 
     config = peft.LoraConfig(target_modules="all-linear", lora_alpha=0.1, init_lora_weights=False)
-    model = peft.get_peft_model(support.language_model().to("mps", dtype), config).eval()
+    model = peft.get_peft_model(support.language_model(hidden_size=512).to("mps", dtype), config).eval()
     options = dict(max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
-    return list(model.generate(input_ids=support.tokens(1, 4).to("mps"), **options).logits)
+    return list(model.generate(input_ids=support.tokens(1, 48).to("mps"), **options).logits)
 
 
 def long_product(dtype):
@@ -212,6 +212,8 @@ OPERATORS = {
     "merging": "zero",
     "eight_bit_adam": "amax",
     "lean": "addcmul",
+    "scans": "cat",
+    "decoding": "addmm",
     "products": "add",
 }
 
@@ -229,7 +231,7 @@ def test_with_a_wrong_operator_it_stands_aside_and_says_so(rewrite, monkeypatch,
     fix, _, program = USES[rewrite]
     assert_same(*without_and_with(rewrite, lambda: [*program(torch.float32), *program(torch.float32)], strict=False), 0)
     assert not was_used(rewrite)
-    (message,) = said("self-check")
+    (message,) = said("the self-check of")
     assert f"{rewrite} failed in float32" in message and "mpsfix doctor" in message and "bug report" in message
     assert "self-check" in support.notes(fix)
 

@@ -20,7 +20,7 @@ from torch import nn
 
 from mpsfix import sizes, tree
 from mpsfix.cli.planning import layers, stand_ins
-from mpsfix.cli.planning.estimate import Job
+from mpsfix.cli.planning.estimate import PlannedRun
 from mpsfix.errors import SettingError, causes_of
 from mpsfix.models.dimensions import WeightCounts, count_weights
 
@@ -35,12 +35,12 @@ _COUNTS_LAYERS = re.compile(r"(layers?|blocks?|depths?|attention_types)$")
 _COUNTS_PARTS = re.compile(r"(labels|experts?|heads?|groups|codebooks)$")
 
 
-class Adapter(NamedTuple):
+class SavedAdapter(NamedTuple):
     base: str
     rank: int | None
 
 
-def read_model_or_adapter(name: str) -> tuple[Any, Adapter | None]:
+def read_model_or_adapter(name: str) -> tuple[Any, SavedAdapter | None]:
     """Returns a model's config. For an adapter that is its base model's."""
     try:
         return _read_config(name), None
@@ -53,7 +53,7 @@ def read_model_or_adapter(name: str) -> tuple[Any, Adapter | None]:
         raise SettingError(f"{name} is an adapter for {adapter.base}. {error}") from None
 
 
-def _read_adapter(name: str) -> Adapter | None:
+def _read_adapter(name: str) -> SavedAdapter | None:
     """Returns None unless the name is that of a PEFT adapter, in a folder or on the Hub."""
     place = os.path.expanduser(name)
     if os.path.isfile(place) or os.path.isfile(os.path.join(place, "config.json")):
@@ -70,7 +70,7 @@ def _read_adapter(name: str) -> Adapter | None:
         base = rank = None
     if not base:
         raise SettingError(f"The {_ADAPTER_CONFIG} of {name} does not name a base model. Give that model instead.")
-    return Adapter(base, rank if type(rank) is int and rank > 0 else None)
+    return SavedAdapter(base, rank if type(rank) is int and rank > 0 else None)
 
 
 def _read_config(name: str) -> Any:
@@ -136,7 +136,9 @@ def dtype_of(config: Any) -> str | None:
     return named if named in ("bfloat16", "float16", "float32") else None
 
 
-def measure(config: Any, name: str, job: Job, rows: int, attention: str | None) -> tuple[WeightCounts, layers.Layers]:
+def measure(
+    config: Any, name: str, job: PlannedRun, rows: int, attention: str | None
+) -> tuple[WeightCounts, layers.Layers]:
     model = _build(config, name, attention).to("meta", job.dtype)
     refusal = f"{name} is a {type(model).__name__}. `mpsfix plan` is for text models with a stack of layers"
     if model.main_input_name != "input_ids":
@@ -144,7 +146,7 @@ def measure(config: Any, name: str, job: Job, rows: int, attention: str | None) 
     try:
         adapts_experts = _peft_adapts_experts(config)
         return count_weights(model, adapts_experts), layers.measure(
-            model, rows, job.tokens // rows, stand_ins.Lora(job.rank, adapts_experts)
+            model, rows, job.tokens // rows, stand_ins.PlannedLora(job.rank, adapts_experts)
         )
     except Exception as error:
         raise SettingError(f"{refusal}, and cannot run this one on tokens alone ({_first_line(error)}).") from None

@@ -19,7 +19,7 @@ _TO_DEQUANTIZE = 12
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedRun:
     tokens: int
     dtype: torch.dtype
     rank: int
@@ -38,17 +38,17 @@ class Estimate:
     without_mpsfix: int | None
 
 
-def estimate(model: WeightCounts, layers: Layers, job: Job, method: str, ceiling: int) -> Estimate:
+def estimate(model: WeightCounts, layers: Layers, job: PlannedRun, method: str, ceiling: int) -> Estimate:
     weights, gradients, state = _weights(model, job, method, ceiling)
     is_full, is_qlora = not method.endswith("lora"), method == "qlora"
-    step = _Step(weights + state, gradients, model.head * job.dtype.itemsize * is_full, 0)
+    step = _StepNeeds(weights + state, gradients, model.head * job.dtype.itemsize * is_full, 0)
     ours, stocks = layers[Way(not is_full, True)], layers[Way(not is_full, False)]
     loss = chunks.loss_bytes(job.tokens, model.vocabulary, spare_tiles=0)
     stock_step, stock_loss = step, job.tokens * model.vocabulary * plan.BYTES_PER_LABELLED_LOGIT
     if is_qlora:
         ours, stocks = ([_under_autocast(layer, job) for layer in some] for some in (ours, stocks))
-        step = _Step(step.fixed, gradients, 0, model.largest_linear * _TO_DEQUANTIZE)
-        stock_step = _Step(_quantized(model) + gradients + state, gradients, 0, step.workspace)
+        step = _StepNeeds(step.fixed, gradients, 0, model.largest_linear * _TO_DEQUANTIZE)
+        stock_step = _StepNeeds(_quantized(model) + gradients + state, gradients, 0, step.workspace)
         # Autocast makes a 16-bit copy of a float32 head.
         loss += 0 if _keeps_sixteen_bits(model, job, ceiling) else model.head * _HALF
         stock_loss += model.head * _HALF
@@ -62,7 +62,7 @@ def estimate(model: WeightCounts, layers: Layers, job: Job, method: str, ceiling
 
 
 @dataclass(frozen=True)
-class _Step:
+class _StepNeeds:
     #: These are the weights and the optimizer's state.
     fixed: int
     gradients: int
@@ -82,14 +82,14 @@ class _Step:
         return peak
 
 
-def _under_autocast(layer: LayerNeeds, job: Job) -> LayerNeeds:
+def _under_autocast(layer: LayerNeeds, job: PlannedRun) -> LayerNeeds:
     """A QLoRA's layers compute in 16 bits, but their inputs and outputs, and their two norms', are in float32."""
     entries, share = layer.input // job.dtype.itemsize, _HALF / job.dtype.itemsize
     wider = 4 * entries * (_FLOAT32 - _HALF)
     return LayerNeeds(entries * _FLOAT32, int(layer.kept * share) + wider, int(layer.peak * share) + wider)
 
 
-def _quick_loss(model: WeightCounts, job: Job, trains_head: bool, ceiling: int, taken: int) -> int:
+def _quick_loss(model: WeightCounts, job: PlannedRun, trains_head: bool, ceiling: int, taken: int) -> int:
     """Returns what the loss takes where it spends spare memory on speed, and otherwise 0."""
     if not (model.vocabulary and chunks.is_large(job.tokens, model.vocabulary)):
         return 0
@@ -101,7 +101,7 @@ def _quick_loss(model: WeightCounts, job: Job, trains_head: bool, ceiling: int, 
     return chunks.quick_chunks(spare, size, hidden, is_trained=True, may_keep_tiles=may_keep).peak
 
 
-def _weights(model: WeightCounts, job: Job, method: str, ceiling: int) -> tuple[int, int, int]:
+def _weights(model: WeightCounts, job: PlannedRun, method: str, ceiling: int) -> tuple[int, int, int]:
     """Returns the sizes of the weights, of their gradients and of AdamW's state."""
     weights = model.parameters * job.dtype.itemsize
     if method == "full":
@@ -120,5 +120,5 @@ def _quantized(model: WeightCounts) -> int:
     return int(model.linear * memory_needs.BYTES_PER_FOUR_BIT_WEIGHT) + (model.parameters - model.linear) * _FLOAT32
 
 
-def _keeps_sixteen_bits(model: WeightCounts, job: Job, ceiling: int) -> bool:
+def _keeps_sixteen_bits(model: WeightCounts, job: PlannedRun, ceiling: int) -> bool:
     return job.dtype.itemsize == _HALF and plan.keeps_sixteen_bits(_quantized(model), ceiling)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mpsfix import tree
 from mpsfix.cli.planning import stand_ins
-from mpsfix.cli.planning.stand_ins import Lora, Way
+from mpsfix.cli.planning.stand_ins import PlannedLora, Way
 from mpsfix.cli.planning.without_data import WithoutData
 from mpsfix.models.description import find_layers
 from mpsfix.patching import wrapped
@@ -39,7 +39,7 @@ class LayerNeeds(NamedTuple):
 Layers = Mapping[Way, list[LayerNeeds]]
 
 
-def measure(model: nn.Module, rows: int, length: int, adapter: Lora) -> Layers:
+def measure(model: nn.Module, rows: int, length: int, adapter: PlannedLora) -> Layers:
     """Returns an entry for each call of a layer, in each way of training. `model` is on the meta device."""
     *longer, shortest = sorted({min(length, limit) for limit in (_LONGEST, *_SHORTER_LENGTHS)}, reverse=True)
     for tried in longer:
@@ -49,7 +49,7 @@ def measure(model: nn.Module, rows: int, length: int, adapter: Lora) -> Layers:
 
 
 class _Measurement:
-    def __init__(self, rows: int, length: int, measured_length: int, adapter: Lora) -> None:
+    def __init__(self, rows: int, length: int, measured_length: int, adapter: PlannedLora) -> None:
         self._shape, self._adapter = (min(rows, _MOST_ROWS), measured_length), adapter
         self._scale = rows * length / (self._shape[0] * measured_length)
         self._mode = WithoutData()

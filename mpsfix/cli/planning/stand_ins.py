@@ -34,13 +34,13 @@ class Way(NamedTuple):
     has_mpsfix: bool
 
 
-class Lora(NamedTuple):
+class PlannedLora(NamedTuple):
     rank: int
     has_experts: bool
 
 
 @contextlib.contextmanager
-def training(layer: nn.Module, way: Way, adapter: Lora) -> Iterator[None]:
+def training(layer: nn.Module, way: Way, adapter: PlannedLora) -> Iterator[None]:
     layer.requires_grad_(not way.has_lora)
     with contextlib.ExitStack() as undo:
         for module in layer.modules():
@@ -74,7 +74,7 @@ def _forward_of(module: Any, way: Way, rank: int) -> Callable[..., Tensor] | Non
 
 @functools.cache
 def _lean_form_of(kind: type) -> object:
-    return forms.checked_form(forms.Place(kind, "forward")) if "forward" in vars(kind) else None
+    return forms.checked_form(forms.FunctionPlace(kind, "forward")) if "forward" in vars(kind) else None
 
 
 def _adapter(inputs: int, outputs: int, rank: int) -> list[Tensor]:
@@ -108,7 +108,7 @@ def _lean_mlp(mlp: Any, is_joined: bool, rank: int, hidden: Tensor) -> Tensor:
     return _lean_lora(mlp.down_proj, rank, gate, up) if rank else gated(gate, up, "silu", mlp.down_proj.weight)
 
 
-def _scan(place: mixers.Place, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+def _scan(place: mixers.FunctionPlace, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     arguments = dict(zip(place.parameters, args, strict=False)) | kwargs
     if is_worth_recomputing(place.name, arguments):
         return keeping_only_inputs(original, arguments)
@@ -133,11 +133,11 @@ class _AttentionOnMps(TorchFunctionMode):
         if self._has_mpsfix and scores >= thresholds.SMALLEST_KEPT_SCORES:
             kept, passing = 0, 3 * min(scores, thresholds.LARGEST_BLOCK)
         passing += 2 * 4 * (key.numel() + value.numel()) - kept
-        output = _Attention.apply(query, key, value)  # type: ignore[no-untyped-call]
+        output = _AttentionStandIn.apply(query, key, value)  # type: ignore[no-untyped-call]
         return _Keeping.apply(output, passing, query.new_empty(kept, dtype=torch.uint8))  # type: ignore[no-untyped-call]
 
 
-class _Attention(torch.autograd.Function):
+class _AttentionStandIn(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         context.save_for_backward(query, key, value)

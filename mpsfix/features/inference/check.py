@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from mpsfix.device import mps
@@ -15,12 +16,19 @@ _NORM_WIDTH, _EPSILON = 640, 1e-6
 
 def check(samples: Samples) -> None:
     adapter = {"first": samples.floats(_RANK, _WIDTH) / 4, "second": samples.floats(_WIDTH, _RANK) / 2}
+    samples.compare("an adapter's size", _size_if_small, _size_if_small, {}, adapter)
     for case, tokens in (("one token", 1), ("a prompt", 24)):
         inputs = {name: samples.floats(1, tokens, _WIDTH) for name in ("output", "hidden")}
         samples.compare(f"a LoRA on {case}", _in_two_launches, _reference, {}, inputs | adapter)
         if mps.release().has_fused_rms_norm:
             inputs = {"hidden": samples.floats(1, tokens, _NORM_WIDTH), "gain": samples.floats(_NORM_WIDTH)}
             samples.compare(f"an RMS norm of {case}", _fused_norms, _norms, {}, inputs)
+
+
+def _size_if_small(first: Tensor, second: Tensor) -> Tensor:
+    """These operators decide whether an adapter may be rounded to bfloat16."""
+    sizes = torch.stack([torch.linalg.vector_norm(first), torch.linalg.vector_norm(second)])
+    return sizes * (sizes <= sizes.mean())
 
 
 def _fused_norms(hidden: Tensor, gain: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def add_update(output: Tensor, hidden: Tensor, first: Tensor, second: Tensor, sc
     return output
 
 
-class _Prepared(NamedTuple):
+class _PreparedAdapter(NamedTuple):
     """One layer's adapter, in the dtype of its products."""
 
     #: The adapter holds while `_state_of` the layer equals this.
@@ -45,7 +45,7 @@ class LoraLayers:
         self._decisions = Decisions()
         self._decisions.answers[adapters.ADAPTER_SIZES] = {}
         #: None means that the layer runs PEFT's own code.
-        self._layers: dict[nn.Module, _Prepared | None] = {}
+        self._layers: dict[nn.Module, _PreparedAdapter | None] = {}
         self._room: int | None = None
 
     def run(self, layer: Any, hidden: Tensor) -> Tensor | None:
@@ -70,7 +70,7 @@ class LoraLayers:
             return add_update(output, narrow, first, second, adapter.scaling)
         return output + (_linear(narrow, first) @ second * adapter.scaling).to(output.dtype)
 
-    def _prepare(self, layer: Any, hidden: Tensor, state: tuple[object, ...]) -> _Prepared | None:
+    def _prepare(self, layer: Any, hidden: Tensor, state: tuple[object, ...]) -> _PreparedAdapter | None:
         fix = self._fix
         if not (hidden.is_mps and hidden.dim() > 1 and hidden.numel() and execution.is_plain(hidden)):
             return None
@@ -90,7 +90,7 @@ class LoraLayers:
             return None
         fix.figures.add("lora_layers")
         first, second = (execution.cast(one.detach(), adapter.dtype) for one in (adapter.first, adapter.second))
-        return _Prepared(state, adapter, first, second.T, (adapter.first._version, adapter.second._version))
+        return _PreparedAdapter(state, adapter, first, second.T, (adapter.first._version, adapter.second._version))
 
     def _takes_room_for(self, adapter: adapters.Adapter) -> bool:
         """The copies may take half of the memory that is spare as generation begins."""
@@ -106,11 +106,11 @@ def _state_of(layer: Any, hidden: Tensor) -> tuple[object, ...]:
     settings = names["_active_adapter"], names["_disable_adapters"], len(names["merged_adapters"]), names["training"]
     modules = names["_modules"]
     base, matrices = modules["base_layer"], (*modules["lora_A"]._modules.values(), *modules["lora_B"]._modules.values())
-    # `_Prepared` keeps its own weights alive, so no new one can have their `id`.
+    # `_PreparedAdapter` keeps its own weights alive, so no new one can have their `id`.
     parts = id(base), *(id(matrix._parameters.get("weight")) for matrix in matrices)
     hooks = len(base._forward_hooks), len(base._forward_pre_hooks)
     return *settings, *parts, *hooks, *names["scaling"].values(), hidden.dtype, execution.autocast_dtype()
 
 
-def _is_unwritten(prepared: _Prepared) -> bool:
+def _is_unwritten(prepared: _PreparedAdapter) -> bool:
     return prepared.versions == (prepared.adapter.first._version, prepared.adapter.second._version)

@@ -28,7 +28,7 @@ def fused_norm(hidden: Tensor, gain: Tensor, epsilon: float, ones: Tensor | None
     return cast(torch.rms_norm(cast(hidden, torch.float32), gain.shape, gain, epsilon), hidden.dtype)
 
 
-class _Prepared(NamedTuple):
+class _PreparedNorm(NamedTuple):
     dtype: torch.dtype
     weight: Tensor
     version: int
@@ -42,7 +42,7 @@ class Norms:
     def __init__(self, fix: RewriteFix) -> None:
         self._fix, self._decisions = fix, Decisions()
         #: None means that the norm runs transformers' own code.
-        self._norms: dict[nn.Module, _Prepared | None] = {}
+        self._norms: dict[nn.Module, _PreparedNorm | None] = {}
         self._ones: dict[object, Tensor] = {}
 
     def run(self, form: Norm, module: nn.Module, hidden: Tensor) -> Tensor | None:
@@ -58,7 +58,7 @@ class Norms:
         # transformers' result has the layout of its input, and the kernel's is contiguous.
         return fused_norm(hidden, *prepared.arguments) if prepared and hidden.is_contiguous() else None
 
-    def _prepare(self, form: Norm, module: nn.Module, hidden: Tensor) -> _Prepared | None:
+    def _prepare(self, form: Norm, module: nn.Module, hidden: Tensor) -> _PreparedNorm | None:
         weight: Any = module._parameters.get("weight")
         if not (mps.release().has_fused_rms_norm and is_weight(weight) and weight.shape == hidden.shape[-1:]):
             return None
@@ -77,4 +77,4 @@ class Norms:
             if (key := (len(weight), hidden.dtype)) not in self._ones:
                 self._ones[key] = hidden.new_ones(len(weight))
             ones = self._ones[key]
-        return _Prepared(hidden.dtype, weight, weight._version, (gain, form.epsilon(module, self._decisions), ones))
+        return _PreparedNorm(hidden.dtype, weight, weight._version, (gain, form.epsilon(module, self._decisions), ones))

@@ -17,6 +17,7 @@ from mpsfix.features.rewrite import RewriteFix
 from mpsfix.features.scans.recomputed import keeping_only_inputs
 from mpsfix.features.scans.slicing import with_cheap_slices
 from mpsfix.features.state import thread
+from mpsfix.fixes import MODULES_WITH_SCANS
 from mpsfix.models import mixers
 from mpsfix.models.mixers import MIXERS
 from mpsfix.patching.call import Call
@@ -25,16 +26,11 @@ from mpsfix.patching.status import Outcome
 
 #: Each of these functions has such a loop. A step of the loop takes this many positions.
 POSITIONS_PER_STEP = {**dict.fromkeys(mixers.DELTA_RULES, 64), "mamba_selective_scan": 1}
-#: These families have one of the functions. Older releases copy it into each layer, so it is wrapped at import.
-FAMILIES = (
-    *("bailing_hybrid", "falcon_mamba", "glm5_next", "jamba", "kimi_linear", "lara_mini", "mamba", "olmo_hybrid"),
-    *("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4", "qwen4_exp", "qwen4_moe", "zamba"),
-)
 
 
 def _for_each_family(method: Callable[[Scans, ModuleType], None]) -> Callable[[Scans, ModuleType], None]:
-    for family in FAMILIES:
-        method = patch(f"transformers.models.{family}.modeling_{family}", optional=True)(method)
+    for module in MODULES_WITH_SCANS:
+        method = patch(module, optional=True)(method)
     return method
 
 
@@ -55,13 +51,15 @@ class Scans(RewriteFix):
         twice = "ran the loops of recurrent layers twice" if "calls_recomputed" in self.figures else None
         return Outcome("moved less memory in recurrent layers", twice)
 
-    def _on_call(self, place: mixers.Place, call: Call) -> object:
+    def _on_call(self, place: mixers.FunctionPlace, call: Call) -> object:
         """It takes the original's place, since `unpadding` may call that once for each group of rows."""
         if torch.is_grad_enabled():
             call.function = functools.partial(self._run, place, call.function)
         return call.proceed()
 
-    def _run(self, place: mixers.Place, original: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
+    def _run(
+        self, place: mixers.FunctionPlace, original: Callable[..., Any], /, *args: object, **kwargs: object
+    ) -> object:
         stock = functools.partial(original, *args, **kwargs)
         arguments = dict(zip(place.parameters, args, strict=False)) | kwargs
         if len(arguments) < len(args) + len(kwargs) or not self.attempt(self._takes, place.name, arguments):

@@ -17,7 +17,7 @@ _WHOLE = slice(None)
 _READ, _WRITE = Tensor.__getitem__, Tensor.__setitem__
 
 
-class _Slices(NamedTuple):
+class _UnboundSlices(NamedTuple):
     #: Holding the tensor keeps its `id` from being reused.
     whole: Tensor
     axis: int
@@ -36,9 +36,9 @@ def with_cheap_slices(function: Callable[..., Any], /, *args: object, **kwargs: 
 class _CheapSlices(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self._read: dict[int, _Slices] = {}
+        self._read: dict[int, _UnboundSlices] = {}
         #: These slices wait to be written, until the tensor is complete or is used.
-        self.written: dict[int, _Slices] = {}
+        self.written: dict[int, _UnboundSlices] = {}
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if function is _WRITE and self._defers_write(*args):
@@ -58,7 +58,7 @@ class _CheapSlices(TorchFunctionMode):
             return None
         slices = self._read.get(id(whole))
         if slices is None and index[axis] == 0 and whole.shape[axis] > 1:
-            slices = self._read[id(whole)] = _Slices(whole, axis, whole._version, whole.unbind(axis))
+            slices = self._read[id(whole)] = _UnboundSlices(whole, axis, whole._version, whole.unbind(axis))
         if slices is None or (slices.axis, slices.version) != (axis, whole._version):
             return None
         part: Tensor = slices.parts[index[axis]]
@@ -70,7 +70,7 @@ class _CheapSlices(TorchFunctionMode):
             return False
         if whole.requires_grad or whole._is_view() or value.shape != whole.shape[:axis] + whole.shape[axis + 1 :]:
             return False
-        slices = self.written.get(id(whole)) or _Slices(whole, axis, whole._version, ())
+        slices = self.written.get(id(whole)) or _UnboundSlices(whole, axis, whole._version, ())
         if (slices.axis, len(slices.parts)) != (axis, index[axis]) or len(slices.parts) == whole.shape[axis]:
             return False
         self.written[id(whole)] = slices._replace(parts=(*slices.parts, value))

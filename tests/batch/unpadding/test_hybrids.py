@@ -61,8 +61,10 @@ def test_a_mixer_that_goes_unseen_gives_stocks_results(monkeypatch):
 def test_a_multimodal_models_masks_are_not_padded():
     def run():
         model = hybrids.build("gemma3").to("mps").train()
-        batches = (support.collate(support.text_rows([length, length - 2])) for length in (61, 50))
-        return [model(**support.on_mps(batch)).loss for batch in batches]
+        batches = (support.collate(support.text_rows([length, length - 2])) for length in (40, 35))
+        for batch in batches:
+            (loss := model(**support.on_mps(batch)).loss).backward()
+        return loss
 
     torch.testing.assert_close(*support.stock_and_fixed(run))
     assert "its attention_mask is a dict" in support.notes("padding")

@@ -146,7 +146,7 @@ def test_layers_that_keep_nothing_take_no_more_memory(way):
 
 def test_a_convolution_between_the_layers_of_attention():
     config = dict(num_key_value_heads=2, layer_types=["conv", "full_attention"])
-    assert_same(lambda: results(trainer_of(model_of("Lfm2ForCausalLM", **config))), "is not skipped")
+    assert_same(lambda: results(trainer_of(model_of("Lfm2ForCausalLM", **config))))
 
 
 @pytest.mark.parametrize("way", ["compute_loss", "compute_loss_func"])
