@@ -74,7 +74,7 @@ def _forward_of(module: Any, way: Way, rank: int) -> Callable[..., Tensor] | Non
 
 @functools.cache
 def _lean_form_of(kind: type) -> object:
-    return forms.checked_form(forms.FunctionPlace(kind, "forward")) if "forward" in vars(kind) else None
+    return forms.checked_form(forms.Place(kind, "forward")) if "forward" in vars(kind) else None
 
 
 def _adapter(inputs: int, outputs: int, rank: int) -> list[Tensor]:

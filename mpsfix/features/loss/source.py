@@ -140,7 +140,7 @@ class Source:
         """
         assert self.projection is not None
         known, product = self._read or (rows[:0], None)
-        new = rows[~torch.isin(rows, known)].unique()
+        new = torch.unique(rows[~torch.isin(rows, known)])
         if max(len(rows), len(known) + len(new)) > _LARGEST_SHARE_READ * len(self.projection.hidden):
             return None
         with without_autocast():
