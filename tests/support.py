@@ -121,6 +121,11 @@ def weights(model):
     return torch.cat([weight.detach().flatten().cpu().float() for weight in model.parameters()])
 
 
+def same_training(first, second):
+    """Compares what two runs have trained. Metal sums an embedding's gradient in any order, so its last bits vary."""
+    return torch.equal(first, second) if SIMULATED else torch.allclose(first, second, rtol=1e-5, atol=1e-6)
+
+
 def notes(fix):
     return "\n".join(mpsfix.status()[fix].notes)
 

@@ -8,7 +8,7 @@ import pytest
 
 from support import ROOT, run
 
-UV = Path(sys.executable).with_name("uv")
+UV = ROOT / ".venv/bin/uv"
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])

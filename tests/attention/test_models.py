@@ -179,8 +179,9 @@ CALLERS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("caller", support.cases(CALLERS, with_torchscript=["script", "trace at another length"]))
 def test_other_ways_of_calling_give_stocks_result(caller):
-    if support.SIMULATED:
-        mpssim.reset("2.14")
+    support.use_release("2.14")
+    if caller == "written to in place" and not support.SIMULATED:
+        pytest.skip("the fused attention of torch 2.16 refuses this without mpsfix too")
 
     def run():
         torch.compiler.reset()

@@ -188,10 +188,10 @@ def test_a_resumed_run_draws_the_dropout_masks_of_the_unbroken_one(checkpointing
 
     mpsfix.enable()
     whole = run()
-    assert torch.equal(run("out/checkpoint-1"), whole) and figure("merged_calls")
+    assert support.same_training(run("out/checkpoint-1"), whole) and figure("merged_calls")
     assert json.loads(Path("out/checkpoint-1/mpsfix_merging.json").read_bytes())["version"] == 1
     Path("out/checkpoint-1/mpsfix_merging.json").unlink()
-    assert not torch.equal(run("out/checkpoint-1"), whole)
+    assert not support.same_training(run("out/checkpoint-1"), whole)
 
 
 def test_its_own_failure_between_merged_batches_loses_no_gradient(monkeypatch, said):
@@ -217,7 +217,7 @@ def test_a_second_run_of_the_same_model_repeats_the_first():
     start = copy.deepcopy((model := model_of(attention_dropout=0.3)).state_dict())
     first = results(trainer_of(model))[2]
     model.load_state_dict(start)
-    assert torch.equal(results(trainer_of(model))[2], first) and figure("merged_calls")
+    assert support.same_training(results(trainer_of(model))[2], first) and figure("merged_calls")
 
 
 def test_weights_that_are_unfrozen_during_the_run_are_measured_again():

@@ -90,7 +90,7 @@ def test_with_the_fixes_skipped_it_shows_stock():
     stock = support.weights(train().model)
     support.start_afresh()
     recording(skip="all")
-    assert torch.equal(support.weights(train().model), stock)
+    assert support.same_training(support.weights(train().model), stock)
     header, steps = lines()
     assert "governor" in header["skipped"]
     assert len(steps) == 6

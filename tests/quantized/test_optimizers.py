@@ -155,7 +155,7 @@ def test_the_float16_substitute_resumes_exactly(without_bitsandbytes):
     mpsfix.enable()
     whole = train(model().half(), "adamw_8bit", max_steps=4, save_strategy="steps", save_steps=2).model
     resumed = train(model().half(), "adamw_8bit", "out/checkpoint-2", max_steps=4).model
-    assert torch.equal(support.weights(resumed), support.weights(whole))
+    assert support.same_training(support.weights(resumed), support.weights(whole))
 
 
 def test_the_substitute_resumes_from_state_that_was_stored_in_bfloat16(without_bitsandbytes):

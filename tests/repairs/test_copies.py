@@ -21,7 +21,7 @@ def test_weights_reach_mps_from_the_calling_thread():
 
     (stock_copies, stock_weights), (copies, weights) = stock_and_fixed(load)
     assert stock_copies > 0 == copies
-    assert torch.equal(weights, stock_weights)
+    assert support.same_training(weights, stock_weights)
 
 
 def prefetch_a_cache():

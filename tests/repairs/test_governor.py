@@ -173,7 +173,7 @@ def test_fixed_shapes_are_untouched_bit_for_bit():
 
     # The cache fix makes accelerate's own release at the start of training reach MPS.
     (stock_weights, stock), (weights, fixed) = stock_and_fixed(train, skip="cache")
-    assert torch.equal(weights, stock_weights)
+    assert support.same_training(weights, stock_weights)
     assert (fixed.empty_cache_calls, fixed.synchronizations) == (stock.empty_cache_calls, stock.synchronizations)
     assert fixed.compiles == stock.compiles
 

@@ -26,7 +26,7 @@ def train(resume=None, **options):
 
 
 def test_a_resumed_trainer_equals_the_unbroken_one():
-    assert stock_and_fixed(lambda: torch.equal(train(), train("out/checkpoint-2"))) == (False, True)
+    assert stock_and_fixed(lambda: support.same_training(train(), train("out/checkpoint-2"))) == (False, True)
 
 
 def test_a_resumed_run_pads_as_the_unbroken_one_does():
@@ -35,7 +35,7 @@ def test_a_resumed_run_pads_as_the_unbroken_one_does():
         return dict(model=model, rows=support.translation_rows(8), per_device_train_batch_size=1, seed=3)
 
     mpsfix.enable()
-    assert torch.equal(train(**varying()), train("out/checkpoint-2", **varying()))
+    assert support.same_training(train(**varying()), train("out/checkpoint-2", **varying()))
     assert support.padded_positions() > 0
 
 
@@ -53,7 +53,7 @@ def test_the_generator_goes_on_where_it_was_on_every_release(release):
 @pytest.mark.simulated
 def test_a_trainer_resumes_on_a_torch_that_rewinds_its_generator():
     mpssim.reset("2.4")
-    assert stock_and_fixed(lambda: torch.equal(train(), train("out/checkpoint-2"))) == (False, True)
+    assert stock_and_fixed(lambda: support.same_training(train(), train("out/checkpoint-2"))) == (False, True)
 
 
 def test_accelerate_restores_the_generator():
@@ -76,7 +76,7 @@ def test_checkpoints_load_with_and_without_mpsfix(written_with_mpsfix, said):
     (mpsfix.enable if written_with_mpsfix else mpsfix.disable)()
     unbroken = train(model=without_dropout())
     (mpsfix.disable if written_with_mpsfix else mpsfix.enable)()
-    assert torch.equal(unbroken, train("out/checkpoint-2", model=without_dropout()))
+    assert support.same_training(unbroken, train("out/checkpoint-2", model=without_dropout()))
     assert not said("cannot be used")
 
 

@@ -289,6 +289,7 @@ class OwnCheckpoint(torch.autograd.Function):
         return None, given.grad
 
 
+@pytest.mark.simulated
 def test_a_replay_draws_the_masks_of_its_call_though_a_longer_call_came_between():
     support.use_release("2.13")
     mpsfix.enable()

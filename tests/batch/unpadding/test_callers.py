@@ -90,7 +90,7 @@ def test_a_resumed_run_draws_the_same_dropout():
         return support.weights(trainer.model)
 
     mpsfix.enable()
-    assert torch.equal(train(), train("out/checkpoint-2")) and skipped()
+    assert support.same_training(train(), train("out/checkpoint-2")) and skipped()
 
 
 def sentences(seed):
