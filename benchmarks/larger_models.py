@@ -7,6 +7,7 @@ import io
 import json
 import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 
 import bitsandbytes
 import peft
@@ -145,23 +146,27 @@ def compare_with_plan(runs):
 
 
 def compare_architectures(names):
-    self_checks.run = one_job.with_real_values(self_checks.run)
     ways = ("Simulated, MiB", "Planned, MiB", "Error")
-    print_heading(
-        "Model", "Method", "Attention", *ways, *(f"Without mpsfix: {way}" for way in ("simulated, MiB", "error"))
-    )
-    for name in names:
-        kind, sizes = ARCHITECTURES[name]
-        for method, attention in (("lora", "sdpa"), ("lora", "eager"), ("full", "sdpa")):
-            if method == "full" and name.startswith("Gemma4"):  # Its 4.6 billion weights would not fit.
-                continue
-            with tempfile.TemporaryDirectory() as folder:
-                transformers.AutoConfig.for_model(kind, **sizes, dtype="bfloat16").save_pretrained(folder)
-                plan = plan_of(folder, 1, TOKENS_OF_ARCHITECTURES, "--attention", attention)[method]
-                runs = (measure(folder, method, 1, TOKENS_OF_ARCHITECTURES, attention, on) for on in (True, False))
-                peak, stock = (trained.peak_live for _, trained in runs)
-            ours = f"{peak // MIB:,}", f"{plan['peak'] // MIB:,}", f"{plan['peak'] / peak - 1:+.0%}"
-            print_row(name, method, attention, *ours, f"{stock // MIB:,}", f"{plan['without_mpsfix'] / stock - 1:+.0%}")
+    without = (f"Without mpsfix: {way}" for way in ("simulated, MiB", "error"))
+    print_heading("Model", "Method", "Attention", *ways, *without)
+    # Each gets a new process, since one that ran them all would take over 23 GB.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        list(pool.map(compare_architecture, names))
+
+
+def compare_architecture(name):
+    self_checks.run = one_job.with_real_values(self_checks.run)
+    kind, sizes = ARCHITECTURES[name]
+    for method, attention in (("lora", "sdpa"), ("lora", "eager"), ("full", "sdpa")):
+        if method == "full" and name.startswith("Gemma4"):  # Its 4.6 billion weights would not fit.
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            transformers.AutoConfig.for_model(kind, **sizes, dtype="bfloat16").save_pretrained(folder)
+            plan = plan_of(folder, 1, TOKENS_OF_ARCHITECTURES, "--attention", attention)[method]
+            runs = (measure(folder, method, 1, TOKENS_OF_ARCHITECTURES, attention, on) for on in (True, False))
+            peak, stock = (trained.peak_live for _, trained in runs)
+        ours = f"{peak // MIB:,}", f"{plan['peak'] // MIB:,}", f"{plan['peak'] / peak - 1:+.0%}"
+        print_row(name, method, attention, *ours, f"{stock // MIB:,}", f"{plan['without_mpsfix'] / stock - 1:+.0%}")
 
 
 def save_empty_weights(folder):

@@ -39,7 +39,7 @@ def test_each_step_has_its_phase_shapes_and_memory():
     trainer.evaluate()
     trainer.model.generate(support.tokens(1, 4).to("mps"), max_new_tokens=3)
     header, steps = lines()
-    assert (header["format"], header["version"], header["simulated"]) == ("mpsfix-timeline", 2, support.SIMULATED)
+    assert (header["format"], header["version"], header["simulated"]) == ("mpsfix-timeline", 2, not support.ON_A_MAC)
     assert [(step["step"], step["phase"]) for step in steps] == [*enumerate(["train"] * 6 + ["eval", "generate"], 1)]
     calls = [step["calls"][0] for step in steps[:6]]
     assert sorted(call["shapes"]["input_ids"][1] for call in calls) == LENGTHS
