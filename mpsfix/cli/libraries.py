@@ -21,7 +21,7 @@ SUPPORTED = {
     "transformers": Supported("4.30.2", "5.27"),
     "accelerate": Supported("0.20.3", "1.16"),
     "peft": Supported("0.17", "0.22", "its LoRA layers may run unchanged"),
-    "trl": Supported("1.15", "1.21", "mpsfix leaves its loss as it is, and skips no padding under it"),
+    "trl": Supported("1.16", "1.21", "mpsfix leaves its loss as it is, and skips no padding under it"),
     "sentence-transformers": Supported("6.3", "6.3", "its padding may not be skipped"),
     "bitsandbytes": Supported("0.50", "0.51", "4-bit layers and 8-bit optimizers may not run on MPS"),
     "diffusers": Supported("0.44", "0.44", "its models may run unchanged"),
