@@ -24,7 +24,7 @@ def step(model, lengths=(9, 7), **arguments):
     start = support.weights(model)
     options = dict(optim="sgd", learning_rate=1.0, max_steps=1, max_grad_norm=0, **arguments)
     support.trainer(model, support.text_rows(lengths), **options).train()
-    return support.weights(model) - start, mpssim.stats().peak_live
+    return support.weights(model) - start, mpssim.stats().peak_live if support.SIMULATED else 0
 
 
 def lookups():
