@@ -1,5 +1,6 @@
 """The table of fixes. A fix's module is imported only after torch has been, unless its row says otherwise."""
 
+from mpsfix.models.recurrent_families import MODULES_WITH_SCANS
 from mpsfix.patching.table import AT_ONCE, FixSpec
 
 # Fixes are started in this order. Of two that wrap the same function, the earlier is nearer to the caller.
@@ -121,13 +122,6 @@ FIXES = (
 # fmt: on
 
 FIX_NAMES = tuple(fix.name for fix in FIXES if fix.is_listed)
-
-#: These families have a loop over positions. Older releases copy it into each layer, so it is wrapped at import.
-_FAMILIES_WITH_SCANS = (
-    *("bailing_hybrid", "falcon_mamba", "glm5_next", "jamba", "kimi_linear", "lara_mini", "mamba", "olmo_hybrid"),
-    *("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4", "qwen4_exp", "qwen4_moe", "zamba"),
-)
-MODULES_WITH_SCANS = tuple(f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES_WITH_SCANS)
 
 #: The modules that fixes patch, other than torch's. One of them may be what first imports torch, and so be half
 #: imported when the fixes load. mpsfix must be watching it by then, to learn when its import has ended.

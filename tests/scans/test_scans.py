@@ -15,7 +15,7 @@ import mpssim
 import support
 from mpsfix.features.scans import fix
 from mpsfix.features.scans.slicing import with_cheap_slices
-from mpsfix.fixes import MODULES_WITH_SCANS
+from mpsfix.models.recurrent_families import MODULES_WITH_SCANS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 RULES = {"qwen3_5": ("torch_chunk_gated_delta_rule", ()), "kimi_linear": ("chunk_kimi_delta_attention", (8,))}

@@ -17,9 +17,9 @@ from mpsfix.features.rewrite import RewriteFix
 from mpsfix.features.scans.recomputed import keeping_only_inputs
 from mpsfix.features.scans.slicing import with_cheap_slices
 from mpsfix.features.state import thread
-from mpsfix.fixes import MODULES_WITH_SCANS
 from mpsfix.models import mixers
 from mpsfix.models.mixers import MIXERS
+from mpsfix.models.recurrent_families import MODULES_WITH_SCANS
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import or_stock, patch
 from mpsfix.patching.status import Outcome
