@@ -96,7 +96,9 @@ def generation(dtype):
     import peft
 
     config = peft.LoraConfig(target_modules="all-linear", lora_alpha=0.1, init_lora_weights=False)
-    model = peft.get_peft_model(support.language_model(hidden_size=512).to("mps", dtype), config).eval()
+    # A float32 adapter on a float16 base would stay with PEFT.
+    base = support.language_model(hidden_size=512).to("mps", dtype)
+    model = peft.get_peft_model(base, config, autocast_adapter_dtype=dtype is not torch.float16).eval()
     options = dict(max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
     return list(model.generate(input_ids=support.tokens(1, 48).to("mps"), **options).logits)
 
