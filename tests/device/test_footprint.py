@@ -1,4 +1,5 @@
 import ctypes
+import mmap
 import os
 import types
 
@@ -23,5 +24,7 @@ def test_the_reader_takes_the_eighth_number_of_flavour_zero(monkeypatch):
 
 def test_the_footprint_follows_an_allocation():
     before = system.footprint_bytes()
-    block = b"x" * 2**27
+    # Pages of its own are mapped, since malloc could reuse some that earlier tests have freed.
+    block = mmap.mmap(-1, 2**27, flags=mmap.MAP_PRIVATE)
+    block[:: mmap.PAGESIZE] = b"x" * (len(block) // mmap.PAGESIZE)
     assert system.footprint_bytes() - before > len(block) * 0.9
