@@ -43,6 +43,10 @@ def step_ms(run, stock, chip):
     return max(gpu_ms(run, chip), host) + WAIT_MS * run["waits"]
 
 
+def time_ratio(run, stock, chip):
+    return step_ms(run, stock, chip) / step_ms(stock, stock, chip)
+
+
 def start(arguments, with_mpsfix, **variables):
     command = [sys.executable, Path(__file__).with_name("one_job.py"), *arguments.split(), "--pause"]
     environment = os.environ | DRY_RUN | {"MPSFIX": str(int(with_mpsfix)), "MPSFIX_STRICT": "1"} | variables
@@ -83,7 +87,7 @@ def measure(job, pairs, further_arguments="", with_mpsfix=True, both=None, **var
 
 
 def time_cells(run, stock):
-    return [f"{step_ms(run, stock, chip) / step_ms(stock, stock, chip):.2f}x" for chip in CHIPS]
+    return [f"{time_ratio(run, stock, chip):.2f}x" for chip in CHIPS]
 
 
 def print_row(*cells):
@@ -118,7 +122,7 @@ def print_jobs(names, options):
 
 def store(name, stock, fixed):
     """`mpsfix bench` prints these figures beside the ones that it measures."""
-    ratios = {chip: round(step_ms(fixed, stock, chip) / step_ms(stock, stock, chip), 2) for chip in CHIPS}
+    ratios = {chip: round(time_ratio(fixed, stock, chip), 2) for chip in CHIPS}
     stored = json.loads(PREDICTIONS.read_text())
     stored[name] = {"peak_mib": max(stock["tensors_mib"], fixed["tensors_mib"]), "ratios": ratios}
     PREDICTIONS.write_text(json.dumps(stored, indent=2) + "\n")
@@ -131,11 +135,9 @@ def print_seeds(names):
         pairs = [measure(f"{name} --seed {seed} --steps 6", 1) for seed in range(3)]
         worst, floors = [], []
         for chip, (float32, bfloat16, _) in CHIPS.items():
-            stock, fixed = max(
-                pairs, key=lambda pair: step_ms(pair[1], pair[0], chip) / step_ms(pair[0], pair[0], chip)
-            )
+            stock, fixed = max(pairs, key=lambda pair: time_ratio(pair[1], pair[0], chip))
             products = stock["unavoidable_flops"] / (bfloat16 if stock["bfloat16_flops"] else float32) / 1e9
-            worst.append(step_ms(fixed, stock, chip) / step_ms(stock, stock, chip))
+            worst.append(time_ratio(fixed, stock, chip))
             floors.append(products / step_ms(stock, stock, chip))
         print_row(f"`{name}`", *(f"{ratio:.2f}x" for ratio in (*floors, *worst)))
 

@@ -105,7 +105,8 @@ def measure(folder, method, rows, length, attention=None, with_mpsfix=True):
     mpssim.reset()
     assert mpssim.stats().live < MIB, "the run before has left tensors on the device"
     mpsfix.configure(strict=True)
-    mpsfix.enable() if with_mpsfix else mpsfix.disable()
+    if with_mpsfix:
+        mpsfix.enable()
     model = load(folder, method, attention)
     loaded = mpssim.stats()
     examples = [{"input_ids": ids, "labels": ids} for ids in torch.randint(3, 32000, (2 * rows, length))]

@@ -24,3 +24,8 @@ def describe(size: float) -> str:
     if abs(size) >= GIB:
         return f"{size / GIB:,.1f} GiB"
     return f"{size / MIB:,.0f} MiB" if abs(size) >= 10 * MIB else f"{size / MIB:.1f} MiB"
+
+
+def power_of_two_within(count: int) -> int:
+    """Returns the largest power of two that is at most `count`, or 1. Such sizes keep the compiled shapes few."""
+    return 1 << (max(1, count).bit_length() - 1)

@@ -33,12 +33,12 @@ def problems(versions: Mapping[str, str | None]) -> Iterator[str]:
     for name, supported in SUPPORTED.items():
         if supported.older_loses is None and (version := versions[name]) is None:
             yield f"{name} is not installed: pip install {name}"
-        elif supported.older_loses is None and version and _is_older(version, supported.oldest):
+        elif supported.older_loses is None and version and is_older(version, supported.oldest):
             yield f"{name} {version} is older than mpsfix supports: install {supported.oldest} or later."
 
 
 def why_torch_is_too_new(torch: str | None, macos: tuple[int, ...] | None) -> str | None:
-    if torch is None or macos is None or macos >= (15,) or _is_older(torch, "2.15"):
+    if torch is None or macos is None or macos >= (15,) or is_older(torch, "2.15"):
         return None
     return f"torch {torch} needs macOS 15 to use the GPU. Update macOS, or run: pip install 'torch<2.15'"
 
@@ -48,11 +48,11 @@ def remarks(versions: Mapping[str, str | None]) -> Iterator[str]:
     for name, (oldest, newest, older_loses) in SUPPORTED.items():
         if (version := versions[name]) is None:
             continue
-        if older_loses and _is_older(version, oldest):
+        if older_loses and is_older(version, oldest):
             yield f"{name} {version} is older than mpsfix supports, so {older_loses}. Install {oldest} or later."
         elif Version(version).release[:2] > Version(newest).release:
             yield f"{name} {version} is newer than {newest}, the newest that is tested. Some fixes may not apply."
 
 
-def _is_older(version: str, other: str) -> bool:
+def is_older(version: str, other: str) -> bool:
     return Version(version).release < Version(other).release

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mpsfix.device import execution, mps
+from mpsfix.sizes import power_of_two_within
 
 #: M1 and M2 get a long sum right if the result has fewer rows or columns than this.
 _WIDE_RESULT = 16
@@ -92,7 +93,7 @@ def slices_for(left: Tensor, right: Tensor) -> Slices:
     entries = min(max(left.numel() // 4, _FEWEST_ENTRIES), _MOST_ENTRIES)
     terms = entries // (left.shape[:-2].numel() * max(rows, right.shape[-1]))
     terms = min(max(terms, _FEWEST_TERMS), _MOST_TERMS)
-    return Slices(rows, 1 << (terms.bit_length() - 1))  # A power of two keeps the number of compiled shapes small.
+    return Slices(rows, power_of_two_within(terms))
 
 
 class _InSlices(torch.autograd.Function):

@@ -93,7 +93,7 @@ class Unloading(Fix):
     def _release_if_freed(self) -> None:
         self._collections_left -= 1
         has_freed = mps.live_bytes() <= self._live_before_deletion - _LEAST_FREED
-        if (has_freed and self._release()) or self._collections_left <= 0:
+        if has_freed and self._release():
             self._collections_left = 0
 
     def _remove_callback(self) -> None:

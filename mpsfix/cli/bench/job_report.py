@@ -6,9 +6,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from packaging.version import Version
-
 from mpsfix import sizes
+from mpsfix.cli import libraries
 from mpsfix.cli.bench import jobs, markdown, trials
 from mpsfix.cli.bench.jobs import JOBS
 from mpsfix.cli.bench.trials import Trial, TrialResult
@@ -30,7 +29,7 @@ def why_left_out(name: str, facts: Mapping[str, Any]) -> str | None:
     if missing := [library for library in job.libraries if not versions[library]]:
         return f"it needs {' and '.join(missing)}"
     oldest = "5.2" if name == "hybrid" else "4.56"
-    if Version(versions["transformers"]).release < Version(oldest).release:
+    if libraries.is_older(versions["transformers"], oldest):
         return f"it needs transformers {oldest}"
     peak = jobs.predictions()[name].peak_mib * sizes.MIB
     return f"it needs about {sizes.describe(peak)} for tensors" if peak > _SHARE_OF_RAM * facts["ram"] else None

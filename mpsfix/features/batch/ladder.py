@@ -5,6 +5,8 @@ from __future__ import annotations
 import bisect
 from collections.abc import Iterable
 
+from mpsfix.sizes import power_of_two_within
+
 _RUNGS_PER_DOUBLING = 4
 _MULTIPLE = 8
 _LONGEST = 2**31
@@ -29,7 +31,7 @@ def widest_step(flops_per_position: int, graphs_per_length: int) -> int:
     A length is compiled once, but its padding, half a step on average, is computed at every use.
     """
     step = 2 * graphs_per_length * _FLOPS_PER_COMPILE / (_USES_OF_A_LENGTH * max(1, flops_per_position))
-    return 1 << max(0, int(step).bit_length() - 1)
+    return power_of_two_within(int(step))
 
 
 def round_up(length: int, stops: Iterable[int] = (), step: int = _LONGEST) -> int:

@@ -23,6 +23,7 @@ from mpsfix.models.survey import Survey
 from mpsfix.patching import probes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import Fix, NotNeeded, patch
+from mpsfix.sizes import power_of_two_within
 
 #: A prompt is never cut into fewer tokens than this, since each part reads all the weights.
 _SHORTEST_CHUNK = 64
@@ -72,7 +73,7 @@ class Splitting(Fix):
             self.stand_aside("a long prompt is not split", reason)
             return call.proceed()
         # The other half of the room is for the masks, and for the copies that the cache makes as it grows.
-        options.prefill_chunk_size = max(_SHORTEST_CHUNK, _power_of_two_within(room // 2 // per_position))
+        options.prefill_chunk_size = max(_SHORTEST_CHUNK, power_of_two_within(room // 2 // per_position))
         self._tell("prompts", f"running a long prompt in parts of {options.prefill_chunk_size:,} tokens")
         try:
             return call.proceed()
@@ -95,7 +96,7 @@ class Splitting(Fix):
         longest = model.preprocess(heapq.nlargest(size, texts, key=len), prompt=call.get("prompt"))
         length = longest["input_ids"].shape[-1]
         if (fitting := max(1, room // (length * needs.bytes_per_token(backbone, length)))) < size:
-            call.set("batch_size", _power_of_two_within(fitting))
+            call.set("batch_size", power_of_two_within(fitting))
             self._tell("encodings", f"encoding {call.get('batch_size')} texts at a time")
         return call.proceed()
 
@@ -128,11 +129,6 @@ class Splitting(Fix):
 def _has_hooks_inside(autoencoder: nn.Module) -> bool:
     """A hook on the autoencoder itself, such as accelerate's for offloading, still sees the whole batch."""
     return any(module is not autoencoder for module in Survey(autoencoder).altered)
-
-
-def _power_of_two_within(count: int) -> int:
-    """Sizes are powers of two, so that few shapes compile."""
-    return 1 << max(1, count).bit_length() - 1
 
 
 def _only_backbone(model: nn.Module) -> Any:

@@ -13,6 +13,7 @@ from mpsfix.patching import probes
 from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded
 from mpsfix.patching.patcher import Patcher
+from mpsfix.sizes import power_of_two_within
 
 #: A smaller tile would take less time to compute than to launch.
 _FEWEST_ENTRIES = 2**21
@@ -34,7 +35,7 @@ def _forward(module: ModuleType, on_narrowed: Callable[[], None], call: Call) ->
     if all(isinstance(one, Tensor) and one.is_mps and one.numel() for one in (student, teacher, head)):
         rows = min(len(student), module.TOKEN_CHUNK_SIZE)
         least = max(_FEWEST_ENTRIES // rows, _WORDS_PER_HIDDEN_ENTRY * max(student.shape[-1], teacher.shape[-1]))
-        width = 1 << (least.bit_length() - 1)
+        width = power_of_two_within(least)
         if 2 * width <= min(len(head), getattr(module, _WIDTH)):
             call.args[0].mpsfix_tile_width = width
             _narrow(call, width)
