@@ -95,3 +95,11 @@ def test_an_mlx_checkpoint_is_named(loader):
 
     stock, fixed = support.stock_and_fixed(notes)
     assert not stock and "MLX checkpoint" in fixed and "base_model" in fixed
+
+
+def test_a_wrong_argument_is_not_blamed_on_mlx():
+    support.language_model(quantization={"group_size": 64, "bits": 4}).save_pretrained("mlx")
+    mpsfix.enable()
+    with pytest.raises(TypeError, match="no_such_option") as raised:
+        transformers.LlamaForCausalLM.from_pretrained("mlx", no_such_option=1)
+    assert not hasattr(raised.value, "__notes__")

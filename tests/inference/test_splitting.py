@@ -34,12 +34,14 @@ def texts(extra=(), **options):
 
 
 @torch.no_grad()
-def images():
+def images(hooked=None):
     import diffusers
 
     torch.manual_seed(0)
     blocks = dict(down_block_types=["DownEncoderBlock2D"] * 3, up_block_types=["UpDecoderBlock2D"] * 3)
     autoencoder = diffusers.AutoencoderKL(**blocks, block_out_channels=[32] * 3).to("mps").eval()
+    if hooked is not None:
+        autoencoder.get_submodule(hooked).register_forward_hook(lambda _, __, output: output - output.mean())
     decoded = autoencoder.decode(torch.randn(32, 4, 24, 24).to("mps")).sample
     assert not autoencoder.use_slicing
     return decoded
@@ -88,3 +90,10 @@ def test_texts_stay_together_where_parts_would_differ(options, reason, monkeypat
     monkeypatch.setattr("mpsfix.device.budget.live_ceiling", lambda _: 64 * MIB)
     torch.testing.assert_close(*support.stock_and_fixed(lambda: texts(**options)), rtol=1e-3, atol=1e-4)
     assert reason in support.notes("splitting")
+
+
+@pytest.mark.parametrize(("hooked", "is_split"), [("", True), ("decoder", False)])
+def test_images_stay_together_only_for_a_hook_that_would_see_the_parts(hooked, is_split, monkeypatch):
+    monkeypatch.setattr("mpsfix.device.budget.live_ceiling", lambda _: 64 * MIB)
+    torch.testing.assert_close(*support.stock_and_fixed(lambda: images(hooked)), rtol=1e-3, atol=1e-4)
+    assert bool(mpsfix.status()["splitting"].figures) == is_split

@@ -45,6 +45,16 @@ def test_a_write_after_such_a_read_reaches_every_view(mode):
     torch.testing.assert_close(*support.stock_and_fixed(lambda: read(reader, mode)[0]))
 
 
+def test_a_write_to_a_part_from_unsafe_split_reaches_the_logits():
+    def reader(logits):
+        logits[:, -1].unsafe_split(2)[0].fill_(7)
+        return logits[:, -1, 5]
+
+    stock, fixed = support.stock_and_fixed(lambda: read(reader, torch.no_grad)[0])
+    torch.testing.assert_close(fixed, stock)
+    assert stock[0] == 7
+
+
 def test_a_logit_has_one_value_however_it_is_read():
     def reader(logits):
         best = [logits[row, -1].max() for row in range(4)]

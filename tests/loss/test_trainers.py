@@ -266,7 +266,7 @@ def test_trls_head_takes_no_more_memory_for_a_short_batch(real_sizes, without_se
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
-def test_trls_distillation_loss_takes_less_memory(beta):
+def test_trls_distillation_loss_takes_less_memory_only_when_that_is_short(beta, monkeypatch):
     from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
     def run():
@@ -277,6 +277,10 @@ def test_trls_distillation_loss_takes_less_memory(beta):
         results = ChunkedDivergenceFunction.apply(*trained, None, teacher, teachers_head, None, beta)
         return [*results, *torch.autograd.grad(results[0].sum(), trained)], mpssim.stats().peak_live
 
+    stock_launches, launches = support.stock_and_fixed(lambda: run() and mpssim.stats().launches)
+    assert launches == stock_launches
+    monkeypatch.setattr("mpsfix.device.budget.live_ceiling", lambda _: 256 * support.MIB)
+    support.start_afresh()
     (stock, stock_peak), (fixed, peak) = support.stock_and_fixed(run)
     torch.testing.assert_close(fixed, stock, rtol=1e-4, atol=1e-4)
     assert peak < 0.6 * stock_peak

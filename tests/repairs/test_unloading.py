@@ -96,3 +96,17 @@ def test_a_second_call_and_too_much_code_still_drop_it(monkeypatch):
     assert [bool(compiles_after(calls)) for calls in (0, 1, 1, 2)] == [True, True, False, True]
     monkeypatch.setattr("mpsfix.repairs.unloading._MOST_KEPT_GRAPHS", -(2**40))
     assert compiles_after(1)
+
+
+def test_the_programs_own_callback_sees_the_end_of_every_collection():
+    def note(phase, _):
+        phases.append(phase)
+
+    mpsfix.enable()
+    phases, model = [], used_model()
+    gc.collect()
+    del model
+    gc.callbacks.append(note)
+    gc.collect()
+    gc.callbacks.remove(note)
+    assert mpsfix.status()["unloading"].figures["releases"] and phases.count("start") == phases.count("stop")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from dataclasses import dataclass
@@ -76,6 +77,7 @@ class Prediction(NamedTuple):
     ratios: dict[str, float]
 
 
+@functools.cache
 def predictions() -> dict[str, Prediction]:
     return {name: Prediction(**figures) for name, figures in json.loads(PREDICTIONS.read_bytes()).items()}
 

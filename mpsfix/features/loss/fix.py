@@ -76,7 +76,8 @@ class Loss(RewriteFix):
 
     @patch("trl.kernels.chunked_divergence", optional=True)
     def patch_distillation(self, module: ModuleType) -> None:
-        divergence.patch_divergence(self.patcher, module, functools.partial(self.figures.add, "divergences_narrowed"))
+        count = functools.partial(self.figures.add, "divergences_narrowed")
+        divergence.patch_divergence(self.patcher, module, self.settings.memory_limit, count)
 
     @patch("trl.trainer.sft_trainer", optional=True)
     def patch_older_trl(self, module: ModuleType) -> None:
