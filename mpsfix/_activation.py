@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, TypeVar
 
-from mpsfix import settings
+from mpsfix import log, settings
 from mpsfix.errors import MpsfixError, SettingError
 from mpsfix.fixes import FIX_NAMES, FIXES, PATCHED_MODULES
 from mpsfix.patching import imports, refusal
@@ -57,6 +57,8 @@ def prepare(model: _Model) -> _Model:
 def enable() -> None:
     """Turn the fixes on, with the variables as they are now."""
     wanted = settings.load(os.environ, _keywords, FIX_NAMES)
+    for sentence in settings.misspelt_variables(os.environ):
+        log.once(sentence, sentence)
     refusal.allow_imports()
     for name in PATCHED_MODULES:
         imports.watch(name)

@@ -32,6 +32,13 @@ def variable(name: str) -> str:
     return f"MPSFIX_{name.upper()}"
 
 
+def misspelt_variables(environ: Mapping[str, str]) -> list[str]:
+    """Returns a sentence for each variable that looks like a setting, and is none."""
+    known = ["MPSFIX", *(variable(field.name) for field in dataclasses.fields(Settings))]
+    unknown = [name for name in environ if name.upper().startswith("MPSFIX") and name not in known]
+    return [f"{name} is not a setting, and is ignored. There are {', '.join(sorted(known))}." for name in unknown]
+
+
 def switched_off(environ: Mapping[str, str]) -> bool:
     """Returns whether the variable MPSFIX keeps `import mpsfix` from activating the fixes."""
     text = _clean(environ.get("MPSFIX", ""))
@@ -105,7 +112,7 @@ def _memory_limit(text: str) -> int | None:
     size = sizes.parse(text, ram)
     if size is None or size < _SMALLEST_LIMIT or (text.endswith("%") and size > ram):
         smallest = sizes.describe(_SMALLEST_LIMIT)
-        raise ValueError(f"use a size of {smallest} or more, such as 12GB or 12 GiB, or a share of RAM such as 60%")
+        raise ValueError(f"use a size of {smallest} or more, such as 12GB, or a share of RAM such as 60%")
     return size
 
 
@@ -134,7 +141,7 @@ def _file(text: str) -> Path:
 
 
 def _fix_names(text: str, known: Collection[str]) -> frozenset[str]:
-    names = frozenset(re.findall(r"[^,;\s]+", text.lower().replace("-", "_")))
+    names = frozenset(re.findall(r"[^,;\s]+", text.lower().replace("-", "_"))) - {"none"}
     if unknown := names - {*known, "all"}:
         raise ValueError(f"there is no fix {min(unknown)!r}; use {', '.join(known)} or all, with commas between")
     # "all" leaves the timeline on, since it changes no result, and "all" is used to record a stock run.

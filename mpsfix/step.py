@@ -88,6 +88,8 @@ class StepRunner(Fix):
             step.call_record = thread.window.call_record
         else:
             fit.attempt(fit.begin_step, step, loss.is_on() and step.may_defer_logits)
+        if step.description.head_has_adapter:
+            loss.attempt(loss.report_adapted_head, step)
         # If a checkpoint holds this whole call, its replay must decide as its first pass did.
         decisions = (thread.first_pass and thread.decisions) or Decisions()
         self.lean.attempt(self.lean.begin_step, step, decisions)

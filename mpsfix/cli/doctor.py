@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import json
 import os
 import subprocess
@@ -146,12 +145,10 @@ def _self_checks_as_text(checks: Mapping[str, Mapping[str, str]]) -> str:
 
 
 def _variable_problems(variables: Mapping[str, str]) -> Iterator[str]:
-    known = {"MPSFIX", *(settings.variable(field.name) for field in dataclasses.fields(settings.Settings))}
+    yield from settings.misspelt_variables(variables)
     for name, value in variables.items():
         said = f"{name}={value}"
-        if name.startswith("MPSFIX") and name not in known:
-            yield f"{name} is not a setting. There are {', '.join(sorted(known))}."
-        elif name in _HARMFUL_WHEN_ON and value.strip().lower() not in ("", "0", "false", "no", "off"):
+        if name in _HARMFUL_WHEN_ON and value.strip().lower() not in ("", "0", "false", "no", "off"):
             yield f"{said} {_HARMFUL_WHEN_ON[name]}. Unset it unless you mean that."
         elif name == mps.FALLBACK and value.strip() != "1":
             yield f"{said} makes an operator that MPS lacks an error, or stops torch from loading. Use 1, or unset it."

@@ -21,6 +21,7 @@ from mpsfix.models import mlx_checkpoints
 _METHODS = {"full": "full fine-tune", "full_8bit": "full, 8-bit state", "lora": "LoRA", "qlora": "QLoRA"}
 _DTYPES = ("float32", "bfloat16", "float16")
 _RANK = 16
+_LIMIT = settings.variable("memory_limit")
 _LARGEST_COUNT = 10**7
 _LEAST_RAM, _MOST_RAM = sizes.GIB, 2**14 * sizes.GIB
 _COLUMNS = ("Method", "Weights", "Gradients", "Optimizer", "Peak", "Minimum", "Without mpsfix", "Fits")
@@ -28,8 +29,7 @@ _LEGEND = """\
 These are estimates for training with mpsfix and AdamW. They have not been checked on a Mac.
 Peak: the most memory that tensors will take.
 Minimum: the peak with every layer recomputed, which mpsfix does if needed.
-Without mpsfix: the peak of the same run, which recomputes layers only in a QLoRA.
-Barely: the tensors fit, but the Mac may swap. Setting MPSFIX_MEMORY_LIMIT to the budget packs memory more tightly."""
+Without mpsfix: the peak of the same run, which recomputes layers only in a QLoRA."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -116,7 +116,7 @@ def _ram(text: str) -> int:
 def _budget(ram: int | None) -> tuple[int, int, str]:
     """Returns the budget, the bytes of it that tensors may fill, and a label that says where it comes from."""
     if ram is None and (limit := settings.load(os.environ, {}, FIX_NAMES).memory_limit):
-        return limit, budget.ceiling_of(limit, is_limit=True), "MPSFIX_MEMORY_LIMIT"
+        return limit, budget.ceiling_of(limit, is_limit=True), _LIMIT
     if ram is None and mps.available():
         allowed, whose = budget.budget_bytes(None), "the simulated device" if mps.simulated() else "this Mac"
     else:
@@ -141,6 +141,14 @@ def _as_text(findings: dict[str, Any], whose: str) -> str:
         "{model}: {parameters:,} parameters in {dtype}. Batches of {batch:,} x {length:,} tokens, "
         "LoRA of rank {rank} on every linear layer."
     ).format(**findings)
-    return "\n".join(
-        [heading, f"Memory budget: {sizes.describe(findings['budget'])} ({whose}).", "", *lines, "", _LEGEND]
-    )
+    parts = [heading, f"Memory budget: {sizes.describe(findings['budget'])} ({whose}).", "", *lines, "", _LEGEND]
+    if any(one["barely"] for one in findings["methods"].values()):
+        parts.append(_meaning_of_barely(findings["budget"], is_limit=whose == _LIMIT))
+    return "\n".join(parts)
+
+
+def _meaning_of_barely(allowed: int, is_limit: bool) -> str:
+    if is_limit:
+        return "Barely: the tensors fit, but with torch's cache the run may reach the limit, and stop with an error."
+    setting = f"{_LIMIT}={allowed / sizes.GIB:.1f}GB"
+    return f"Barely: the tensors fit, but the Mac may swap. Set {setting} to pack memory more tightly."

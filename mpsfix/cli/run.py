@@ -33,6 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> NoReturn:
     words = [options.script, *options.arguments]
     words = words[1:] if words[0] == "--" else words
+    if words[:1] in (["python"], ["python3"]) and not os.path.exists(words[0]):
+        raise SettingError(f"leave out {words[0]!r}, and name the script alone, as in `mpsfix run train.py`.")
     if not words or (words[0] != "-m" and not os.path.exists(words[0])) or words == ["-m"]:
         raise SettingError(f"there is no script {' '.join(words[:1])!r}. Name a Python file, or -m and a module.")
     if os.path.isdir(words[0]) and not importlib.machinery.PathFinder.find_spec("__main__", [words[0]]):

@@ -49,6 +49,8 @@ class Description:
         self.layer_ids, self.layer_classes = frozenset(map(id, layers)), frozenset(map(type, layers))
         self.last_layer_id = id(layers[-1]) if layers else None
         self.outside_ids = frozenset(map(id, outside))
+        adapted = (getattr(part, "out_features", 0) for part in outside if origin.is_adapted(part))
+        self.head_has_adapter = not self.head_widths.isdisjoint(adapted)
         #: This is false where no feature has anything to do, as for a small head around a transformers model.
         self.has_work = bool(self.layer_calls or self.head_widths or origin.has_adapter(outside))
         self._is_lazy = any(torch.nn.parameter.is_lazy(one) for one in memory_needs.own_weights(model.modules()))
@@ -120,7 +122,7 @@ def path_to(head: nn.Module, holder: nn.Module, outside: Container[int]) -> list
 def why_not_recomputed(layer: nn.Module) -> str | None:
     for module in all_modules(layer):
         if module.training and checkpoints(module):
-            return "the program already uses gradient checkpointing"
+            return "gradient checkpointing does that already"
         if is_compiled(module) or getattr(vars(module).get("config"), "_attn_implementation", "") == "flex_attention":
             return "the program compiles them"
     return None

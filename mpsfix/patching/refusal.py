@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-_LIBRARIES = ("accelerate", "transformers")
+_LIBRARIES = ("accelerate", "torch", "transformers")
 
 
 class _Refusal:

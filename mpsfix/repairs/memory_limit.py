@@ -54,15 +54,13 @@ class MemoryLimit(Fix):
                 "before moving anything to the GPU.",
             )
 
-    @patch("transformers.modeling_utils", optional=True)
-    @patch("diffusers.models.modeling_utils", optional=True)
-    @patch("accelerate.state", optional=True)
+    @patch("torch")
     def keep_a_tensor(self, module: ModuleType) -> None:
         """Keeps one tiny tensor on MPS under a small limit.
 
         An empty allocator is below every low watermark, so it would give the first large tensor a whole 1 GiB heap.
         """
-        # The watermarks must be set before the tensor is made, even if the libraries were imported before mpsfix.
+        # The watermarks must be set before the tensor is made, even if torch was imported before mpsfix.
         self.set_watermarks(module)
         if self._limit() < 2 * mps.LARGEST_HEAP and multiprocessing.parent_process() is None:
             self.patcher.on_undo([torch.empty(1, device="mps")].clear)

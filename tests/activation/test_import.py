@@ -49,9 +49,15 @@ def test_a_bad_setting_stops_the_import():
     assert "MPSFIX_PAD='sometimes' is not accepted: use auto, always or off." in result.stderr
 
 
+@pytest.mark.parametrize("name", ["MPSFIX_MEM_LIMIT", "mpsfix_memory_limit"])
+def test_a_misspelt_variable_is_named(name):
+    assert f"{name} is not a setting, and is ignored" in python("import mpsfix", **{name: "12GB"}).stderr
+
+
+@pytest.mark.parametrize("library", ["torch", "transformers"])
 @pytest.mark.parametrize("variables", [{"MPSFIX": "1", "MPSFIX_MEMORY_LIMIT": "lots"}, {"MPSFIX": "maybe"}])
-def test_at_start_up_a_bad_setting_stops_only_programs_that_use_the_libraries(variables):
-    result = python("print('started'); import transformers; print('went on')", check=False, **variables)
+def test_at_start_up_a_bad_setting_stops_only_programs_that_use_the_libraries(variables, library):
+    result = python(f"print('started'); import {library}; print('went on')", check=False, **variables)
     assert (result.returncode, result.stdout) == (1, "started\n")
     name, value = list(variables.items())[-1]
     assert f"{name}={value!r} is not accepted" in result.stderr

@@ -23,6 +23,10 @@ def test_a_share_of_ram(text):
     assert load(memory_limit=text).memory_limit == pytest.approx(psutil.virtual_memory().total / 2, abs=1)
 
 
+def test_none_is_the_default_that_the_manual_shows():
+    assert load(memory_limit="none", skip="None") == settings.Settings()
+
+
 def test_words_as_people_type_them():
     typed = load(device=" CPU", pad='"Always"', skip="Pin-Memory, growth;", strict="Yes", spill_dir="~", timeline="")
     assert typed == settings.Settings(

@@ -42,6 +42,10 @@ def test_only_the_qlora_of_an_8b_model_fits_16_gb(plan):
     assert "9.6 GiB" in rows[1] and [row.split()[-1] for row in rows[4:7]] == ["no"] * 3
 
 
+def test_barely_comes_with_a_setting_that_can_be_pasted(plan):
+    assert "Set MPSFIX_MEMORY_LIMIT=9.6GB to" in plan("qwen", "--memory", "16GB", "--length", "2048")
+
+
 def test_a_larger_job_needs_more_and_a_smaller_mac_recomputes(plan):
     def lora(*words):
         return plan("qwen", "--json", *words)["methods"]["lora"]

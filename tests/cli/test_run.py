@@ -73,3 +73,8 @@ def test_a_bad_setting_is_refused_before_the_script_starts():
     assert (result.returncode, result.stdout) == (2, "")
     assert "MPSFIX_MEMORY_LIMIT" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_python_before_the_script_is_explained():
+    result = command("run", "python", "train.py", check=False)
+    assert result.returncode == 2 and "leave out 'python'" in result.stderr

@@ -169,3 +169,13 @@ def test_it_names_a_variant_of_lora(said):
     mpsfix.enable()
     train(peft.get_peft_model(support.language_model(hidden_size=256), peft.LoraConfig(use_dora=True)))
     assert "such as DoRA" in said("not applied to the first step")[0]
+
+
+def test_it_names_an_adapter_on_the_head(said):
+    import peft
+
+    mpsfix.enable()
+    model = support.language_model(vocab_size=32_000, hidden_size=128)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "lm_head"]))
+    support.trainer(model, support.text_rows([300] * 4)).train()
+    assert "the chunked loss, because the head has an adapter" in said("not applied to the first step")[0]

@@ -214,3 +214,12 @@ def test_a_limit_set_after_first_use_still_holds(said, monkeypatch):
             held.append(torch.empty(100 * MIB, dtype=torch.uint8, device="mps"))
     assert mpssim.stats().peak_reserved <= 2560 * MIB
     assert said("before the memory limit was set")
+
+
+def test_a_small_limit_holds_in_a_program_with_torch_alone():
+    program = """
+        import torch
+        tensors = [torch.empty(5 * 2**20, device="mps") for _ in range(10)]
+        print(torch.mps.driver_allocated_memory())
+    """
+    assert int(support.python(program, MPSFIX="1", MPSFIX_MEMORY_LIMIT="512MB").stdout) <= 512 * MIB

@@ -51,7 +51,7 @@ def why_head_is_unchecked(step: Step, backbone: nn.Module, heads: frozenset[str]
     outside = [*all_modules(step.model, left_out), backbone] if step.model is not backbone else [backbone]
     for part in outside:
         if not (coverage.is_plain(type(part)) or type(part).__module__.startswith(_WRAPPERS)):
-            return f"a {type(part).__name__} reads its hidden states"
+            return f"the class {type(part).__name__} may read its hidden states"
     losses = sys.modules["transformers.loss.loss_utils"]
     functions = [*losses.LOSS_MAPPING.values(), losses.fixed_cross_entropy, F.cross_entropy]
     functions.append(nn.CrossEntropyLoss.forward)

@@ -30,6 +30,8 @@ from mpsfix.patching.call import Call
 from mpsfix.patching.fix import NotNeeded, patch
 from mpsfix.patching.status import Figures, Outcome
 
+_NOT_PLAIN = "the head has an adapter, or is not a plain linear layer"
+
 
 class Loss(RewriteFix):
     def set_up(self) -> None:
@@ -107,6 +109,12 @@ class Loss(RewriteFix):
         step.tied = layer.weight, passed
         self.figures.add("tied_lookups")
         return rows
+
+    def report_adapted_head(self, step: Step) -> None:
+        """The lean form of an adapter does not call its base layer, so such a head may never reach `run_head`."""
+        ids = step.inputs.get("input_ids")
+        if isinstance(ids, Tensor) and is_large(ids.numel(), step.description.vocabulary):
+            self._report.left_alone(step.description.name, _NOT_PLAIN)
 
     def run_head(self, step: Step, layer: nn.Linear, hidden: Tensor, make_room: Callable[[int], None]) -> Tensor | None:
         """Runs a layer that may be the head. Returns None where torch's own code is to run."""
@@ -227,7 +235,7 @@ def _handed_on(step: Step, weight: Tensor) -> Tensor:
 def _why_not_deferred(path: list[nn.Module], logits_use: LogitsUse, expected: UsageHistory) -> str | None:
     """`path` leads from the model to its head."""
     if type(path[-1]) is not torch.nn.Linear or origin.has_adapter(path):
-        return "the head has an adapter, or is not a plain linear layer"
+        return _NOT_PLAIN
     if origin.has_hooks(path[-1]):
         return "the head has a hook"
     if expected.differentiates_both:
