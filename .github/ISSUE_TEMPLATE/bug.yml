@@ -5,7 +5,7 @@ body:
     id: what
     attributes:
       label: What happened
-      description: Say whether it also happens with `MPSFIX=0`. A short script helps most. For an error, run with `MPSFIX_STRICT=1` and paste the traceback.
+      description: Say whether it also happens with `MPSFIX=0`. Paste any lines that start with `mpsfix:`. A short script helps most. For an error, run with `MPSFIX_STRICT=1` and paste the traceback.
     validations:
       required: true
   - type: textarea

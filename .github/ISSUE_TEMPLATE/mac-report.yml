@@ -8,8 +8,6 @@ body:
       description: >-
         It takes about ten minutes, downloads nothing, and includes the output of `mpsfix doctor`.
         Plug the Mac in and close other programs first. The output has no user name or home folder.
-    validations:
-      required: true
   - type: textarea
     id: own-run
     attributes:

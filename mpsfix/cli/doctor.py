@@ -17,7 +17,7 @@ from mpsfix.device import mps, system, watermarks
 from mpsfix.device.faults import FAULTS
 from mpsfix.errors import SettingError
 from mpsfix.fixes import FIX_NAMES
-from mpsfix.patching.status import ACTIVE, FAILED, SKIPPED
+from mpsfix.patching.status import ACTIVE, FAILED, SKIPPED, WAITING
 
 _SHOWN_VARIABLES = ("MPSFIX", "PYTORCH_MPS_", mps.FALLBACK, "ACCELERATE_USE_CPU", "ACCELERATE_TORCH_DEVICE", "MTL_")
 _PASSED = "passed"
@@ -91,9 +91,12 @@ def _unrepaired_faults(names: Sequence[str], fixes: Mapping[str, Mapping[str, st
 
 
 def _faults_as_text(unrepaired: Sequence[Mapping[str, str | None]]) -> str:
-    lines = ["Reported faults that this torch may have on this chip, and that mpsfix does not repair here:"]
+    lines = [
+        "Reported faults that this torch may have on this chip, and that mpsfix does not repair here.",
+        "Each arises only in the case that it names, which few fine-tunes have:",
+    ]
     for fault in unrepaired:
-        end = f"torch {fault['ended_in']} ends it" if fault["ended_in"] else "No release is known to end it"
+        end = f"torch {fault['ended_in']} fixes it" if fault["ended_in"] else "No release is known to fix it"
         lines.append(f"- {fault['effect']}. {end}. {fault['report']}")
     return "\n".join(lines)
 
@@ -193,5 +196,6 @@ def _fixes_by_state(fixes: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
     for name, fix in fixes.items():
         states.setdefault(fix["state"], []).append(name)
     counts = ", ".join(f"{len(names)} {state}" for state, names in states.items())
+    counts = counts.replace(WAITING, f"{WAITING} for their library's import")
     named = {f"{state} fixes": ", ".join(states[state]) for state in (SKIPPED, FAILED) if state in states}
     return {"fixes": counts, **named} if fixes else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 from pathlib import Path
 
@@ -27,7 +28,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for name, purpose in _ACTIONS.items():
         action = actions.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
         action.add_argument(
-            "names", nargs="*", metavar="DIFF", help="default: those made for the release that is found"
+            "names",
+            nargs="*",
+            metavar="DIFF",
+            help="default: those for the release that is found, or else for the newest",
         )
         place = action.add_mutually_exclusive_group(required=True)
         place.add_argument("--path", type=Path, help="a source checkout of a project that has diffs")
@@ -54,14 +58,18 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace, change: Change, chosen: list[tuple[Diff, Target]]) -> int:
-    status = 0
+    status, fitting = 0, []
     for diff, place in chosen:
         try:
-            print(f"{diff.name}: {_act(options, change, diff, place)}")
+            print(f"{diff.name}: {(state := _act(options, change, diff, place))}")
+            fitting += [diff.name] * (state in (APPLIES, EARLIER))
         except PatchError as error:
             # A path may hold bytes that are not valid UTF-8.
             print(f"{diff.name}: {error}".encode(errors="backslashreplace").decode())
             status = 1
+    if status and fitting:
+        where = ["--path", str(options.path)] if options.path else ["--installed"]
+        print(f"To apply those that fit: mpsfix patch apply {shlex.join([*fitting, *where])}", file=sys.stderr)
     return status
 
 
@@ -86,6 +94,8 @@ def _targets(options: argparse.Namespace, projects: list[str]) -> list[Target | 
         top = options.path.expanduser()
     except RuntimeError:
         raise SettingError(f"--path {options.path}: there is no home folder {options.path.parts[0]}.") from None
+    if not top.is_dir():
+        raise SettingError(f"--path {options.path} is not a folder. It takes the top folder of a checkout.")
     return [target.in_checkout(top, name) for name in projects]
 
 

@@ -27,9 +27,10 @@ _LEAST_RAM, _MOST_RAM = sizes.GIB, 2**14 * sizes.GIB
 _COLUMNS = ("Method", "Weights", "Gradients", "Optimizer", "Peak", "Minimum", "Without mpsfix", "Fits")
 _LEGEND = """\
 These are estimates for training with mpsfix and AdamW. They have not been checked on a Mac.
+Optimizer: AdamW's state has the weights' dtype. An 8-bit one keeps the embeddings' state in float32.
 Peak: the most memory that tensors will take.
-Minimum: the peak with every layer recomputed, which mpsfix does if needed.
-Without mpsfix: the peak of the same run, which recomputes layers only in a QLoRA."""
+Minimum: the peak with every layer recomputed, which mpsfix does if needed. This decides whether the run fits.
+Without mpsfix: the same run's peak, with gradient checkpointing only for QLoRA. 8-bit optimizers need mpsfix."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--length", type=_count, default=1024, metavar="N", help="tokens in a sequence (default: %(default)s)"
     )
     parser.add_argument("--rank", type=_count, metavar="N", help=f"the LoRA's rank (default: an adapter's, or {_RANK})")
-    parser.add_argument("--dtype", type=str.lower, choices=_DTYPES, help="the weights' dtype (default: the config's)")
+    parser.add_argument("--dtype", type=_dtype_name, choices=_DTYPES, help="the weights' dtype (default: the config's)")
     parser.add_argument(
         "--attention", type=str.lower, choices=("sdpa", "eager"), help="attn_implementation (default: the model's)"
     )
@@ -75,6 +76,8 @@ def execute(options: argparse.Namespace) -> int:
     if not (dtype := options.dtype or configs.dtype_of(config)):
         dtype = "float32"
         notes.append(f"The config of {name} names no dtype, so float32 is assumed. --dtype bfloat16 changes that.")
+    if isinstance(longest := getattr(config, "max_position_embeddings", None), int) and 0 < longest < length:
+        notes.append(f"{name} was made for up to {longest:,} tokens, and may not run on {length:,}.")
     job = PlannedRun(rows * length, getattr(torch, dtype), rank or _RANK)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -104,6 +107,11 @@ def _count(text: str) -> int:
         if 0 < (count := int(text.replace(",", ""))) <= _LARGEST_COUNT:
             return count
     raise argparse.ArgumentTypeError(f"{text} is not accepted: use a whole number from 1 to {_LARGEST_COUNT:,}.")
+
+
+def _dtype_name(text: str) -> str:
+    name = text.strip().lower()
+    return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(name, name)
 
 
 def _ram(text: str) -> int:
@@ -151,4 +159,4 @@ def _meaning_of_barely(allowed: int, is_limit: bool) -> str:
     if is_limit:
         return "Barely: the tensors fit, but with torch's cache the run may reach the limit, and stop with an error."
     setting = f"{_LIMIT}={allowed / sizes.GIB:.1f}GB"
-    return f"Barely: the tensors fit, but the Mac may swap. Set {setting} to pack memory more tightly."
+    return f"Barely: the tensors fit, but with torch's cache the Mac may swap. Set {setting} to pack memory tightly."

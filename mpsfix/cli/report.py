@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import sys
 from pathlib import Path
 
 from mpsfix.errors import SettingError
@@ -27,6 +28,9 @@ def execute(options: argparse.Namespace) -> int:
 
     runs = [reader.read(path) for path in options.timelines]
     print("\n\n".join(verdict.describe(run) for run in runs))
+    for path in options.timelines:
+        if (later := path.with_stem(f"{path.stem}-2")).exists() and later not in options.timelines:
+            print(f"mpsfix: {path} is the first recording with that name. A later one is {later}.", file=sys.stderr)
     if picture:
         from mpsfix.diagnostics.timeline import plot
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import importlib.machinery
 import os
+import shlex
+import shutil
 import sys
 from typing import NoReturn
 
@@ -27,16 +29,18 @@ else:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", help="a Python file, or -m followed by a module")
-    parser.add_argument("arguments", nargs="*", help="passed on as they are")
+    parser.add_argument("arguments", nargs="*", default=[], help="passed on as they are")
 
 
 def execute(options: argparse.Namespace) -> NoReturn:
     words = [options.script, *options.arguments]
     words = words[1:] if words[0] == "--" else words
-    if words[:1] in (["python"], ["python3"]) and not os.path.exists(words[0]):
-        raise SettingError(f"leave out {words[0]!r}, and name the script alone, as in `mpsfix run train.py`.")
+    if words and not os.path.exists(words[0]) and shutil.which(words[0]):
+        raise SettingError(f"{words[0]!r} is a program, not a script. Run `MPSFIX=1 {shlex.join(words)}` instead.")
     if not words or (words[0] != "-m" and not os.path.exists(words[0])) or words == ["-m"]:
         raise SettingError(f"there is no script {' '.join(words[:1])!r}. Name a Python file, or -m and a module.")
+    if words[0].lower().endswith(".ipynb"):
+        raise SettingError(f"{words[0]!r} is a notebook. Put `import mpsfix` at the top of its first cell instead.")
     if os.path.isdir(words[0]) and not importlib.machinery.PathFinder.find_spec("__main__", [words[0]]):
         raise SettingError(f"{words[0]!r} is a folder with no __main__.py. Name a Python file, or -m and a module.")
     if not settings.switched_off(os.environ):

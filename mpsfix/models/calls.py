@@ -114,7 +114,8 @@ def run_with_listeners(call: ModelCall) -> object:
     """The one wrapper of every model call."""
     call.on_mps = bool(is_on_mps(call.model))
     if call.on_mps:
-        log.once("active", f"active on {mps.name()}. print(mpsfix.status()) lists the fixes.", logging.INFO)
+        notice = f"active on {mps.name()}. `import mpsfix; print(mpsfix.status())` lists the fixes."
+        log.once("active", notice, logging.INFO)
     try:
         with running.within(**call.thread_state()), contextlib.ExitStack() as contexts:
             call.generating = running.generating

@@ -35,7 +35,7 @@ def test_a_failed_self_check_needs_the_user_and_the_unrepaired_faults_follow():
     assert "36 of 39 pass" in result.stdout and re.search("memory budget +19.2 GiB", result.stdout)
     assert "The self-check of loss fails" in result.stdout.split("\n\n")[1]
     faults = result.stdout.split("\n\n")[2]
-    assert re.search(r"conv2d .*torch 2\.14 ends it.*/192212", faults)
+    assert re.search(r"conv2d .*torch 2\.14 fixes it.*/192212", faults)
     assert not re.search("Sampling|Causal|bmm|virtual", faults)  # repaired, of another release, or of another chip
 
 

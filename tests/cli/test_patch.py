@@ -1,4 +1,5 @@
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -69,6 +70,8 @@ def test_a_base_that_does_not_match_is_named_and_nothing_changes():
         assert result.returncode == 1
         assert f"{MEMORY} does not match" in result.stdout + result.stderr
     assert contents() == before
+    _, *suggested = shlex.split(patch("check", check=False).stderr.partition(": ")[2])
+    assert command(*suggested).stdout.count(": applied") > 0
 
 
 def test_a_file_that_cannot_be_replaced_undoes_the_others(monkeypatch):
@@ -100,10 +103,11 @@ def test_installed_files_are_replaced_and_the_installers_cache_is_not():
     ("words", "said"),
     [
         ("apply", "--path --installed is required"),
-        ("apply --path absent", "absent contains none of"),
+        ("apply --path absent", "absent is not a folder"),
         ("apply --path ~nouser/x", "there is no home folder ~nouser"),
         (f"apply --path {'x' * 300}", "File name too long"),
-        ("apply --path checkout/src/accelerate/__init__.py", "contains none of"),
+        ("apply --path checkout/src/accelerate/__init__.py", "is not a folder"),
+        ("apply --path checkout/src/accelerate/utils", "contains none of"),
         ("apply everything --path checkout", "no diff 'everything'"),
         ("apply transformers-pin-memory --path checkout", "is for transformers"),
     ],

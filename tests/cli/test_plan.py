@@ -43,7 +43,7 @@ def test_only_the_qlora_of_an_8b_model_fits_16_gb(plan):
 
 
 def test_barely_comes_with_a_setting_that_can_be_pasted(plan):
-    assert "Set MPSFIX_MEMORY_LIMIT=9.6GB to" in plan("qwen", "--memory", "16GB", "--length", "2048")
+    assert "Set MPSFIX_MEMORY_LIMIT=9.6GB" in plan("qwen", "--memory", "16GB", "--length", "2048", "--dtype", "BF16")
 
 
 def test_a_larger_job_needs_more_and_a_smaller_mac_recomputes(plan):
@@ -104,7 +104,11 @@ def test_it_reads_an_adapter_through_its_base_model(plan, capsys):
 
 @pytest.mark.parametrize(
     ("change", "expected"),
-    [({"dtype": None}, "float32 is assumed"), ({"quantization": {"bits": 4, "group_size": 64}}, "an MLX checkpoint")],
+    [
+        ({"dtype": None}, "float32 is assumed"),
+        ({"max_position_embeddings": 512}, "made for up to 512 tokens"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "an MLX checkpoint"),
+    ],
 )
 def test_it_says_what_it_has_assumed(change, expected, capsys):
     T.Qwen3Config(**QWEN3_8B | change).save_pretrained("qwen")

@@ -158,3 +158,10 @@ def test_a_stored_file_of_version_1_opens_whole_and_has_no_peaks():
     text = command("report", STORED, "-o", "memory.svg").stdout
     assert "12 steps (12 train), on the simulated device" in text and "Highest at the end of a step" in text
     assert "eak" not in text + Path("memory.svg").read_text()
+
+
+def test_a_later_recording_with_the_same_name_is_pointed_out():
+    timeline("run.jsonl")
+    timeline("run-2.jsonl")
+    assert "A later one is run-2.jsonl" in command("report", "run.jsonl").stderr
+    assert not command("report", "run.jsonl", "run-2.jsonl").stderr

@@ -75,6 +75,10 @@ def test_a_bad_setting_is_refused_before_the_script_starts():
     assert "Traceback" not in result.stderr
 
 
-def test_python_before_the_script_is_explained():
-    result = command("run", "python", "train.py", check=False)
-    assert result.returncode == 2 and "leave out 'python'" in result.stderr
+@pytest.mark.parametrize(
+    ("words", "advice"), [(("sh", "my job.sh"), "MPSFIX=1 sh 'my job.sh'"), (("train.ipynb",), "its first cell")]
+)
+def test_a_program_or_a_notebook_gets_its_own_way_to_turn_mpsfix_on(words, advice):
+    Path("train.ipynb").write_text("{}")
+    result = command("run", *words, check=False)
+    assert result.returncode == 2 and advice in result.stderr

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+import textwrap
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -209,7 +210,7 @@ def _hard_limit() -> Finding:
     # The limit is far below the tensor's size, because before torch 2.5 the recommended size is only an estimate.
     mps.set_high_watermark(64 * MIB / mps.recommended_bytes())
     error = _error_of(lambda: _tensor(600))
-    return error is not None and mps.OUT_OF_MEMORY in str(error), str(error or "no error")[:60]
+    return error is not None and mps.OUT_OF_MEMORY in str(error), textwrap.shorten(str(error or "no error"), 60)
 
 
 ASSUMPTIONS = (
@@ -221,7 +222,9 @@ ASSUMPTIONS = (
     Assumption("One live tensor keeps its whole heap", _live_tensor_holds_heap),
     Assumption("torch reports a peak from 2.13, and not before", _peak),
     Assumption("The process footprint counts device memory", _footprint),
-    Assumption("Attention keeps its full matrix for backward before torch 2.16", _attention_keeps_its_matrix),
+    Assumption(
+        "Attention keeps its full matrix for backward before torch 2.16, and not from then", _attention_keeps_its_matrix
+    ),
     Assumption("A saved generator state restores from torch 2.5, and not before", _generator_state_restores),
     Assumption("Reading a counter does not wait for the GPU", _reading_does_not_wait),
     Assumption("A matrix product of a new shape compiles", _new_shapes_compile),
@@ -264,7 +267,7 @@ def _check_group(group: str) -> None:
                     mps.release_everything()
                 holds, seen = assumption.check()
             except RuntimeError as error:
-                holds, seen = None, f"the check raised: {str(error)[:80]}"
+                holds, seen = None, f"the check raised: {textwrap.shorten(str(error), 80)}"
             trials.report({"claim": assumption.claim, "holds": holds, "seen": seen})
 
 

@@ -32,7 +32,14 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--jobs", nargs="+", type=str.lower, choices=JOBS, help="default: all that fit this Mac")
+    what.add_argument(
+        "--jobs",
+        nargs="+",
+        type=str.lower,
+        choices=JOBS,
+        metavar="JOB",
+        help=f"any of {', '.join(JOBS)} (default: all that fit this Mac)",
+    )
     what.add_argument(
         "--workload",
         type=str.lower,
@@ -124,4 +131,6 @@ def _heading(facts: Mapping[str, Any], workload: str | None, simulated: bool) ->
     ]
     if simulated:
         lines.append("**Simulated device, not a Mac.** Its memory figures only rank the runs, and it has no timing.")
+        lines.append("It behaves as the torch that MPSSIM_TORCH names, or else as the newest, whichever is installed.")
+    lines.append('"Stock" means without mpsfix.')
     return "\n\n".join(lines)
