@@ -94,9 +94,10 @@ def _targets(options: argparse.Namespace, projects: list[str]) -> list[Target | 
         top = options.path.expanduser()
     except RuntimeError:
         raise SettingError(f"--path {options.path}: there is no home folder {options.path.parts[0]}.") from None
+    found = [target.in_checkout(top, name) for name in projects]
     if not top.is_dir():
         raise SettingError(f"--path {options.path} is not a folder. It takes the top folder of a checkout.")
-    return [target.in_checkout(top, name) for name in projects]
+    return found
 
 
 def _choose(options: argparse.Namespace, diffs: list[Diff]) -> list[tuple[Diff, Target]]:

@@ -8,7 +8,7 @@ from types import ModuleType
 
 from torch import Tensor
 
-from mpsfix.device import budget, mps
+from mpsfix.device import mps
 from mpsfix.features.fit import plan
 from mpsfix.models import origin
 from mpsfix.patching import probes
@@ -26,15 +26,18 @@ _BYTES_PER_ENTRY = 16 * 4
 _WIDTH = "VOCAB_CHUNK_SIZE"
 
 
-def patch_divergence(patcher: Patcher, module: ModuleType, limit: int | None, on_narrowed: Callable[[], None]) -> None:
+def patch_divergence(
+    patcher: Patcher, module: ModuleType, ceiling: Callable[[], int], on_narrowed: Callable[[], None]
+) -> None:
+    """`ceiling` returns how many bytes of tensors fit the budget, which the program may change at any time."""
     function = getattr(module, "ChunkedDivergenceFunction", None)
     if function is None or not all(_WIDTH in one.__code__.co_names for one in (function.forward, function.backward)):
         raise NotNeeded("mpsfix does not support the distillation loss of this TRL version")
-    patcher.wrap(function, "forward", functools.partial(_forward, module, limit, on_narrowed))
+    patcher.wrap(function, "forward", functools.partial(_forward, module, ceiling, on_narrowed))
     patcher.wrap(function, "backward", _backward)
 
 
-def _forward(module: ModuleType, limit: int | None, on_narrowed: Callable[[], None], call: Call) -> object:
+def _forward(module: ModuleType, ceiling: Callable[[], int], on_narrowed: Callable[[], None], call: Call) -> object:
     student, teacher, head = map(call.get, ("student_hidden", "teacher_hidden", "student_weight"))
     if all(isinstance(one, Tensor) and one.is_mps and one.numel() for one in (student, teacher, head)):
         rows = min(len(student), module.TOKEN_CHUNK_SIZE)
@@ -42,15 +45,14 @@ def _forward(module: ModuleType, limit: int | None, on_narrowed: Callable[[], No
         width, usual = power_of_two_within(least), min(len(head), getattr(module, _WIDTH))
         # A trained head's gradient is summed in float32, beside the tiles.
         needed = rows * usual * _BYTES_PER_ENTRY + 4 * head.numel() * head.requires_grad
-        if 2 * width <= usual and not _is_spare(needed, limit):
+        if 2 * width <= usual and not _is_spare(needed, ceiling()):
             call.args[0].mpsfix_tile_width = width
             _narrow(call, width)
             on_narrowed()
     return call.proceed()
 
 
-def _is_spare(needed: int, limit: int | None) -> bool:
-    ceiling = budget.live_ceiling(limit)
+def _is_spare(needed: int, ceiling: int) -> bool:
     return mps.live_bytes() + needed <= ceiling - plan.spare_allowance(ceiling)
 
 

@@ -79,7 +79,7 @@ class Loss(RewriteFix):
     @patch("trl.kernels.chunked_divergence", optional=True)
     def patch_distillation(self, module: ModuleType) -> None:
         count = functools.partial(self.figures.add, "divergences_narrowed")
-        divergence.patch_divergence(self.patcher, module, self.settings.memory_limit, count)
+        divergence.patch_divergence(self.patcher, module, self._ceiling, count)
 
     @patch("trl.trainer.sft_trainer", optional=True)
     def patch_older_trl(self, module: ModuleType) -> None:
@@ -176,10 +176,12 @@ class Loss(RewriteFix):
             step.before_return.append(protect)
         return logits
 
+    def _ceiling(self) -> int:
+        return budget.live_ceiling(self.settings.memory_limit)
+
     def _spare_memory(self, step: Step, vocabulary: int) -> SpareMemory | None:
-        ceiling = budget.live_ceiling(self.settings.memory_limit)
         gradients = step.description.first_gradients() if torch.is_grad_enabled() else 0
-        return chunks.spare_memory(ceiling, mps.live_bytes() + gradients, vocabulary)
+        return chunks.spare_memory(self._ceiling(), mps.live_bytes() + gradients, vocabulary)
 
     def _why_plain_logits(self) -> str | None:
         if place := self._program.place_that_needs_plain_tensors():
