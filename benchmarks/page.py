@@ -18,14 +18,15 @@ ROOT = Path(__file__).parents[1]
 TEMPLATE, PAGE = ROOT / "benchmarks/page_template.md", ROOT / "docs/development/benchmarks.md"
 #: The results depend on these files.
 MEASURED = ("mpsfix", "benchmarks/*.py", "tests/mpssim", "tests/other_models/programs.py")
-#: A line of the template: `{{ VARIABLE=value script.py ARGUMENTS }}`, with `alone` first if it times the CPU.
+#: A line of the template: `{{ VARIABLE=value script.py ARGUMENTS }}`, with `alone` first if it times the CPU,
+#: or needs more than 12 GB.
 PLACEHOLDER = re.compile(r"^\{\{ (alone )?((?:\w+=\S+ )*)(\S+\.py.*?) \}\}$", re.MULTILINE)
 #: A benchmark's part of the page begins with its command, and ends with its commit.
 SECTION = re.compile(r"^    (\S.*benchmarks/(?!page\.py).+)\n(?s:.*?)^Measured at commit \w+\.$", re.MULTILINE)
 
 
 class Benchmark(NamedTuple):
-    is_timed: bool
+    runs_alone: bool
     variables: str
     words: str
 
@@ -76,8 +77,8 @@ def main():
     commit, failed = git("log", "-1", "--format=%h", "--", *MEASURED), []
     chosen = [one for one in benchmarks if one.words.split()[0] in options.only]
     write_page({})
-    for is_timed, at_once in ((False, options.jobs), (True, 1)):
-        group = [one for one in chosen if one.is_timed == is_timed]
+    for runs_alone, at_once in ((False, options.jobs), (True, 1)):
+        group = [one for one in chosen if one.runs_alone == runs_alone]
         with ThreadPoolExecutor(at_once) as pool:
             for one, section in zip(group, pool.map(measure, group, [commit] * len(group)), strict=True):
                 if section:  # Each is written at once, so that an interrupted run loses little.

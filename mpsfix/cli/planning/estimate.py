@@ -43,20 +43,23 @@ def estimate(model: WeightCounts, layers: Layers, job: PlannedRun, method: str, 
     is_full, is_qlora = not method.endswith("lora"), method == "qlora"
     step = _StepNeeds(weights + state, gradients, model.head * job.dtype.itemsize * is_full, 0)
     ours, stocks = layers[Way(not is_full, True)], layers[Way(not is_full, False)]
-    loss = chunks.loss_bytes(job.tokens, model.vocabulary, spare_tiles=0)
+    loss, head_copy = chunks.loss_bytes(job.tokens, model.vocabulary, spare_tiles=0), 0
     stock_step, stock_loss = step, job.tokens * model.vocabulary * plan.BYTES_PER_LABELLED_LOGIT
     if is_qlora:
         ours, stocks = ([_under_autocast(layer, job) for layer in some] for some in (ours, stocks))
         step = _StepNeeds(step.fixed, gradients, 0, model.largest_linear * _TO_DEQUANTIZE)
         stock_step = _StepNeeds(_quantized(model) + gradients + state, gradients, 0, step.workspace)
         # Autocast makes a 16-bit copy of a float32 head.
-        loss += 0 if _keeps_sixteen_bits(model, job, ceiling) else model.head * _HALF
+        head_copy = 0 if _keeps_sixteen_bits(model, job, ceiling) else model.head * _HALF
         stock_loss += model.head * _HALF
 
     # `prepare_model_for_kbit_training` checkpoints every layer.
-    least = min(step.peak(ours, loss, is_recomputed) for is_recomputed in {True, is_qlora})
+    least = min(step.peak(ours, loss + head_copy, is_recomputed) for is_recomputed in {True, is_qlora})
     taken = step.fixed + step.first_gradients + sum(layer.input if is_qlora else layer.kept for layer in ours)
-    most = step.peak(ours, max(loss, _quick_loss(model, job, is_full, ceiling, taken)), is_qlora)
+    quick_loss = max(loss, _quick_loss(model, job, is_full, ceiling, taken)) + head_copy
+    most = step.peak(ours, quick_loss, is_recomputed=False)
+    if is_qlora:
+        most = min(most, _with_skipped_checkpoints(step.peak(ours, quick_loss, is_recomputed=True), ceiling))
     stock = None if method == "full_8bit" else stock_step.peak(stocks, stock_loss, is_qlora)
     return Estimate(weights, gradients, state, max(least, min(most, ceiling)), least, stock)
 
@@ -80,6 +83,12 @@ class _StepNeeds:
             live += per_layer - freed
             peak = max(peak, live + layer.peak + self.workspace)
         return peak
+
+
+def _with_skipped_checkpoints(peak: int, ceiling: int) -> int:
+    """Layers may spend one allowance on skipping their checkpoints, as long as another stays free."""
+    allowance = plan.spare_allowance(ceiling)
+    return peak + max(0, min(allowance, ceiling - allowance - peak))
 
 
 def _under_autocast(layer: LayerNeeds, job: PlannedRun) -> LayerNeeds:
