@@ -49,8 +49,8 @@ def test_barely_comes_with_a_setting_that_can_be_pasted(plan):
 def test_a_qloras_peak_counts_the_checkpoints_that_spare_memory_skips(plan):
     tight, roomy = (plan("qwen", "--memory", ram, "--length", "2048", "--json") for ram in ("16GB", "64GB"))
     assert tight["methods"]["qlora"]["peak"] == tight["methods"]["qlora"]["least"]
-    spent = roomy["methods"]["qlora"]["peak"] - roomy["methods"]["qlora"]["least"]
-    assert roomy["budget"] / 10 < spent < roomy["budget"] / 6
+    needs, budget = roomy["methods"]["qlora"], roomy["budget"]
+    assert needs["least"] + budget / 10 < needs["peak"] < needs["without_mpsfix"] + budget / 6
 
 
 def test_a_larger_job_needs_more_and_a_smaller_mac_recomputes(plan):
