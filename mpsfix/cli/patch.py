@@ -94,6 +94,7 @@ def _targets(options: argparse.Namespace, projects: list[str]) -> list[Target | 
         top = options.path.expanduser()
     except RuntimeError:
         raise SettingError(f"--path {options.path}: there is no home folder {options.path.parts[0]}.") from None
+    # This comes first because it explains a path that cannot be read, for which `is_dir` would raise.
     found = [target.in_checkout(top, name) for name in projects]
     if not top.is_dir():
         raise SettingError(f"--path {options.path} is not a folder. It takes the top folder of a checkout.")

@@ -87,8 +87,7 @@ class _StepNeeds:
 
 def _with_skipped_checkpoints(peak: int, ceiling: int) -> int:
     """Layers may spend one allowance on skipping their checkpoints, as long as another stays free."""
-    allowance = plan.spare_allowance(ceiling)
-    return peak + max(0, min(allowance, ceiling - allowance - peak))
+    return peak + max(0, min(plan.spare_allowance(ceiling), plan.spare_room(ceiling, peak)))
 
 
 def _under_autocast(layer: LayerNeeds, job: PlannedRun) -> LayerNeeds:

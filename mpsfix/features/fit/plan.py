@@ -84,6 +84,11 @@ def spare_allowance(ceiling: int) -> int:
     return ceiling // 6
 
 
+def spare_room(ceiling: int, taken: int) -> int:
+    """Returns how much is spare beside `taken` bytes. It is negative unless a whole allowance stays free."""
+    return ceiling - spare_allowance(ceiling) - taken
+
+
 def allowance_for_tiles(ceiling: int) -> int:
     """Returns the same for the loss. Together they are under a sixth of the budget, and so a tenth of the RAM."""
     return ceiling // 36
@@ -117,12 +122,11 @@ def can_skip_checkpoint(sizes: Sizes, live: int, kept: int, spent: int, later: i
 
     Memory is spare only if a whole allowance stays free, for what no earlier step has shown.
     """
-    allowance = spare_allowance(sizes.ceiling)
-    if sizes.waiting + sizes.spent + spent > allowance:
+    if sizes.waiting + sizes.spent + spent > spare_allowance(sizes.ceiling):
         return False
     inputs = max(0, sizes.layers - sizes.layers_done) * sizes.layer_input
     replay = 2 * kept + min(kept, _LARGEST_WORKSPACE)
-    return live + kept + inputs + later + max(sizes.loss, replay) + allowance <= sizes.ceiling
+    return kept + inputs + later + max(sizes.loss, replay) <= spare_room(sizes.ceiling, live)
 
 
 def should_record(sizes: Sizes, live: int, generous_guess: int) -> bool:

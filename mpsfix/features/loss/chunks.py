@@ -74,7 +74,7 @@ class SpareMemory(NamedTuple):
 
 def spare_memory(ceiling: int, taken: int, vocabulary: int) -> SpareMemory | None:
     """`taken` counts the live tensors, and the gradients that come before any of those is freed."""
-    room = ceiling - plan.spare_allowance(ceiling) - taken
+    room = plan.spare_room(ceiling, taken)
     allowed = 2 * 4 * full_chunk(vocabulary) * vocabulary + plan.allowance_for_tiles(ceiling)
     return SpareMemory(allowed, room) if room >= allowed else None
 

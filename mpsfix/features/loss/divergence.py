@@ -45,15 +45,11 @@ def _forward(module: ModuleType, ceiling: Callable[[], int], on_narrowed: Callab
         width, usual = power_of_two_within(least), min(len(head), getattr(module, _WIDTH))
         # A trained head's gradient is summed in float32, beside the tiles.
         needed = rows * usual * _BYTES_PER_ENTRY + 4 * head.numel() * head.requires_grad
-        if 2 * width <= usual and not _is_spare(needed, ceiling()):
+        if 2 * width <= usual and needed > plan.spare_room(ceiling(), mps.live_bytes()):
             call.args[0].mpsfix_tile_width = width
             _narrow(call, width)
             on_narrowed()
     return call.proceed()
-
-
-def _is_spare(needed: int, ceiling: int) -> bool:
-    return mps.live_bytes() + needed <= ceiling - plan.spare_allowance(ceiling)
 
 
 def _backward(call: Call) -> object:
